@@ -1,0 +1,1 @@
+"""Component resources. They map values to resources and decide nothing."""

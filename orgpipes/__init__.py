@@ -1,0 +1,1 @@
+"""What the Pulumi program and the command line share. Nothing here declares a resource."""

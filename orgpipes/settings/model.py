@@ -1,0 +1,22 @@
+"""What every block of the stack config has in common."""
+
+from difflib import get_close_matches
+
+from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic.alias_generators import to_camel
+
+
+class Block(BaseModel):
+    """Frozen, with camelCase keys. An unknown key is refused with the nearest known one."""
+
+    model_config = ConfigDict(frozen=True, alias_generator=to_camel, hide_input_in_errors=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, given: object) -> object:
+        known = [field.alias or name for name, field in cls.model_fields.items()]
+        for key in given if isinstance(given, dict) else ():
+            if key not in known:
+                nearest = get_close_matches(str(key), known, n=1, cutoff=0)[0]
+                raise ValueError(f"unknown key {key!r}; the nearest known one is {nearest!r}")
+        return given
