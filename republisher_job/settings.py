@@ -1,0 +1,132 @@
+"""The job's variables, defined once: the Pulumi program renders them and the job reads them back."""
+
+import re
+from collections.abc import Mapping
+from datetime import datetime
+from difflib import get_close_matches
+from typing import Annotated, Any, Self
+
+from pydantic import (
+    AfterValidator,
+    AwareDatetime,
+    BaseModel,
+    Field,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+
+MEMORY_LIMIT_MIB = 1024  # what the Job declares, and what the benchmark checks
+LONGEST_LEASE_SECONDS = 20  # a killed run's inputs come back after this, plus the subscription's backoff
+PREFIX = "REPUBLISHER_"
+PLACEHOLDER = re.compile(r"\{([^{}]+)\}")
+
+
+class Refusal(Exception):
+    """The command cannot run. The message names the cause and the way out."""
+
+
+def _name(text: str) -> str:
+    if not re.fullmatch(r"(projects/[^/\s]+/(topics|subscriptions)/)?[A-Za-z][\w.~+%-]{2,254}", text, re.A):
+        raise ValueError("give a Pub/Sub name, or a full projects/... path")
+    return text
+
+
+def _name_template(text: str) -> str:
+    _name(PLACEHOLDER.sub("xxx", text))
+    return text
+
+
+Name = Annotated[str, AfterValidator(_name)]
+Text = Annotated[str, Field(min_length=1)]
+
+
+class Settings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
+    """Constructing one never reads the environment; `from_env` does. Field `x` is REPUBLISHER_X."""
+
+    project: str = ""  # GOOGLE_CLOUD_PROJECT; only `inspect` can do without
+    subscription: Name = "event-pers.republisher"
+    input_topic: Name = "event-pers.republisher"  # where `submit` publishes
+    topic_name: Annotated[str, AfterValidator(_name_template)] = (
+        "event-pers.push.request-publisher.tx.default"  # may hold {mode} and {group}
+    )
+    allowed_topics: tuple[Name, ...] = ()  # all that a topic_name template may become
+    errors_topic: Name = "event-pers.errors"
+
+    contact_id_field: Text = "contactId"
+    failures_field: Text = "failures"
+    strict: bool = False
+    output_template: Text | None = None
+    dedup_attribute: Text | None = None
+
+    max_outstanding_messages: int = Field(10, ge=1, le=1000)
+    subscription_num_goroutines: int = Field(10, ge=1, le=100)
+    # Keep this above the subscription's longest backoff plus max(its ack deadline, LONGEST_LEASE_SECONDS).
+    idle_seconds: float = Field(30, gt=0)
+    timeout_seconds: float | None = Field(None, gt=0)  # the Job's task timeout; the run stops before it
+    max_malformed_in_a_row: int = Field(20, ge=1)
+
+    # Overrides for one run.
+    where: tuple[Annotated[str, Field(pattern=r"^[^=]+=")], ...] = ()
+    published_after: AwareDatetime | None = None
+    published_before: AwareDatetime | None = None
+    max_inputs: int | None = Field(None, ge=1)
+    contacts_per_second: float | None = Field(None, gt=0)
+    dry_run: bool = False
+
+    @field_validator("allowed_topics", "where", mode="before")
+    @classmethod
+    def _split(cls, value: object) -> object:
+        return (
+            [part.strip() for part in value.split(",") if part.strip()] if isinstance(value, str) else value
+        )
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        if PLACEHOLDER.search(self.topic_name) and not self.allowed_topics:
+            raise ValueError(
+                f"{PREFIX}TOPIC_NAME is a template, so list its topics in {PREFIX}ALLOWED_TOPICS"
+            )
+        if self.published_after and self.published_before and self.published_after >= self.published_before:
+            raise ValueError(f"{PREFIX}PUBLISHED_AFTER must be earlier than {PREFIX}PUBLISHED_BEFORE")
+        return self
+
+    def to_env(self) -> dict[str, str]:
+        """Every setting that has a value, as the variables that `from_env` reads."""
+        return {variable(field): _text(value) for field, value in self if value not in (None, "", ())}
+
+    @classmethod
+    def from_env(cls, environ: Mapping[str, str], **flags: Any) -> Self:
+        """Flags win over variables, and an empty variable counts as unset."""
+        fields = {variable(field): field for field in cls.model_fields}
+        for name in environ:
+            # A mistyped DRY_RUN must not become a real run.
+            if name.upper().startswith(PREFIX) and name not in fields:
+                nearest = get_close_matches(name.upper(), fields, n=1, cutoff=0)[0]
+                raise Refusal(f"{name} is not a setting. Did you mean {nearest}?")
+        values = {field: text for name, field in fields.items() if (text := environ.get(name, "").strip())}
+        try:
+            return cls.model_validate(values | {key: flag for key, flag in flags.items() if flag is not None})
+        except ValidationError as error:
+            problem = error.errors()[0]
+            subject = (
+                f"{variable(str(problem['loc'][0]))} is {problem['input']!r}: " if problem["loc"] else ""
+            )
+            raise Refusal(f"{subject}{problem['msg'].removeprefix('Value error, ')}.") from None
+
+
+def variable(field: str) -> str:
+    return "GOOGLE_CLOUD_PROJECT" if field == "project" else PREFIX + field.upper()
+
+
+def _text(value: object) -> str:
+    match value:
+        case bool():
+            return str(value).lower()
+        case tuple():
+            return ",".join(value)
+        case datetime():
+            return value.isoformat()
+        case float():
+            return str(value).removesuffix(".0")
+    return str(value)
