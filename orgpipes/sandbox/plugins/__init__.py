@@ -1,0 +1,1 @@
+"""Stand-ins for the official Pulumi plugins, which need a download. They act on local servers only."""
