@@ -1,0 +1,184 @@
+"""The `republisher` block of the stack config, and what follows from it.
+
+Google checks ranges and names only halfway through a deploy, so they are checked here first.
+"""
+
+import re
+from difflib import get_close_matches
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, Field, ValidationError, field_validator, model_validator
+from pydantic.alias_generators import to_camel
+
+from orgpipes.settings.model import Block
+from republisher_job.settings import LONGEST_LEASE_SECONDS, PLACEHOLDER
+from republisher_job.settings import Settings as JobSettings
+
+ACK_DEADLINE_SECONDS = LONGEST_LEASE_SECONDS
+MIN_BACKOFF_SECONDS, MAX_BACKOFF_SECONDS = 5, 20
+# Long enough for the inputs that a killed run had leased to come back.
+IDLE_SECONDS = ACK_DEADLINE_SECONDS + MAX_BACKOFF_SECONDS + 10
+
+# The job's settings that the resources decide, and those that belong to one run. `job` takes the rest.
+_DERIVED = {"project", "subscription", "input_topic", "errors_topic", "allowed_topics", "timeout_seconds"}
+_ONE_RUN = {"where", "published_after", "published_before", "max_inputs", "dry_run"}
+JOB_KEYS = {to_camel(name): name for name in JobSettings.model_fields if name not in _DERIVED | _ONE_RUN}
+_JOB_DEFAULTS = JobSettings()
+
+
+def _like(pattern: str, wanted: str) -> AfterValidator:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text, re.ASCII):
+            raise ValueError(f"{text!r} is not {wanted}")
+        return text
+
+    return AfterValidator(check)
+
+
+# 230, not Pub/Sub's 255, leaves room for the suffixes below.
+_NAME = r"(?!(?i:goog))[A-Za-z][\w.~+%-]{2,229}"
+Name = Annotated[
+    str,
+    _like(
+        _NAME,
+        "a short Pub/Sub name: 3 to 230 letters, digits or -_.~+%, starting with a letter but not with goog",
+    ),
+]
+_ID = r"[a-z][a-z0-9-]{4,28}[a-z0-9]"
+_ID_RULE = "6 to 30 lower-case letters, digits or hyphens, starting with a letter"
+Project = Annotated[str, _like(rf"([a-z0-9.-]+:)?{_ID}", f"a project id: {_ID_RULE}")]
+AccountName = Annotated[str, _like(_ID, f"a service account name: {_ID_RULE}")]
+Region = Annotated[str, _like(r"[a-z]+-[a-z]+\d+", "a region, such as europe-west1")]
+Image = Annotated[
+    str,
+    _like(
+        r"[a-z0-9][\w.-]*(/[a-z0-9][a-z0-9._-]*)+(:\w[\w.-]{0,127})?(@sha256:[0-9a-f]{64})?",
+        "an image, such as REPOSITORY/job:TAG or REPOSITORY/job@sha256:DIGEST",
+    ),
+]
+Member = Annotated[
+    str,
+    _like(
+        r"(user|group|serviceAccount):[^@\s,]+@[^@\s,]+|principal(Set)?://\S+",
+        "a named principal, such as user:ADDRESS, group:ADDRESS or serviceAccount:ADDRESS",
+    ),
+]
+Channel = Annotated[
+    str, _like(r"projects/[^/\s]+/notificationChannels/\d+", "projects/PROJECT/notificationChannels/NUMBER")
+]
+
+
+class Topic(Block):
+    """A topic that the job publishes to. A bare name means one that exists already."""
+
+    name: Name
+    create: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bare_name(cls, given: object) -> object:
+        return {"name": given} if isinstance(given, str) else given
+
+
+class ErrorsTopic(Topic):
+    name: Name = _JOB_DEFAULTS.errors_topic
+
+
+class RepublisherSettings(Block):
+    project: Project
+    region: Region
+    image: Image | None = None
+    name: AccountName = "republisher"
+    input_topic: Name = _JOB_DEFAULTS.input_topic
+    request_topics: tuple[Topic, ...] = Field((Topic(name=_JOB_DEFAULTS.topic_name),), min_length=1)
+    errors_topic: ErrorsTopic = ErrorsTopic()
+    drain_subscriptions: tuple[Name, ...] = ()
+    adopt: tuple[str, ...] = ()
+    operators: tuple[Member, ...] = ()
+    notification_channels: tuple[Channel, ...] = Field((), max_length=16)
+    backlog_alert_hours: int = Field(24, ge=1, le=30 * 24)
+    max_delivery_attempts: int = Field(100, ge=5, le=100)
+    tasks: int = Field(1, ge=1, le=10_000)
+    timeout_seconds: int = Field(3600, ge=120, le=7 * 24 * 3600)
+    job: dict[str, Any] = {}
+
+    @property
+    def dead_letter_topic(self) -> str:
+        return f"{self.input_topic}.dead-letter"
+
+    @property
+    def created_topics(self) -> list[str]:
+        optional = [topic.name for topic in (self.errors_topic, *self.request_topics) if topic.create]
+        return [self.input_topic, self.dead_letter_topic, *optional]
+
+    @property
+    def retaining_subscriptions(self) -> dict[str, str]:
+        """By topic. Pub/Sub drops what is published to a topic that has no subscription."""
+        created = [topic.name for topic in self.request_topics if topic.create]
+        return {
+            topic: f"{topic}.retained" for topic in (self.dead_letter_topic, self.errors_topic.name, *created)
+        }
+
+    @property
+    def subscriptions(self) -> list[str]:
+        """All that the stack creates. The job's own is named as its topic."""
+        return [self.input_topic, *self.retaining_subscriptions.values()]
+
+    @property
+    def job_settings(self) -> JobSettings:
+        defaults = {"topic_name": self.request_topics[0].name, "idle_seconds": IDLE_SECONDS}
+        derived = {
+            "project": self.project,
+            "subscription": self.input_topic,
+            "input_topic": self.input_topic,
+            "errors_topic": self.errors_topic.name,
+            "allowed_topics": [topic.name for topic in self.request_topics],
+            "timeout_seconds": self.timeout_seconds,
+        }
+        chosen = {JOB_KEYS[key]: value for key, value in self.job.items()}
+        return JobSettings.model_validate(defaults | chosen | derived)
+
+    @field_validator("job")
+    @classmethod
+    def _known_job_keys(cls, given: dict[str, Any]) -> dict[str, Any]:
+        for key in given.keys() - JOB_KEYS:
+            if key in map(to_camel, _ONE_RUN):
+                raise ValueError(f"{key!r} is for one run; give it as an override when you start the job")
+            if key in map(to_camel, _DERIVED):
+                raise ValueError(f"{key!r} follows from the keys of republisher itself; set it there")
+            nearest = get_close_matches(key, JOB_KEYS, n=1, cutoff=0)[0]
+            raise ValueError(f"unknown key {key!r}; the nearest known one is {nearest!r}")
+        return given
+
+    @model_validator(mode="after")
+    def _names_are_distinct(self) -> Self:
+        topics = [self.input_topic, self.dead_letter_topic, self.errors_topic.name]
+        topics += [topic.name for topic in self.request_topics]
+        for kind, names in ("topic", topics), ("subscription", self.subscriptions):
+            if twice := [name for name in names if names.count(name) > 1]:
+                raise ValueError(f"the {kind} {twice[0]!r} is named twice; give each role its own")
+        return self
+
+    @model_validator(mode="after")
+    def _adopts_only_what_it_declares(self) -> Self:
+        declared = [f"topics/{name}" for name in self.created_topics]
+        declared += [f"subscriptions/{name}" for name in self.subscriptions]
+        if strangers := [path for path in self.adopt if path not in declared]:
+            raise ValueError(f"adopt lists {strangers[0]!r}; this stack creates only {', '.join(declared)}")
+        return self
+
+    @model_validator(mode="after")
+    def _job_can_run(self) -> Self:
+        try:
+            settings = self.job_settings
+        except ValidationError as error:
+            problem = error.errors()[0]
+            key = ".".join(["job", *(to_camel(str(part)) for part in problem["loc"][:1])])
+            raise ValueError(f"{key}: {problem['msg'].removeprefix('Value error, ')}") from None
+        literal_parts = PLACEHOLDER.split(settings.topic_name)[::2]
+        pattern = ".+".join(map(re.escape, literal_parts))
+        if not any(re.fullmatch(pattern, name) for name in settings.allowed_topics):
+            raise ValueError(f"job.topicName {settings.topic_name!r} matches none of requestTopics; add it")
+        if settings.idle_seconds >= self.timeout_seconds:
+            raise ValueError("job.idleSeconds must be less than timeoutSeconds, or every run times out")
+        return self
