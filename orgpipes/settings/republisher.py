@@ -52,7 +52,7 @@ Region = Annotated[str, _like(r"[a-z]+-[a-z]+\d+", "a region, such as europe-wes
 Image = Annotated[
     str,
     _like(
-        r"[a-z0-9][\w.-]*(/[a-z0-9][a-z0-9._-]*)+(:\w[\w.-]{0,127})?(@sha256:[0-9a-f]{64})?",
+        r"[a-z0-9][\w.-]*(/[a-z0-9][a-z0-9._-]*)*(:\w[\w.-]{0,127})?(@sha256:[0-9a-f]{64})?",
         "an image, such as REPOSITORY/job:TAG or REPOSITORY/job@sha256:DIGEST",
     ),
 ]
@@ -62,6 +62,9 @@ Member = Annotated[
         r"(user|group|serviceAccount):[^@\s,]+@[^@\s,]+|principal(Set)?://\S+",
         "a named principal, such as user:ADDRESS, group:ADDRESS or serviceAccount:ADDRESS",
     ),
+]
+Role = Annotated[
+    str, _like(r"((projects|organizations)/[^/\s]+/)?roles/[\w.]+", "a role, such as roles/NAME")
 ]
 Channel = Annotated[
     str, _like(r"projects/[^/\s]+/notificationChannels/\d+", "projects/PROJECT/notificationChannels/NUMBER")
@@ -90,17 +93,21 @@ class RepublisherSettings(Block):
     image: Image | None = None
     name: AccountName = "republisher"
     input_topic: Name = _JOB_DEFAULTS.input_topic
-    request_topics: tuple[Topic, ...] = Field((Topic(name=_JOB_DEFAULTS.topic_name),), min_length=1)
+    request_topics: tuple[Topic, ...] = Field(
+        (Topic(name=_JOB_DEFAULTS.topic_name),), min_length=1, max_length=100
+    )
     errors_topic: ErrorsTopic = ErrorsTopic()
     drain_subscriptions: tuple[Name, ...] = ()
     adopt: tuple[str, ...] = ()
     operators: tuple[Member, ...] = ()
+    # The console shows no topic, subscription or log on the strength of a grant on that one resource.
+    operator_project_roles: tuple[Role, ...] = ("roles/pubsub.viewer", "roles/logging.viewer")
     notification_channels: tuple[Channel, ...] = Field((), max_length=16)
     backlog_alert_hours: int = Field(24, ge=1, le=30 * 24)
     max_delivery_attempts: int = Field(100, ge=5, le=100)
     tasks: int = Field(1, ge=1, le=10_000)
     timeout_seconds: int = Field(3600, ge=120, le=7 * 24 * 3600)
-    job: dict[str, Any] = {}
+    job: dict[str, Any] = Field(default_factory=dict)
 
     @property
     def dead_letter_topic(self) -> str:
@@ -123,6 +130,35 @@ class RepublisherSettings(Block):
     def subscriptions(self) -> list[str]:
         """All that the stack creates. The job's own is named as its topic."""
         return [self.input_topic, *self.retaining_subscriptions.values()]
+
+    @property
+    def dead_letter_subscriptions(self) -> list[str]:
+        """What operators may read and the job may drain, besides its own subscription."""
+        ours = [
+            self.retaining_subscriptions[topic] for topic in (self.dead_letter_topic, self.errors_topic.name)
+        ]
+        return [*ours, *self.drain_subscriptions]
+
+    @property
+    def watched_subscriptions(self) -> list[str]:
+        """An errors topic that others publish to always has an old backlog, so it would alert for ever."""
+        topics = [self.dead_letter_topic, *([self.errors_topic.name] if self.errors_topic.create else [])]
+        return [self.input_topic, *(self.retaining_subscriptions[topic] for topic in topics)]
+
+    @property
+    def apis(self) -> list[str]:
+        return [
+            "artifactregistry",
+            "iam",
+            "pubsub",
+            "run",
+            *(["monitoring"] if self.notification_channels else []),
+        ]
+
+    def import_id(self, path: str) -> str | None:
+        """The existing resource to take over, if `adopt` lists it."""
+        location = f"locations/{self.region}/" if path.startswith("repositories/") else ""
+        return f"projects/{self.project}/{location}{path}" if path in self.adopt else None
 
     @property
     def job_settings(self) -> JobSettings:
@@ -163,6 +199,7 @@ class RepublisherSettings(Block):
     def _adopts_only_what_it_declares(self) -> Self:
         declared = [f"topics/{name}" for name in self.created_topics]
         declared += [f"subscriptions/{name}" for name in self.subscriptions]
+        declared += [f"repositories/{self.name}"]
         if strangers := [path for path in self.adopt if path not in declared]:
             raise ValueError(f"adopt lists {strangers[0]!r}; this stack creates only {', '.join(declared)}")
         return self

@@ -1,0 +1,83 @@
+"""Who may do what. Only `*IAMMember` resources, which leave other people's grants alone."""
+
+from typing import NamedTuple
+
+import pulumi_gcp as gcp
+from pulumi import Input, Resource, ResourceOptions
+
+from orgpipes.settings.republisher import RepublisherSettings
+
+JOB, AGENT = "job", "pubsub-agent"  # the job's service account; Google's, which forwards dead letters
+
+
+class Access(NamedTuple):
+    publishes: list[str]
+    consumes: list[str]
+
+
+def access_for(args: RepublisherSettings) -> dict[str, Access]:
+    outputs = [topic.name for topic in (*args.request_topics, args.errors_topic)]
+    return {
+        AGENT: Access([args.dead_letter_topic], [args.input_topic]),
+        JOB: Access(outputs, [args.input_topic, *args.dead_letter_subscriptions]),
+        **dict.fromkeys(args.operators, Access([args.input_topic], args.dead_letter_subscriptions)),
+    }
+
+
+def declare_pubsub_grants(
+    args: RepublisherSettings, account: gcp.serviceaccount.Account, opts: ResourceOptions
+) -> list[Resource]:
+    agent = gcp.projects.ServiceIdentity(
+        AGENT, project=args.project, service="pubsub.googleapis.com", opts=opts
+    )
+    members: dict[str, Input[str]] = {AGENT: agent.member, JOB: account.member}
+    grants: list[Resource] = []
+    for who, access in access_for(args).items():
+        member = members.get(who, who)
+        # The subscription outlives the stack, so its dead-lettering does too.
+        lifetime = opts.merge(ResourceOptions(retain_on_delete=who == AGENT))
+        grants += [
+            gcp.pubsub.TopicIAMMember(
+                _name(who, topic),
+                project=args.project,
+                topic=topic,
+                role="roles/pubsub.publisher",
+                member=member,
+                opts=lifetime,
+            )
+            for topic in access.publishes
+        ]
+        grants += [
+            gcp.pubsub.SubscriptionIAMMember(
+                _name(who, subscription),
+                project=args.project,
+                subscription=subscription,
+                role="roles/pubsub.subscriber",
+                member=member,
+                opts=lifetime,
+            )
+            for subscription in dict.fromkeys(access.consumes)
+        ]
+    for operator in dict.fromkeys(args.operators):
+        for role in dict.fromkeys(args.operator_project_roles):
+            gcp.projects.IAMMember(
+                _name(operator, role), project=args.project, role=role, member=operator, opts=opts
+            )
+    return grants
+
+
+def declare_job_grants(args: RepublisherSettings, job: gcp.cloudrunv2.Job, opts: ResourceOptions) -> None:
+    for operator in dict.fromkeys(args.operators):
+        gcp.cloudrunv2.JobIamMember(
+            _name(operator, JOB),
+            project=args.project,
+            location=args.region,
+            name=job.name,
+            role="roles/run.developer",  # the invoker role can neither use the console nor give overrides
+            member=operator,
+            opts=opts,
+        )
+
+
+def _name(who: str, what: str) -> str:
+    return f"{who} on {what}".replace("::", ":")  # "::" separates the parts of a URN

@@ -1,0 +1,56 @@
+"""The Cloud Run job, its identity and the repository for its image."""
+
+import pulumi_gcp as gcp
+from pulumi import ResourceOptions
+
+from orgpipes.settings.republisher import RepublisherSettings
+from republisher_job.settings import MEMORY_LIMIT_MIB
+
+
+def declare_repository(args: RepublisherSettings, opts: ResourceOptions) -> gcp.artifactregistry.Repository:
+    # Retained, or a new name or region would delete the image that the job still runs.
+    kept = ResourceOptions(retain_on_delete=True, import_=args.import_id(f"repositories/{args.name}"))
+    return gcp.artifactregistry.Repository(
+        "images",
+        project=args.project,
+        location=args.region,
+        repository_id=args.name,
+        format="DOCKER",
+        opts=opts.merge(kept),
+    )
+
+
+def declare_account(args: RepublisherSettings, opts: ResourceOptions) -> gcp.serviceaccount.Account:
+    return gcp.serviceaccount.Account(
+        "job", project=args.project, account_id=args.name, display_name="Republisher job", opts=opts
+    )
+
+
+def declare_job(
+    args: RepublisherSettings, image: str, account: gcp.serviceaccount.Account, opts: ResourceOptions
+) -> gcp.cloudrunv2.Job:
+    """With no execution token, so that a deploy never starts it."""
+    container = gcp.cloudrunv2.JobTemplateTemplateContainerArgsDict(
+        image=image,
+        commands=["python", "-m", "republisher_job"],
+        args=["run"],
+        envs=[{"name": name, "value": value} for name, value in args.job_settings.to_env().items()],
+        resources={"limits": {"cpu": "1", "memory": f"{MEMORY_LIMIT_MIB}Mi"}},
+    )
+    return gcp.cloudrunv2.Job(
+        "job",
+        project=args.project,
+        location=args.region,
+        name=args.name,
+        deletion_protection=False,  # it holds no message, and protection would strand a destroy halfway
+        template={
+            "task_count": args.tasks,
+            "template": {
+                "service_account": account.email,
+                "max_retries": 0,  # a rerun can send duplicates, so that is for a person to decide
+                "timeout": f"{args.timeout_seconds}s",
+                "containers": [container],
+            },
+        },
+        opts=opts,
+    )

@@ -1,0 +1,71 @@
+"""Topics and subscriptions. Pulumi creates and updates them, and never deletes one.
+
+`retain_on_delete` holds through a destroy, a removal and a replacement, with or without a preview. Each
+resource is named after its Pub/Sub name, so a rename adds a new one and leaves the old one standing.
+"""
+
+import pulumi_gcp as gcp
+from pulumi import Resource, ResourceOptions
+
+from orgpipes.settings.republisher import (
+    ACK_DEADLINE_SECONDS,
+    MAX_BACKOFF_SECONDS,
+    MIN_BACKOFF_SECONDS,
+    RepublisherSettings,
+)
+
+RETENTION_SECONDS = 31 * 24 * 3600  # the most that Pub/Sub allows
+# An adopted topic keeps these: clearing them would drop its stored messages, its key or its schema.
+THE_OWNERS_CHOICE = ["messageRetentionDuration", "kmsKeyName", "schemaSettings"]
+
+
+def declare_pubsub(args: RepublisherSettings, opts: ResourceOptions) -> list[Resource]:
+    """Returns the subscriptions."""
+
+    def kept(path: str) -> ResourceOptions:
+        return opts.merge(ResourceOptions(retain_on_delete=True, import_=args.import_id(path)))
+
+    topics = {
+        name: gcp.pubsub.Topic(
+            name,
+            project=args.project,
+            name=name,
+            opts=kept(f"topics/{name}").merge(ResourceOptions(ignore_changes=THE_OWNERS_CHOICE)),
+        )
+        for name in args.created_topics
+    }
+
+    def subscription(
+        name: str,
+        topic: str,
+        after: list[Resource],
+        dead_letters: gcp.pubsub.SubscriptionDeadLetterPolicyArgs | None = None,
+    ) -> Resource:
+        created: list[Resource] = [topics[topic]] if topic in topics else []
+        return gcp.pubsub.Subscription(
+            name,
+            project=args.project,
+            name=name,
+            topic=f"projects/{args.project}/topics/{topic}",
+            ack_deadline_seconds=ACK_DEADLINE_SECONDS,
+            message_retention_duration=f"{RETENTION_SECONDS}s",
+            expiration_policy={"ttl": ""},  # else 31 quiet days delete the subscription
+            retry_policy={
+                "minimum_backoff": f"{MIN_BACKOFF_SECONDS}s",
+                "maximum_backoff": f"{MAX_BACKOFF_SECONDS}s",
+            },
+            dead_letter_policy=dead_letters,
+            opts=kept(f"subscriptions/{name}").merge(ResourceOptions(depends_on=created + after)),
+        )
+
+    retaining = {topic: subscription(name, topic, []) for topic, name in args.retaining_subscriptions.items()}
+    inputs = subscription(
+        args.input_topic,
+        args.input_topic,
+        [retaining[args.dead_letter_topic]],
+        gcp.pubsub.SubscriptionDeadLetterPolicyArgs(
+            dead_letter_topic=f"projects/{args.project}/topics/{args.dead_letter_topic}",
+            max_delivery_attempts=args.max_delivery_attempts,
+        ),
+    )
+    return [inputs, *retaining.values()]
