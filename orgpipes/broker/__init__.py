@@ -1,0 +1,1 @@
+"""The broker: its management API, and what that reports."""

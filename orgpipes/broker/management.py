@@ -1,0 +1,82 @@
+"""Talks to the management API, with the same settings as the Pulumi provider."""
+
+import re
+import ssl
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import quote
+
+import httpx
+
+from orgpipes.errors import Refusal
+from orgpipes.settings.config import Config
+
+_REQUIRED = ("endpoint", "username", "password")
+
+
+class Management:
+    def __init__(self, config: Config) -> None:
+        provider = config.provider
+        for key in _REQUIRED:
+            if not provider[key]:
+                raise Refusal(
+                    f"The broker's {key} is not set. Set RABBITMQ_{key.upper()}, or rabbitmq:{key}."
+                )
+        self.endpoint = provider["endpoint"].rstrip("/")
+        if not re.fullmatch(r"https?://[^@\s]+", self.endpoint):
+            raise Refusal(
+                "The broker's endpoint must be its management API, such as https://HOST:15671, with no login in it. "
+                "Correct RABBITMQ_ENDPOINT or rabbitmq:endpoint."
+            )
+        self.username = provider["username"]
+        self.vhost = config.settings.vhost
+        try:
+            self._client = httpx.Client(
+                base_url=f"{self.endpoint}/api/",
+                auth=(self.username, provider["password"]),
+                timeout=httpx.Timeout(60, connect=10),
+                verify=_tls(provider),
+                proxy=provider["proxy"] or None,
+            )
+        except (OSError, ValueError, httpx.InvalidURL) as error:
+            raise Refusal(
+                f"Cannot use the broker's endpoint, proxy or certificate files ({type(error).__name__}). "
+                "Check the RABBITMQ_* variables and rabbitmq:* keys."
+            ) from None
+
+    def call(self, method: str, *path: str, allow: tuple[int, ...] = (), **options: Any) -> Any:
+        """The reply's JSON; None where it has no body, or its status is in `allow`."""
+        url = "/".join(quote(part, safe="") for part in path)
+        try:
+            reply = self._client.request(method, url, **options)
+        except httpx.HTTPError as error:
+            raise Refusal(
+                f"Cannot reach the broker at {self.endpoint}: {error or type(error).__name__}. "
+                "Check the broker, and RABBITMQ_ENDPOINT or rabbitmq:endpoint."
+            ) from None
+        if reply.status_code in allow or (reply.is_success and not reply.content):
+            return None
+        if reply.status_code in (401, 403):
+            raise Refusal(
+                f"The broker refused {method} /api/{url} for the user {self.username!r}. Check its password, "
+                f"its tags and its permissions in the vhost {self.vhost!r}."
+            )
+        try:
+            body = reply.json()
+        except ValueError:
+            body = None
+        if reply.is_success and body is not None:
+            return body
+        reason = body.get("reason") if isinstance(body, dict) else "is this RabbitMQ's management API?"
+        raise Refusal(f"{self.endpoint} answered {reply.status_code} to {method} /api/{url}: {reason}")
+
+
+def _tls(provider: Mapping[str, str]) -> ssl.SSLContext | bool:
+    if provider["endpoint"].startswith("http:") or provider["insecure"].lower() in ("true", "1"):
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    else:
+        context = ssl.create_default_context(cafile=provider["cacertFile"] or None)
+    if provider["clientcertFile"]:
+        context.load_cert_chain(provider["clientcertFile"], provider["clientkeyFile"] or None)
+    return context

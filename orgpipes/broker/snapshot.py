@@ -1,0 +1,72 @@
+"""What the management API reported about one vhost. Counts lag the broker by a few seconds."""
+
+import base64
+import hashlib
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from orgpipes.topology.values import Binding, Exchange, Login, Pairs, Policy, Queue, Value, Vhost
+
+NOTHING = "^$"  # as a permission
+
+
+@dataclass(frozen=True, slots=True)
+class LiveExchange:
+    type: str
+    traits: Pairs = ()  # whatever sets it apart from a plain durable exchange
+
+
+@dataclass(frozen=True, slots=True)
+class LiveQueue:
+    traits: Pairs = ()  # its arguments, and whatever sets it apart from a durable queue of the vhost's type
+    type: str = "classic"
+    messages: int | None = 0  # ready and unacked; None until the broker has statistics
+    consumers: int | None = 0
+    idle_seconds: float = 0  # 0 when busy or unknown; quorum queues never report it
+    unshrunk_seconds: float = 0  # for a fail queue, how long it has held messages without getting shorter
+
+
+@dataclass(frozen=True, slots=True)
+class LiveUser:
+    tags: tuple[str, ...]
+    permissions: tuple[str, str, str] | None  # configure, write and read in this vhost
+    password_hash: str = field(default="", repr=False)
+    algorithm: str = "sha256"
+
+    def has_password(self, password: str) -> bool:
+        stored = base64.b64decode(self.password_hash)
+        return hashlib.new(self.algorithm, stored[:4] + password.encode()).digest() == stored[4:]
+
+
+@dataclass(frozen=True)
+class Live:
+    version: str
+    vhost_exists: bool = True
+    exchanges: dict[str, LiveExchange] = field(default_factory=dict)
+    queues: dict[str, LiveQueue] = field(default_factory=dict)
+    bindings: frozenset[Binding] = frozenset()  # to queues, without arguments
+    other_sources: frozenset[str] = frozenset()  # exchanges with a binding of any other kind
+    policies: tuple[Policy, ...] = ()
+    operator_policies: tuple[Policy, ...] = ()
+    users: dict[str, LiveUser] = field(default_factory=dict)  # read only where the stack has a clientSecret
+
+    @cached_property
+    def bound_sources(self) -> frozenset[str]:
+        return self.other_sources | {binding.source for binding in self.bindings}
+
+    def has(self, value: Value) -> bool:
+        """Exchanges and queues count by name alone: one that differs is a conflict, not a gap."""
+        match value:
+            case Binding():
+                return value in self.bindings
+            case Exchange():
+                return value.name in self.exchanges
+            case Queue():
+                return value.name in self.queues
+            case Policy():
+                return value in self.policies
+            case Vhost():
+                return self.vhost_exists
+            case Login():
+                user = self.users.get(value.name)
+                return user is not None and user.permissions == (NOTHING, NOTHING, value.read)

@@ -1,0 +1,132 @@
+"""Reads a whole vhost in a fixed number of GET requests, however many orgs it holds."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from datetime import UTC, datetime
+from typing import Any
+
+from orgpipes.broker.management import Management
+from orgpipes.broker.snapshot import Live, LiveExchange, LiveQueue, LiveUser
+from orgpipes.errors import Refusal
+from orgpipes.settings.config import Config
+from orgpipes.topology.values import Binding, Pairs, Policy, pairs
+
+Row = dict[str, Any]
+
+HISTORY_SECONDS = 600  # what RabbitMQ keeps of each queue's length at five-second steps
+_PLAIN = {"durable": True, "auto_delete": False, "internal": False, "exclusive": False}
+_QUEUE_COLUMNS = "name,type,durable,auto_delete,exclusive,arguments,messages,consumers,idle_since"
+_FAIL_HISTORY = {
+    "columns": "name,messages_details.samples",
+    "name": r"^org\.[0-9]+\.fail$",
+    "use_regex": "true",
+    "sort": "messages",
+    "sort_reverse": "true",
+    "page": 1,
+    "page_size": 100,
+    "lengths_age": HISTORY_SECONDS,
+    "lengths_incr": 5,
+}
+
+
+def survey(config: Config) -> Live:
+    api, settings = Management(config), config.settings
+    overview = api.call("GET", "overview", params={"columns": "rabbitmq_version"}, timeout=15)
+    if not isinstance(overview, dict) or "rabbitmq_version" not in overview:
+        raise Refusal(f"{api.endpoint} is not RabbitMQ's management API. Correct RABBITMQ_ENDPOINT.")
+    vhosts = {row["name"]: row for row in api.call("GET", "vhosts", params={"disable_stats": "true"})}
+    users = _users(api) if settings.client_secret else {}
+    if api.vhost not in vhosts:
+        if settings.manage_vhost:
+            return Live(overview["rabbitmq_version"], vhost_exists=False, users=users)
+        raise Refusal(
+            f"The broker has no vhost {api.vhost!r} that the user {api.username!r} can see. "
+            "Correct `vhost`, or have it created: pulumi config set manageVhost true"
+        )
+
+    def listing(kind: str, allow: tuple[int, ...] = (), **params: object) -> Any:
+        return api.call("GET", kind, api.vhost, allow=allow, params=params) or []
+
+    with ThreadPoolExecutor() as pool:
+        queues = pool.submit(listing, "queues", columns=_QUEUE_COLUMNS)
+        history = pool.submit(lambda: listing("queues", (), **_FAIL_HISTORY))
+        exchanges = pool.submit(listing, "exchanges", disable_stats="true")
+        bindings = pool.submit(listing, "bindings")
+        policies = pool.submit(listing, "policies")
+        operator_policies = pool.submit(listing, "operator-policies", allow=(401, 403))
+
+    default_type = vhosts[api.vhost].get("default_queue_type")
+    found = {row["name"]: _queue(row, default_type) for row in queues.result()}
+    for row in history.result()["items"]:
+        if row["name"] in found:
+            samples = (row.get("messages_details") or {}).get("samples", [])
+            found[row["name"]] = replace(found[row["name"]], unshrunk_seconds=_unshrunk(samples))
+    plain, other = set(), set()
+    for row in bindings.result():
+        if row["destination_type"] != "queue" or row["arguments"]:
+            other.add(row["source"])
+        elif row["source"]:
+            plain.add(Binding(row["source"], row["destination"], row["routing_key"]))
+    return Live(
+        version=overview["rabbitmq_version"],
+        exchanges={row["name"]: LiveExchange(row["type"], _traits(row)) for row in exchanges.result()},
+        queues=found,
+        bindings=frozenset(plain),
+        other_sources=frozenset(other),
+        policies=tuple(map(_policy, policies.result())),
+        operator_policies=tuple(map(_policy, operator_policies.result())),
+        users=users,
+    )
+
+
+def _traits(row: Row) -> Pairs:
+    odd = {key: str(not plain).lower() for key, plain in _PLAIN.items() if row.get(key, plain) != plain}
+    return pairs({**(row.get("arguments") or {}), **odd})
+
+
+def _queue(row: Row, default_type: str | None) -> LiveQueue:
+    # The broker adds the vhost's default type to the arguments by itself.
+    implied = ("x-queue-type", default_type if default_type in ("quorum", "stream") else "classic")
+    idle_seconds = 0.0
+    if row.get("idle_since"):
+        since = datetime.fromisoformat(row["idle_since"])
+        idle_seconds = time.time() - since.replace(tzinfo=since.tzinfo or UTC).timestamp()
+    return LiveQueue(
+        tuple(trait for trait in _traits(row) if trait != implied),
+        row.get("type", "classic"),
+        row.get("messages"),
+        row.get("consumers"),
+        idle_seconds,
+    )
+
+
+def _unshrunk(samples: list[Row]) -> float:
+    """Samples come newest first."""
+    start = newer = samples[0] if samples else None
+    for sample in samples:
+        if newer is None or not 0 < sample["sample"] <= newer["sample"]:
+            break
+        newer = sample
+    return float(start["timestamp"] - newer["timestamp"]) / 1000 if start and newer else 0
+
+
+def _policy(row: Row) -> Policy:
+    return Policy(row["name"], row["pattern"], row["priority"], pairs(row["definition"]), row["apply-to"])
+
+
+def _users(api: Management) -> dict[str, LiveUser]:
+    permissions = {
+        row["user"]: (row["configure"], row["write"], row["read"])
+        for row in api.call("GET", "permissions")
+        if row["vhost"] == api.vhost
+    }
+    return {
+        row["name"]: LiveUser(
+            tuple(row["tags"]),
+            permissions.get(row["name"]),
+            row["password_hash"],
+            row["hashing_algorithm"].removeprefix("rabbit_password_hashing_"),
+        )
+        for row in api.call("GET", "users")
+    }

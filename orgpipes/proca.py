@@ -1,0 +1,138 @@
+"""Reads Proca's database, in one read-only snapshot, from the fewest columns."""
+
+import os
+import socket
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from urllib.parse import urlsplit
+
+import psycopg
+from psycopg import sql
+from psycopg.conninfo import conninfo_to_dict
+from psycopg.rows import DictRow, dict_row
+
+from orgpipes.errors import Refusal
+from orgpipes.settings.stack import Settings
+from orgpipes.topology.orgs import Database
+
+CONNECT_SECONDS = 10
+READ_SECONDS = 20
+
+GRANTS = """\
+GRANT SELECT (id, name, action_schema_version, supporter_confirm, custom_supporter_confirm,
+  custom_action_confirm, custom_action_deliver, custom_event_deliver,
+  email_backend_id, push_backend_id, event_backend_id) ON orgs TO orgpipes;
+GRANT SELECT (id, name) ON services TO orgpipes;
+GRANT SELECT (id, name, org_id, supporter_confirm, action_confirm) ON campaigns TO orgpipes;
+GRANT SELECT (org_id, campaign_id) ON action_pages TO orgpipes;"""
+
+# Not information_schema, which hides a column that lacks a grant: it would pass for an older schema.
+_CAMPAIGN_COLUMNS = (
+    "SELECT attname FROM pg_attribute WHERE attrelid = 'campaigns'::regclass AND NOT attisdropped"
+)
+_ORGS = """
+SELECT o.id, coalesce(o.name::text, '') AS name, o.action_schema_version, o.supporter_confirm,
+       o.custom_supporter_confirm, o.custom_action_confirm, o.custom_action_deliver, o.custom_event_deliver,
+       o.email_backend_id IS NOT NULL AS has_email_backend,
+       push.name::text AS push_backend, event.name::text AS event_backend,
+       confirming.org_id IS NOT NULL AS campaign_supporter_confirm
+FROM orgs o
+LEFT JOIN services push ON push.id = o.push_backend_id
+LEFT JOIN services event ON event.id = o.event_backend_id
+LEFT JOIN (SELECT DISTINCT c.org_id FROM campaigns c WHERE {supporter_confirm}) confirming
+       ON confirming.org_id = o.id
+ORDER BY o.id"""
+_PLACEMENTS = """
+SELECT DISTINCT c.id AS campaign_id, coalesce(c.name::text, '') AS campaign_name, c.org_id AS owner,
+       p.org_id AS org, {supporter_confirm} AS supporter_confirm, {action_confirm} AS action_confirm
+FROM campaigns c JOIN action_pages p ON p.campaign_id = c.id
+WHERE p.org_id IS NOT NULL AND ({supporter_confirm} OR {action_confirm})
+ORDER BY org, campaign_id"""
+_ECTO_ONLY = ("pool_size=", "timeout=", "idle_interval=", "ssl=false")
+
+
+def read(settings: Settings) -> Database:
+    parameters = _parameters(settings.database_url.get_secret_value().strip())
+    try:
+        with psycopg.connect(row_factory=dict_row, **parameters) as connection, _deadline(connection):
+            database = _snapshot(connection)
+    except psycopg.errors.InsufficientPrivilege as error:
+        raise Refusal(f"Postgres says: {_first_line(error)}. The role needs:\n{GRANTS}") from None
+    except (psycopg.errors.UndefinedTable, psycopg.errors.UndefinedColumn) as error:
+        raise Refusal(
+            f"Postgres says: {_first_line(error)}. "
+            "Point databaseUrl or DATABASE_URL at Proca's database, migrated to July 2023 or later."
+        ) from None
+    except psycopg.Error as error:
+        raise Refusal(
+            f"Cannot read Postgres: {_first_line(error)}. Check the server, and databaseUrl or DATABASE_URL."
+        ) from None
+    if not database.orgs:
+        raise Refusal(
+            "The database has no orgs, which would unbind every route. "
+            "Check that databaseUrl or DATABASE_URL names Proca's live database."
+        )
+    return database
+
+
+def _snapshot(connection: psycopg.Connection[DictRow]) -> Database:
+    connection.read_only = True
+    connection.isolation_level = psycopg.IsolationLevel.REPEATABLE_READ
+    connection.execute("SET LOCAL row_security = off")  # fail, rather than see only some orgs
+    present = {row["attname"] for row in connection.execute(_CAMPAIGN_COLUMNS)}
+    flags = {
+        flag: sql.SQL("({} IS TRUE)").format(sql.Identifier("c", flag) if flag in present else False)
+        for flag in ("supporter_confirm", "action_confirm")
+    }
+    orgs = connection.execute(sql.SQL(_ORGS).format(**flags)).fetchall()
+    placements = connection.execute(sql.SQL(_PLACEMENTS).format(**flags)).fetchall()
+    return Database.model_validate({"orgs": orgs, "placements": placements})
+
+
+def _parameters(url: str) -> dict[str, Any]:
+    if not url:
+        raise Refusal(
+            "No database is named. Set DATABASE_URL, or run: pulumi config set --secret databaseUrl"
+        )
+    if url.startswith("ecto://"):
+        url = url.replace("ecto", "postgresql", 1)
+    address, _, query = url.partition("?")
+    options = "&".join(option for option in query.split("&") if not option.startswith(_ECTO_ONLY))
+    try:
+        # libpq quotes what it cannot parse, and takes the rest of a password with @ or / for a host or a name.
+        if "://" in address and (address.count("@") > 1 or "@" in urlsplit(address).path):
+            raise ValueError
+        parameters = conninfo_to_dict(f"{address}?{options}" if options else address)
+        if str(parameters.get("port", "")).strip("0123456789,"):
+            raise ValueError
+    except (ValueError, psycopg.Error):
+        raise Refusal(
+            "The database URL is malformed. Write postgres://USER:PASSWORD@HOST:PORT/DATABASE, "
+            "and percent-encode any @, /, ? or % in the password."
+        ) from None
+    return {"connect_timeout": CONNECT_SECONDS, "application_name": "orgpipes", **parameters}
+
+
+@contextmanager
+def _deadline(connection: psycopg.Connection[DictRow]) -> Iterator[None]:
+    """Cut the socket when time is up, since a frozen server enforces no statement_timeout."""
+    with socket.socket(fileno=os.dup(connection.fileno())) as line:
+        timer = threading.Timer(READ_SECONDS, line.shutdown, [socket.SHUT_RDWR])
+        timer.daemon = True
+        timer.start()
+        try:
+            yield
+        except psycopg.OperationalError:
+            if timer.finished.wait(0.1):
+                raise Refusal(
+                    f"Postgres did not answer in {READ_SECONDS} s. Look for a long lock on orgs, and run again."
+                ) from None
+            raise
+        finally:
+            timer.cancel()
+
+
+def _first_line(error: psycopg.Error) -> str:
+    return str(error).partition("\n")[0].rstrip(".")

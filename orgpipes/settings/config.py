@@ -1,0 +1,105 @@
+"""From Pulumi's flat map of strings, and the variables, to validated settings."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from difflib import get_close_matches
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from orgpipes.errors import Refusal
+from orgpipes.settings.stack import Settings
+
+_STRUCTURED = ("retryBackoff", "retryPolicy", "massRemoval", "orgs", "republisher")
+_URL_VARIABLES = {"databaseUrl": "DATABASE_URL", "amqpUrl": "AMQP_URL"}
+# The provider's own keys, and the variables that it falls back on.
+_PROVIDER_VARIABLES = {
+    "endpoint": "RABBITMQ_ENDPOINT",
+    "username": "RABBITMQ_USERNAME",
+    "password": "RABBITMQ_PASSWORD",
+    "insecure": "RABBITMQ_INSECURE",
+    "cacertFile": "RABBITMQ_CACERT",
+    "clientcertFile": "RABBITMQ_CLIENTCERT",
+    "clientkeyFile": "RABBITMQ_CLIENTKEY",
+    "proxy": "RABBITMQ_PROXY",
+}
+
+
+@dataclass(frozen=True)
+class Config:
+    settings: Settings
+    provider: Mapping[str, str] = field(repr=False)  # the RabbitMQ provider's keys, without their prefix
+    foreign: Mapping[str, str] = field(repr=False)  # every key outside the project's namespace
+    allow_removal: int = 0
+    allow_broker_version: str = ""
+
+
+def parse(project: str, config: Mapping[str, str], environ: Mapping[str, str]) -> Config:
+    prefix = f"{project}:"
+    own: dict[str, object] = {}
+    foreign = {}
+    for key, text in config.items():
+        name = key.removeprefix(prefix)
+        if name == key:
+            foreign[key] = text
+        elif name not in _STRUCTURED:
+            own[name] = text
+        elif value := _structure(name, text):
+            own[name] = value
+    for name, variable in _URL_VARIABLES.items():
+        own[name] = own.get(name) or environ.get(variable, "")
+    try:
+        settings = Settings.model_validate(own)
+    except ValidationError as error:
+        raise Refusal(f"The stack config is invalid. {_explain(error.errors()[0])}") from None
+    return Config(
+        settings,
+        _provider(foreign, environ),
+        foreign,
+        _allow_removal(environ),
+        environ.get("ORGPIPES_ALLOW_BROKER_VERSION", ""),
+    )
+
+
+def _structure(name: str, text: str) -> object:
+    try:
+        value = json.loads(text or "{}")
+    except ValueError:
+        value = None
+    if not isinstance(value, dict | list):
+        raise Refusal(
+            f"The stack config is invalid. {name} is a block: set it with `pulumi config set --path`."
+        )
+    return value
+
+
+def _explain(error: ErrorDetails) -> str:
+    path = ".".join(str(part) for part in error["loc"] if part != "[key]")
+    message = error["msg"].removeprefix("Value error, ")
+    if error["loc"][:1] == ("orgs",) and error["loc"][-1] == "[key]":
+        message = "orgs are listed by their numeric id"
+    return f"{path}: {message}" if path else message[0].upper() + message[1:]
+
+
+def _provider(foreign: Mapping[str, str], environ: Mapping[str, str]) -> dict[str, str]:
+    for key in foreign:
+        namespace, _, name = key.partition(":")
+        if namespace == "rabbitmq" and name not in _PROVIDER_VARIABLES:
+            nearest = get_close_matches(name, _PROVIDER_VARIABLES, n=1, cutoff=0)[0]
+            raise Refusal(
+                f"The stack config is invalid. Unknown key {key!r}; the nearest is 'rabbitmq:{nearest}'."
+            )
+    return {
+        name: foreign.get(f"rabbitmq:{name}") or environ.get(variable, "")
+        for name, variable in _PROVIDER_VARIABLES.items()
+    }
+
+
+def _allow_removal(environ: Mapping[str, str]) -> int:
+    text = environ.get("ORGPIPES_ALLOW_REMOVAL", "").strip() or "0"
+    if not text.isdecimal():
+        raise Refusal(
+            f"ORGPIPES_ALLOW_REMOVAL is {text!r}; set it to the number of orgs that may lose routes."
+        )
+    return int(text)

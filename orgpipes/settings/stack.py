@@ -1,0 +1,121 @@
+"""The keys of the stack config."""
+
+import hmac
+import re
+from itertools import pairwise
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, SecretStr, field_validator, model_validator
+
+from orgpipes.settings.model import Block
+from orgpipes.settings.republisher import RepublisherSettings
+from orgpipes.topology.routes import is_table_queue
+
+Delay = Annotated[int, Field(ge=1, le=7 * 24 * 3600)]
+
+# On a fail queue these drop messages, or send them away from the retry loop or round it early.
+DISCARDING_KEYS = frozenset(
+    {"expires", "max-length", "max-length-bytes", "overflow", "delivery-limit"}
+    | {"dead-letter-exchange", "dead-letter-routing-key"}
+)
+
+
+class Tier(Block):
+    depth: Annotated[int, Field(ge=1)]
+    delay_seconds: Delay
+
+
+class RetryPolicy(Block):
+    priority: Annotated[int, Field(ge=0, le=1_000_000_000)] = 10
+    carry: dict[str, str | int] = Field(default_factory=dict)
+    shadow: tuple[str, ...] = ()
+
+    @field_validator("carry")
+    @classmethod
+    def _carry_nothing_harmful(cls, carry: dict[str, str | int]) -> dict[str, str | int]:
+        if "message-ttl" in carry:
+            raise ValueError("message-ttl is the retry delay; set retryDelaySeconds instead")
+        if harmful := sorted(DISCARDING_KEYS & carry.keys()):
+            raise ValueError(
+                f"{harmful[0]} can discard waiting messages; list it in retryPolicy.shadow instead"
+            )
+        return carry
+
+
+class MassRemoval(Block):
+    max_orgs: Annotated[int, Field(ge=0)] = 25
+    max_share: Annotated[float, Field(ge=0, le=1)] = 0.1
+    always_allow: Annotated[int, Field(ge=0)] = 3
+
+
+class ExtraQueue(Block):
+    name: str
+    exchanges: tuple[Literal["confirm.supporter", "confirm.action", "deliver", "event"], ...] = ()
+
+
+class OrgSettings(Block):
+    retry_delay_seconds: Delay | None = None
+    extra_queues: tuple[ExtraQueue, ...] = ()
+    client: bool = False
+    client_password_version: Annotated[int, Field(ge=1)] = 1
+
+
+class Settings(Block):
+    database_url: SecretStr = SecretStr("")
+    amqp_url: SecretStr = SecretStr("")
+    vhost: str = "proca"
+    manage_vhost: bool = False
+    topology: bool = True
+    protect: bool = True
+    system_deliver: bool = True
+    retry_delay_seconds: Delay = 30
+    retry_backoff: tuple[Tier, ...] = ()
+    retry_policy: RetryPolicy = RetryPolicy()
+    mass_removal: MassRemoval = MassRemoval()
+    orgs: dict[int, OrgSettings] = Field(default_factory=dict)
+    client_secret: SecretStr = SecretStr("")
+    republisher: RepublisherSettings | None = None
+
+    @field_validator("vhost")
+    @classmethod
+    def _vhost_fits_an_id(cls, vhost: str) -> str:
+        if not vhost or "@" in vhost:
+            raise ValueError("the RabbitMQ provider needs a name that is not empty and has no @")
+        return vhost
+
+    @field_validator("retry_backoff")
+    @classmethod
+    def _tiers_rise(cls, tiers: tuple[Tier, ...]) -> tuple[Tier, ...]:
+        if any(a.depth >= b.depth or a.delay_seconds >= b.delay_seconds for a, b in pairwise(tiers)):
+            raise ValueError("each tier needs a greater depth and a longer delay than the one before")
+        return tiers
+
+    @field_validator("orgs")
+    @classmethod
+    def _extra_queues_are_the_orgs_own(cls, orgs: dict[int, OrgSettings]) -> dict[int, OrgSettings]:
+        for org, own in orgs.items():
+            extra = [queue.name for queue in own.extra_queues]
+            for name in extra:
+                if not re.fullmatch(rf"(cus|wrk)\.{org}\.[A-Za-z0-9._-]{{1,200}}", name):
+                    raise ValueError(
+                        f"the extra queue {name!r} must be cus.{org}. or wrk.{org}., then letters, digits or ._-"
+                    )
+                if is_table_queue(name) or extra.count(name) > 1:
+                    raise ValueError(f"{name} is declared already; remove it from the org's extraQueues")
+        return orgs
+
+    @model_validator(mode="after")
+    def _clients_have_a_secret(self) -> Self:
+        if any(own.client for own in self.orgs.values()) and len(self.client_secret.get_secret_value()) < 32:
+            raise ValueError(
+                "a client login needs a clientSecret of 32 characters or more. Run: "
+                'pulumi config set --secret clientSecret "$(openssl rand -hex 32)"'
+            )
+        return self
+
+    def client_password(self, org: int) -> str:
+        """Derived, so that it is stable without being stored anywhere but in encrypted state."""
+        subject = f"{self.vhost}/{org}/{self.orgs[org].client_password_version}"
+        return hmac.new(
+            self.client_secret.get_secret_value().encode(), subject.encode(), "sha256"
+        ).hexdigest()

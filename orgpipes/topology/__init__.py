@@ -1,0 +1,1 @@
+"""The wanted topology as frozen values. Pure: everything else derives from it."""

@@ -1,0 +1,50 @@
+"""Everything that is wanted on the broker, from the database and the settings."""
+
+from dataclasses import dataclass, replace
+
+from orgpipes.broker.snapshot import Live
+from orgpipes.settings.stack import OrgSettings, Settings
+from orgpipes.topology import names
+from orgpipes.topology.delays import current_delays, delay_for, policies_for
+from orgpipes.topology.orgs import Database, Org
+from orgpipes.topology.routes import topology_for
+from orgpipes.topology.values import Login, Queue, Topology, Value, Vhost
+
+_DEFAULTS = OrgSettings()
+
+
+@dataclass(frozen=True)
+class Fleet:
+    database: Database
+    shared: Topology
+    orgs: dict[int, Topology]
+    delays: dict[int, int]
+
+    def values(self) -> list[Value]:
+        return [*self.shared, *(value for topology in self.orgs.values() for value in topology)]
+
+
+def fleet_for(database: Database, settings: Settings, live: Live | None = None) -> Fleet:
+    """Without `live` the delays are those of empty fail queues."""
+    current = current_delays(live.policies) if live else {}
+    delays = {}
+    for org in database.orgs:
+        base = settings.orgs.get(org.id, _DEFAULTS).retry_delay_seconds or settings.retry_delay_seconds
+        queue = live.queues.get(names.fail(org.id)) if live else None
+        depth = queue.messages if queue else 0
+        delays[org.id] = delay_for(base, settings.retry_backoff, depth, current.get(org.id, base))
+    shared = Topology(
+        vhosts=(Vhost(settings.vhost),) if settings.manage_vhost else (),
+        policies=policies_for(settings.retry_delay_seconds, delays, settings.retry_policy),
+        queues=(Queue(names.SYSTEM_QUEUE),) if settings.system_deliver else (),
+    )
+    return Fleet(database, shared, {org.id: _org(org, settings) for org in database.orgs}, delays)
+
+
+def _org(org: Org, settings: Settings) -> Topology:
+    own = settings.orgs.get(org.id, _DEFAULTS)
+    extra = [(queue.name, dict.fromkeys(queue.exchanges)) for queue in own.extra_queues]
+    topology = topology_for(org, extra, settings.system_deliver)
+    if not own.client:
+        return topology
+    return replace(topology, logins=(Login(names.login(settings.vhost, org.id), rf"^cus\.{org.id}\."),))

@@ -1,0 +1,104 @@
+"""RabbitMQ's nouns. Everything is durable, nothing is auto-delete, and all of it lives in one vhost."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Self
+
+Pairs = tuple[tuple[str, str], ...]  # sorted by key, so that equal tables compare equal
+
+EVERYTHING = "#"
+SYSTEM_EVENTS = "system.*"
+
+
+@dataclass(frozen=True, slots=True)
+class Vhost:
+    name: str
+
+
+@dataclass(frozen=True, slots=True)
+class Exchange:
+    name: str
+    type: str
+
+
+@dataclass(frozen=True, slots=True)
+class Queue:
+    name: str
+    arguments: Pairs = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Binding:
+    source: str
+    destination: str
+    key: str
+    reason: str = field(default="", compare=False)
+
+    @property
+    def name(self) -> str:
+        return f"{self.source} -> {self.destination}"
+
+    @property
+    def is_route(self) -> bool:
+        """A route brings new messages in. The other bindings carry rejected ones round the retry loop."""
+        return self.key in (EVERYTHING, SYSTEM_EVENTS)
+
+
+@dataclass(frozen=True, slots=True)
+class Policy:
+    name: str
+    pattern: str
+    priority: int
+    definition: Pairs
+    apply_to: str = "queues"
+
+
+@dataclass(frozen=True, slots=True)
+class Login:
+    """A user who may read the queues that match `read`, and do nothing else."""
+
+    name: str
+    read: str
+
+
+Value = Vhost | Policy | Exchange | Queue | Binding | Login
+
+
+@dataclass(frozen=True, slots=True)
+class Topology:
+    """One org's objects, or the shared ones. Iterates in an order that is safe to create them in."""
+
+    vhosts: tuple[Vhost, ...] = ()
+    policies: tuple[Policy, ...] = ()
+    exchanges: tuple[Exchange, ...] = ()
+    queues: tuple[Queue, ...] = ()
+    circuit: tuple[Binding, ...] = ()
+    routes: tuple[Binding, ...] = ()
+    logins: tuple[Login, ...] = ()
+
+    def __iter__(self) -> Iterator[Value]:
+        yield from self.vhosts + self.policies + self.exchanges + self.queues
+        yield from self.circuit + self.routes + self.logins
+
+    @classmethod
+    def of(cls, values: Iterable[Value]) -> Self:
+        found = list(values)
+        bindings = [value for value in found if isinstance(value, Binding)]
+        return cls(
+            tuple(value for value in found if isinstance(value, Vhost)),
+            tuple(value for value in found if isinstance(value, Policy)),
+            tuple(value for value in found if isinstance(value, Exchange)),
+            tuple(value for value in found if isinstance(value, Queue)),
+            tuple(binding for binding in bindings if not binding.is_route),
+            tuple(binding for binding in bindings if binding.is_route),
+            tuple(value for value in found if isinstance(value, Login)),
+        )
+
+
+def pairs(table: dict[str, object]) -> Pairs:
+    """A table of arguments as the provider holds it: with every value a string."""
+    return tuple(sorted((key, _text(value)) for key, value in table.items()))
+
+
+def _text(value: object) -> str:
+    return ",".join(map(str, value)) if isinstance(value, list) else str(value)
