@@ -18,5 +18,6 @@ def outputs_for(args: RepublisherSettings) -> dict[str, str]:
     return outputs | {
         "consoleUrl": "https://console.cloud.google.com/run/jobs/details/"
         f"{args.region}/{args.name}/executions?project={args.project}",
-        "runCommand": f"gcloud run jobs execute {args.name} --project {args.project} --region {args.region} --wait",
+        "runCommand": f"gcloud run jobs execute {args.name} "
+        f"--project {args.project} --region {args.region} --wait",
     }
