@@ -1,0 +1,44 @@
+"""The management API calls of the offline RabbitMQ plugin. `http.client` starts sooner than httpx."""
+
+import json
+import threading
+from base64 import b64encode
+from http.client import HTTPConnection, HTTPException, HTTPSConnection
+from typing import Any
+from urllib.parse import quote, urlsplit
+
+from orgpipes.errors import Refusal
+from orgpipes.sandbox.plugins.server import require_loopback
+
+
+class Management(threading.local):
+    """Each thread gets its own instance, and keeps its connection open."""
+
+    def __init__(self, endpoint: str, username: str, password: str) -> None:
+        url = urlsplit(endpoint)
+        require_loopback(url.hostname, "RabbitMQ's management API")
+        connect = HTTPSConnection if url.scheme == "https" else HTTPConnection
+        self.connection = connect(url.hostname or "", url.port)
+        self.root = f"{url.path.rstrip('/')}/api/"
+        credentials = b64encode(f"{username}:{password}".encode()).decode()
+        self.headers = {"Authorization": f"Basic {credentials}", "Content-Type": "application/json"}
+
+    def call(self, method: str, *path: str, body: object = None) -> Any:
+        """The reply's JSON, or its Location if it has no body. None if there is nothing to get or delete."""
+        url = self.root + "/".join(quote(part, safe="") for part in path)
+        content = None if body is None else json.dumps(body).encode()
+        for last_try in (self.connection.sock is None, True):  # the broker closes idle connections
+            try:
+                self.connection.request(method, url, content, self.headers)
+                response = self.connection.getresponse()
+                reply = response.read()
+                break
+            except (OSError, HTTPException) as error:
+                self.connection.close()
+                if last_try:
+                    raise Refusal(f"{method} {url}: {error}") from None
+        if response.status == 404 and method in ("GET", "DELETE"):
+            return None
+        if response.status >= 400:
+            raise Refusal(f"Error {response.status} from RabbitMQ: {reply.decode(errors='replace')}")
+        return json.loads(reply) if reply else response.getheader("Location")

@@ -1,0 +1,110 @@
+"""Background processes that outlive their starter, and can be found and ended by a later one."""
+
+import random
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from orgpipes.errors import Refusal
+
+START_SECONDS = 240
+_PORTS = iter(random.SystemRandom().sample(range(15_000, 32_000), 2_000))
+
+
+def free_port() -> int:
+    """From below the ephemeral range, so no outgoing connection takes it before its server is up."""
+    for port in _PORTS:
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise Refusal("There is no free port on 127.0.0.1.")
+
+
+@dataclass(frozen=True)
+class Processes:
+    """A folder of data, logs and process ids. `stop` ends the processes and deletes it."""
+
+    folder: Path
+
+    @classmethod
+    def create(cls) -> "Processes":
+        # Not in the project or under TMPDIR: Postgres's user must reach it, and Erlang wants a plain path.
+        folder = Path(tempfile.mkdtemp(prefix="orgpipes-sandbox-", dir="/tmp"))
+        folder.chmod(0o711)
+        return cls(folder)
+
+    def __enter__(self) -> "Processes":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def spawn(
+        self, name: str, command: Sequence[str | Path], stop: int = signal.SIGKILL, **options: Any
+    ) -> None:
+        with (self.folder / f"{name}.log").open("w") as log:
+            process = psutil.Popen(
+                command,
+                cwd=self.folder,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+                **options,
+            )
+        (self.folder / f"{name}.pid").write_text(f"{process.pid} {stop}")
+
+    def running(self, name: str) -> psutil.Process | None:
+        with suppress(FileNotFoundError, psutil.Error):
+            process = psutil.Process(int((self.folder / f"{name}.pid").read_text().split()[0]))
+            # Ids are reused, so the process must also be working in this folder. A zombie works nowhere.
+            if Path(process.cwd()).is_relative_to(self.folder.resolve()):
+                return process
+        return None
+
+    def names(self) -> list[str]:
+        return sorted(path.stem for path in self.folder.glob("*.pid"))
+
+    def wait_for(self, name: str, ready: Callable[[], object], *not_yet: type[Exception]) -> None:
+        """Call `ready` until it raises none of `not_yet`."""
+        deadline = time.monotonic() + START_SECONDS
+        while self.running(name) and time.monotonic() < deadline:
+            with suppress(*not_yet):
+                ready()
+                return
+            time.sleep(0.1)
+        log = (self.folder / f"{name}.log").read_text(errors="replace")
+        raise Refusal(f"The sandbox's {name} did not start. The end of its log:\n{log[-2000:]}")
+
+    def stop(self) -> None:
+        family = []
+        for name in self.names():
+            if process := self.running(name):
+                with suppress(psutil.NoSuchProcess):
+                    family += [process, *process.children(recursive=True)]
+                    process.send_signal(int((self.folder / f"{name}.pid").read_text().split()[1]))
+        impatient = time.monotonic() + 2
+        while family := [process for process in family if _alive(process)]:
+            for process in family if time.monotonic() > impatient else ():
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+            time.sleep(0.02)
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+
+def _alive(process: psutil.Process) -> bool:
+    with suppress(psutil.NoSuchProcess, psutil.TimeoutExpired):
+        process.wait(0)  # collects it, if it is this process's child
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False

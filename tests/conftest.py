@@ -1,0 +1,70 @@
+"""Real servers, started by the first test that asks. Each xdist worker has its own."""
+
+import os
+from contextlib import ExitStack
+
+import pytest
+
+from orgpipes.sandbox import engine, pubsub
+from orgpipes.sandbox import servers as sandbox_servers
+from orgpipes.sandbox.processes import Processes
+from tests.support.site import Project, Site, prepare_stack
+
+# No test may reach what the developer's shell points at.
+THEIRS = ("DATABASE_URL", "AMQP_URL", "RABBITMQ_", "PG", "PULUMI_", "PUBSUB_", "GOOGLE_", "REPUBLISHER_")
+for name in list(os.environ):
+    if name.startswith((*THEIRS, "ORGPIPES_ALLOW_")) and name != "PULUMI_HOME":
+        del os.environ[name]
+os.environ.update(
+    engine.OFFLINE,
+    PULUMI_BACKEND_URL="file:///nonexistent",
+    PUBSUB_EMULATOR_HOST="127.0.0.1:1",  # a closed port, until a test names the emulator
+)
+
+
+@pytest.fixture(scope="session")
+def servers():
+    with sandbox_servers.running() as started:
+        yield started
+
+
+@pytest.fixture(scope="session")
+def emulator():
+    if not (jar := pubsub.find()):
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(pubsub.HOW_TO_INSTALL)
+    with Processes.create() as processes:
+        os.environ["PUBSUB_EMULATOR_HOST"] = host = pubsub.start(processes, jar)
+        yield host
+
+
+@pytest.fixture(scope="session")
+def tools(tmp_path_factory):
+    """The Pulumi engine and the plugins."""
+    return engine.prepare(tmp_path_factory.mktemp("engine"))
+
+
+@pytest.fixture(scope="session")
+def prepared_stack(tmp_path_factory, tools):
+    return prepare_stack(tmp_path_factory.mktemp("prepared"), tools)
+
+
+@pytest.fixture
+def project(tmp_path_factory, tools, prepared_stack):
+    return Project(tmp_path_factory.mktemp("project"), tools, prepared_stack)
+
+
+@pytest.fixture
+def make_site(tmp_path_factory, tools, prepared_stack, servers):
+    with ExitStack() as sites:
+
+        def make(schema="current"):
+            site = Site(tmp_path_factory.mktemp("site"), tools, prepared_stack, servers, schema)
+            sites.callback(site.close)
+            return site
+
+        yield make
+
+
+@pytest.fixture
+def site(make_site):
+    return make_site()

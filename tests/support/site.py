@@ -1,0 +1,151 @@
+"""A Pulumi project with its own stack, and a site: a project with its own database and vhost."""
+
+import hashlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+import uuid
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import pika
+import yaml
+
+from orgpipes.sandbox import engine, proca
+
+ROOT = Path(__file__).parents[2]
+
+
+def eventually(fn, timeout=30):
+    """Call `fn` until it returns something true and fails no assertion; return that."""
+    deadline = time.monotonic() + timeout
+    while time.monotonic() < deadline:
+        with suppress(AssertionError):
+            if result := fn():
+                return result
+        time.sleep(0.1)
+    result = fn()
+    assert result, f"still {result!r} after {timeout} s"
+    return result
+
+
+def prepare_stack(folder, tools):
+    """Make the empty project that every other one copies, which saves each a run of Pulumi."""
+    for name in ("Pulumi.yaml", "__main__.py"):
+        shutil.copy(ROOT / name, folder)
+    engine.select_dev_stack(folder, os.environ | tools.env(folder / ".sandbox"))
+    return folder
+
+
+class Project:
+    def __init__(self, folder, tools, prepared):
+        self.dir = shutil.copytree(prepared, folder, symlinks=True, dirs_exist_ok=True).resolve()
+        self.env = os.environ | tools.env(self.dir / ".sandbox")
+        # Pulumi remembers the selected stack in a file named after the project's path.
+        (selection,) = (self.dir / ".sandbox/pulumi/workspaces").iterdir()
+        old, new = (hashlib.sha1(bytes(d / "Pulumi.yaml")).hexdigest() for d in (prepared, self.dir))
+        moved = selection.read_text().replace(str(prepared), str(self.dir))
+        selection.with_name(selection.name.replace(old, new)).write_text(moved)
+
+    def configure(self, values=(), **keys):
+        path = self.dir / "Pulumi.dev.yaml"
+        project = yaml.safe_load((self.dir / "Pulumi.yaml").read_text())["name"]
+        stack = yaml.safe_load(path.read_text())
+        given = {key if ":" in key else f"{project}:{key}": v for key, v in dict(values, **keys).items()}
+        config = (stack.get("config") or {}) | given
+        stack["config"] = {key: value for key, value in config.items() if value is not None}
+        path.write_text(yaml.safe_dump(stack))
+
+    def run(self, *command, check=True, env=None):
+        """`env` adds to the project's variables; None removes one."""
+        env = {name: value for name, value in (self.env | (env or {})).items() if value is not None}
+        command = [str(part) for part in command]
+        done = subprocess.run(
+            command,
+            cwd=self.dir,
+            env=env,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            timeout=600,
+        )
+        assert not (check and done.returncode), (
+            f"{command} gave {done.returncode}\n{done.stdout}\n{done.stderr}"
+        )
+        return done
+
+    def pulumi(self, *args, **options):
+        return self.run("pulumi", "--non-interactive", *args, **options)
+
+    def orgpipes(self, *args, **options):
+        return self.run(Path(sys.executable).with_name("orgpipes"), *args, **options)
+
+    def up(self, *args, **options):
+        return self.pulumi("up", "--yes", "--skip-preview", *args, **options)
+
+    def state(self):
+        return json.loads(self.pulumi("stack", "export").stdout)["deployment"].get("resources", [])
+
+    def outputs(self):
+        return json.loads(self.pulumi("stack", "output", "--json", "--show-secrets").stdout)
+
+
+class Site(Project):
+    def __init__(self, folder, tools, prepared, servers, schema="current"):
+        super().__init__(folder, tools, prepared)
+        self.vhost = self.database = f"site_{uuid.uuid4().hex[:12]}"
+        self.servers = servers
+        proca.create_database(servers.postgres, self.database, schema)
+        servers.rabbitmq.create_vhost(self.vhost)
+        self.env |= servers.env(self.database, self.vhost)
+        self.configure(vhost=self.vhost)
+        self._open = ExitStack()
+        self.api = self._open.enter_context(servers.rabbitmq.api())
+
+    def close(self):
+        self._open.close()
+        with self.servers.rabbitmq.api() as api:
+            api.delete(f"vhosts/{self.vhost}")
+        with self.servers.postgres.connect() as admin:
+            admin.execute(f"DROP DATABASE IF EXISTS {self.database} WITH (FORCE)")
+
+    def sql(self, query, params=()):
+        with self.servers.postgres.connect(self.database) as database:
+            cursor = database.execute(query, params or None)
+            return cursor.fetchall() if cursor.description else []
+
+    def add_org(self, id, name=None, **values):
+        with self.servers.postgres.connect(self.database) as database:
+            proca.add_org(database, id, name, **values)
+
+    def set_org(self, id, **values):
+        with self.servers.postgres.connect(self.database) as database:
+            proca.set_org(database, id, **values)
+
+    def _connect(self):
+        # No heartbeats: nothing answers them while a test waits for Pulumi.
+        url = self.servers.rabbitmq.env(self.vhost)["AMQP_URL"] + "?heartbeat=0&stack_timeout=60"
+        return pika.BlockingConnection(pika.URLParameters(url))
+
+    def channel(self):
+        connection = self._connect()
+        self._open.enter_context(suppress(pika.exceptions.AMQPError))  # the test may have closed it
+        self._open.callback(connection.close)
+        channel = connection.channel()
+        channel.confirm_delivery()
+        return channel
+
+    def depth(self, queue):
+        """Ready messages only."""
+        with self._connect() as connection:
+            return connection.channel().queue_declare(queue, passive=True).method.message_count
+
+    def bindings(self):
+        live = self.api.get(f"bindings/{self.vhost}").raise_for_status().json()
+        return {(b["source"], b["destination"], b["routing_key"]) for b in live if b["source"]}
+
+    def routes(self):
+        return {(source, destination) for source, destination, key in self.bindings() if key == "#"}
