@@ -1,0 +1,69 @@
+"""The `republisher` block refuses what Google would refuse halfway through a deploy."""
+
+import pytest
+from pydantic import ValidationError
+
+from orgpipes.settings.republisher import RepublisherSettings
+from tests.google_cloud.declared import BASE
+
+
+def test_values_mean_the_same_as_strings():
+    typed = {"tasks": 2, "errorsTopic": {"create": False}, "job": {"strict": True, "idleSeconds": 7}}
+    text = {"tasks": "2", "errorsTopic": {"create": "false"}, "job": {"strict": "true", "idleSeconds": "7"}}
+    for given in typed, text:
+        settings = RepublisherSettings(**BASE | given)
+        assert (settings.tasks, settings.errors_topic.create) == (2, False)
+        assert (settings.job_settings.strict, settings.job_settings.idle_seconds) == (True, 7)
+
+
+def test_the_job_publishes_to_the_first_request_topic_unless_told_otherwise():
+    topics = BASE | {"requestTopics": ["first", "second"]}
+    assert RepublisherSettings(**topics).job_settings.topic_name == "first"
+    assert RepublisherSettings(**topics, job={"topicName": "second"}).job_settings.topic_name == "second"
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"project": "My Project"}, "'My Project' is not a project id"),
+        ({"project": "123456789012"}, "is not a project id"),
+        ({"region": "europe-west1-b"}, "is not a region"),
+        ({"image": ""}, "is not an image"),
+        ({"image": "https://example.org/job"}, "is not an image"),
+        ({"image": "example.org/job@sha256:abc"}, "is not an image"),
+        ({"name": "job"}, "6 to 30 lower-case letters"),
+        ({"inputTopic": "Google.replay"}, "not with goog"),
+        ({"inputTopic": "x" * 231}, "3 to 230 letters"),
+        ({"inputTopic": "replay\n"}, "is not a short Pub/Sub name"),
+        ({"requestTopics": ["projects/other/topics/push"]}, "is not a short Pub/Sub name"),
+        ({"requestTopics": []}, "at least 1 item"),
+        ({"requestTopics": [{"name": "push", "crate": True}]}, "the nearest known one is 'create'"),
+        ({"requestTopics": ["event-pers.republisher"]}, "topic 'event-pers.republisher' is named twice"),
+        ({"errorsTopic": "event-pers.republisher.dead-letter"}, "is named twice"),
+        (
+            {"inputTopic": "event-pers.errors.retained"},
+            "subscription 'event-pers.errors.retained' is named twice",
+        ),
+        ({"operators": ["oncall@example.org"]}, "such as user:ADDRESS"),
+        ({"operators": ["allUsers"]}, "is not a named principal"),
+        ({"operatorProjectRoles": ["viewer"]}, "is not a role"),
+        ({"notificationChannels": ["oncall@example.org"]}, "projects/PROJECT/notificationChannels/NUMBER"),
+        ({"maxDeliveryAttempts": 4}, "greater than or equal to 5"),
+        ({"maxDeliveryAttempts": 101}, "less than or equal to 100"),
+        ({"tasks": 0}, "greater than or equal to 1"),
+        ({"timeoutSeconds": 604801}, "less than or equal to 604800"),
+        ({"backlogAlertHours": 744}, "less than or equal to 720"),
+        ({"adopt": ["topics/event-pers.errors"]}, "this stack creates only topics/event-pers.republisher, "),
+        ({"job": {"contactIDField": "id"}}, "the nearest known one is 'contactIdField'"),
+        ({"job": {"dryRun": True}}, "'dryRun' is for one run"),
+        ({"job": {"errorsTopic": "other"}}, "follows from the keys of republisher itself"),
+        ({"job": {"maxOutstandingMessages": 0}}, "job.maxOutstandingMessages: Input should be greater"),
+        ({"job": {"idleSeconds": 3600}}, "less than timeoutSeconds"),
+        ({"job": {"topicName": "elsewhere"}}, "matches none of requestTopics"),
+        ({"job": {"topicName": "push.{mode}.{group}"}}, "matches none of requestTopics"),
+    ],
+)
+def test_bad_values_are_refused_with_the_rule(given, message):
+    with pytest.raises(ValidationError) as refusal:
+        RepublisherSettings(**BASE | given)
+    assert message in refusal.value.errors()[0]["msg"]
