@@ -12,7 +12,10 @@ from importlib.metadata import version
 from pathlib import Path
 from urllib.parse import quote
 
+import psutil
+
 from orgpipes.errors import Refusal
+from orgpipes.sandbox.processes import end
 from orgpipes.sandbox.programs import install
 from orgpipes.sandbox.pubsub import PROJECT
 
@@ -38,7 +41,7 @@ class Engine:
     """`folder` holds `bin/pulumi` and `plugins/`."""
 
     folder: Path
-    official_rabbitmq: Path | None
+    official_rabbitmq: Path | None = None
 
     @property
     def plugin(self) -> str:
@@ -102,7 +105,7 @@ def find_official_rabbitmq() -> Path | None:
         return Path(on_path).resolve()
     homes = [Path(home) for home in (os.environ.get("PULUMI_HOME"), Path.home() / ".pulumi") if home]
     installed = [
-        path
+        path.resolve()
         for home in homes
         for path in home.glob(f"plugins/resource-rabbitmq-v3.*/{name}")
         if path.stat().st_size > 100_000  # or it is a sandbox's launcher script
@@ -111,11 +114,24 @@ def find_official_rabbitmq() -> Path | None:
 
 
 def run(args: list[str], project: Path, env: Mapping[str, str]) -> str:
-    command = ["pulumi", "--non-interactive", *args]
-    done = subprocess.run(command, cwd=project, env=env, capture_output=True, text=True)
-    if done.returncode:
-        raise Refusal(f"`pulumi {shlex.join(args)}` failed: {done.stderr.strip()}")
-    return done.stdout
+    """Run `pulumi` and return what it printed."""
+    process = psutil.Popen(
+        ["pulumi", "--non-interactive", *args],
+        cwd=project,
+        env=env,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    )
+    try:
+        output, errors = process.communicate()
+    finally:
+        end(process)  # when interrupted: its plugins would outlive it
+    if process.returncode:
+        raise Refusal(f"`pulumi {shlex.join(args)}` failed:\n{(output + errors).strip()}")
+    return str(output)
 
 
 def select_dev_stack(project: Path, env: Mapping[str, str]) -> None:

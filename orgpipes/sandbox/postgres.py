@@ -51,7 +51,7 @@ def start(processes: Processes) -> Postgres:
         options |= {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
         for path in (home, home / "password"):
             os.chown(path, nobody.pw_uid, nobody.pw_gid)
-    flags = "--username=sandbox --pwfile=password --auth=scram-sha-256 --encoding=UTF8 --no-sync data".split()
+    flags = ["--username=sandbox", "--pwfile=password", "--auth=scram-sha-256", "-EUTF8", "--no-sync", "data"]
     try:
         subprocess.run([programs / "initdb", *flags], cwd=home, capture_output=True, check=True, **options)
     except PermissionError:

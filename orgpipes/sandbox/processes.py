@@ -17,6 +17,7 @@ import psutil
 
 from orgpipes.errors import Refusal
 
+FOLDER_PREFIX = "orgpipes-sandbox-"
 START_SECONDS = 240
 _PORTS = iter(random.SystemRandom().sample(range(15_000, 32_000), 2_000))
 
@@ -39,7 +40,7 @@ class Processes:
     @classmethod
     def create(cls) -> "Processes":
         # Not in the project or under TMPDIR: Postgres's user must reach it, and Erlang wants a plain path.
-        folder = Path(tempfile.mkdtemp(prefix="orgpipes-sandbox-", dir="/tmp"))
+        folder = Path(tempfile.mkdtemp(prefix=FOLDER_PREFIX, dir="/tmp"))
         folder.chmod(0o711)
         return cls(folder)
 
@@ -87,19 +88,37 @@ class Processes:
         raise Refusal(f"The sandbox's {name} did not start. The end of its log:\n{log[-2000:]}")
 
     def stop(self) -> None:
-        family = []
         for name in self.names():
             if process := self.running(name):
-                with suppress(psutil.NoSuchProcess):
-                    family += [process, *process.children(recursive=True)]
-                    process.send_signal(int((self.folder / f"{name}.pid").read_text().split()[1]))
-        impatient = time.monotonic() + 2
-        while family := [process for process in family if _alive(process)]:
-            for process in family if time.monotonic() > impatient else ():
-                with suppress(psutil.NoSuchProcess):
-                    process.kill()
-            time.sleep(0.02)
+                end(process, int((self.folder / f"{name}.pid").read_text().split()[1]))
         shutil.rmtree(self.folder, ignore_errors=True)
+
+
+def end(process: psutil.Process, how: int = signal.SIGKILL) -> None:
+    """End a process and all below it, and wait until they are gone."""
+    family = []
+    with suppress(psutil.NoSuchProcess):
+        family = [process, *process.children(recursive=True)]
+        process.send_signal(how)
+    impatient = time.monotonic() + (0 if how == signal.SIGKILL else 5)
+    while family := [member for member in family if _alive(member)]:
+        for member in family if time.monotonic() >= impatient else ():
+            with suppress(psutil.NoSuchProcess):
+                member.kill()
+        time.sleep(0.02)
+
+
+def exit_on_signals() -> None:
+    """Make the first Ctrl-C, SIGTERM or hang-up unwind the stack, and let no second one cut that short."""
+    signals = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+    def leave(received: int, _: object) -> None:
+        for each in signals:
+            signal.signal(each, signal.SIG_IGN)
+        raise SystemExit(128 + received)
+
+    for each in signals:
+        signal.signal(each, leave)
 
 
 def _alive(process: psutil.Process) -> bool:

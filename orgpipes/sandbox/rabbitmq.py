@@ -45,6 +45,10 @@ class RabbitMQ:
         # Plain HTTP: `verify=False` only saves loading the certificates.
         return httpx.Client(base_url=url, auth=auth, timeout=120, trust_env=False, verify=False)
 
+    def version(self) -> str:
+        with self.api() as api:
+            return str(api.get("overview").raise_for_status().json()["rabbitmq_version"])
+
     def create_vhost(self, name: str) -> None:
         """The broker gives its creator every permission on it."""
         settings = {"default_queue_type": self.queue_type} if self.queue_type else {}

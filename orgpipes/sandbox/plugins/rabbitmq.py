@@ -38,7 +38,7 @@ class RabbitMQ:
         self.api = Management(*values)
 
     def check(self, kind: str, name: str, old_inputs: Props, inputs: Props) -> Props:
-        checked = _kind(kind).defaults | inputs | {"__defaults": []}
+        checked: Props = _kind(kind).defaults | inputs | {"__defaults": []}
         if _kind(kind).named and "name" not in inputs:
             kept = old_inputs.get("name") if "name" in old_inputs.get("__defaults", []) else None
             checked |= {"name": kept or f"{name}-{secrets.token_hex(4)[:7]}", "__defaults": ["name"]}
@@ -59,7 +59,9 @@ class RabbitMQ:
 
     def read(self, kind: str, id: str, inputs: Props, outputs: Props) -> tuple[Props, Props] | None:
         live = self._outputs(kind, id, outputs)
-        return live and ({key: value for key, value in live.items() if key in inputs or not inputs}, live)
+        if live is None:
+            return None
+        return {key: value for key, value in live.items() if key in inputs or not inputs}, live
 
     def update(self, kind: str, id: str, outputs: Props, inputs: Props) -> Props:
         return self.create(kind, inputs)[1]

@@ -107,7 +107,7 @@ class _Service:
         changes = {path: how for path, how in changed_paths(old, new) if not f"{path}.".startswith(ignored)}
         replacing = {path for path in changes if self.provider.replaces(kind, path)}
         return pb.DiffResponse(
-            changes="DIFF_SOME" if changes else "DIFF_NONE",
+            changes=pb.DiffResponse.DIFF_SOME if changes else pb.DiffResponse.DIFF_NONE,
             diffs=sorted({_root(path) for path in changes}),
             replaces=sorted({_root(path) for path in replacing}),
             deleteBeforeReplace=bool(replacing) and self.provider.deletes_first(kind, inputs),

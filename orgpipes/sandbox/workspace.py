@@ -1,0 +1,129 @@
+"""A project's sandbox: servers that keep running between commands, recorded in its `.sandbox` folder."""
+
+import fcntl
+import json
+import os
+import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from orgpipes.errors import Refusal
+from orgpipes.sandbox import engine, proca, pubsub, servers
+from orgpipes.sandbox.isolation import refuse_real_stack
+from orgpipes.sandbox.processes import FOLDER_PREFIX, Processes
+
+
+def _say(progress: str) -> None:
+    print(progress, file=sys.stderr, flush=True)
+
+
+@dataclass(frozen=True)
+class Sandbox:
+    project: Path
+
+    @property
+    def state(self) -> Path:
+        return self.project / ".sandbox"
+
+    def up(
+        self, rabbitmq: str | None = None, pulumi: Path | None = None, queue_type: str | None = None
+    ) -> None:
+        refuse_real_stack(self.project)
+        if os.pathsep in str(self.project):
+            raise Refusal(
+                f"PATH cannot hold {self.project}. Use a folder with no {os.pathsep!r} in its path."
+            )
+        with self._locked():
+            if self._is_up():
+                if rabbitmq or pulumi or queue_type:
+                    raise Refusal("The sandbox is running. To change it, run `orgpipes sandbox down` first.")
+                _say("The sandbox is already running.")
+                return
+            self._clear()
+            try:
+                self._start(rabbitmq, pulumi, queue_type)
+            except BaseException:
+                self._clear()
+                raise
+
+    def env(self) -> dict[str, str]:
+        if not self._is_up():
+            raise Refusal(f"No sandbox is running in {self.project}. Start one with `orgpipes sandbox up`.")
+        saved = json.loads((self.state / "sandbox.json").read_text())
+        return engine.Engine(self.state / "engine").env(self.state) | dict(saved)
+
+    def down(self) -> bool:
+        """Whether there was a sandbox."""
+        with self._locked():
+            return self._clear()
+
+    def _start(self, rabbitmq: str | None, pulumi: Path | None, queue_type: str | None) -> None:
+        self.state.mkdir(mode=0o700, exist_ok=True)
+        processes = Processes.create()
+        (self.state / "servers").symlink_to(processes.folder)  # first, so `down` can undo a killed `up`
+
+        tools = engine.prepare(self.state / "engine", pulumi)
+        _say(f"Pulumi {tools.version()}. RabbitMQ plugin: {tools.plugin}. Google Cloud plugin: offline.")
+        try:
+            engine.select_dev_stack(self.project, os.environ | tools.env(self.state))
+        except Refusal as refusal:
+            raise Refusal(f"{refusal}\nIf Pulumi.dev.yaml is a real stack's, use another folder.") from None
+
+        _say("Starting Postgres and RabbitMQ")
+        started = servers.start(processes, rabbitmq, queue_type)
+        proca.create_database(started.postgres, "proca")
+        with started.postgres.connect("proca") as database:
+            proca.seed(database)
+        started.rabbitmq.create_vhost("proca")
+        env = started.env("proca", "proca")
+        _say(f"Postgres on 127.0.0.1:{started.postgres.port}, with {len(proca.SAMPLE_ORGS)} orgs.")
+        _say(f"RabbitMQ {started.rabbitmq.version()} at {env['RABBITMQ_ENDPOINT']}, with the vhost proca.")
+
+        if jar := pubsub.find():
+            env["PUBSUB_EMULATOR_HOST"] = pubsub.start(processes, jar)
+            _say(f"Pub/Sub emulator on {env['PUBSUB_EMULATOR_HOST']}, for the project {pubsub.PROJECT}.")
+        else:
+            # With no emulator, Google's client would go online with the user's own credentials.
+            env |= {"PUBSUB_EMULATOR_HOST": "", "GOOGLE_APPLICATION_CREDENTIALS": os.devnull}
+            _say(f"Going on without Pub/Sub. {pubsub.HOW_TO_INSTALL}")
+        (self.state / "sandbox.json").write_text(json.dumps(env))
+
+    def _processes(self) -> Processes | None:
+        link = self.state / "servers"
+        ours = link.is_symlink() and link.readlink().name.startswith(FOLDER_PREFIX)
+        return Processes(link.readlink()) if ours else None
+
+    def _is_up(self) -> bool:
+        processes = self._processes()
+        if not processes or not (self.state / "sandbox.json").exists():
+            return False
+        return bool(processes.names()) and all(map(processes.running, processes.names()))
+
+    def _clear(self) -> bool:
+        """The stack's state goes with the servers, or it would list queues that no longer exist."""
+        if not (processes := self._processes()):
+            return False
+        processes.stop()
+        for folder in ("engine", "pulumi", "stacks"):
+            shutil.rmtree(self.state / folder, ignore_errors=True)
+        for file in ("sandbox.json", "servers"):
+            (self.state / file).unlink(missing_ok=True)
+        with suppress(OSError):  # the user keeps something else there
+            self.state.rmdir()
+        return True
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        folder = os.open(self.project, os.O_RDONLY)
+        try:
+            fcntl.flock(folder, fcntl.LOCK_EX)
+            yield
+        except PermissionError as error:
+            raise Refusal(
+                f"The sandbox may not use {error.filename}. Run it as the folder's owner."
+            ) from None
+        finally:
+            os.close(folder)

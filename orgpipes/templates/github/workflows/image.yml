@@ -1,0 +1,58 @@
+# Builds the republisher's image from the installed orgpipes, and commits its digest to the stack's config.
+# The next deploy rolls it out, and every later one keeps it.
+name: Image
+
+on: workflow_dispatch
+
+concurrency:
+  group: image
+
+permissions: {}
+
+defaults:
+  run:
+    shell: bash
+
+env:
+  STACK: ${{ vars.ORGPIPES_STACK }}
+  PULUMI_BACKEND_URL: ${{ vars.PULUMI_BACKEND_URL }}
+
+jobs:
+  image:
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    environment: orgpipes-image
+    permissions:
+      contents: write
+      id-token: write
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - uses: ./.github/actions/setup
+        with:
+          identity-provider: ${{ vars.GOOGLE_IDENTITY_PROVIDER }}
+          service-account: ${{ vars.GOOGLE_SERVICE_ACCOUNT }}
+      - name: Build and push
+        run: |
+          repository=$(pulumi stack output republisher --json --stack "$STACK" | jq -er .imageRepository)
+          context=$(python -c 'import republisher_job; print(republisher_job.__path__[0])')
+          gcloud auth configure-docker "${repository%%/*}" --quiet
+          docker buildx build "$context" --platform linux/amd64 --provenance=false --push \
+            --tag "$repository/job:$GITHUB_SHA" --metadata-file "$RUNNER_TEMP/image.json"
+          digest=$(jq -er '."containerimage.digest"' "$RUNNER_TEMP/image.json")
+          pulumi config set --plaintext --path republisher.image "$repository/job@$digest" --stack "$STACK"
+      - name: Commit the digest
+        run: |
+          git diff --quiet && exit
+          gh auth setup-git
+          git config user.name 'github-actions[bot]'
+          git config user.email '41898282+github-actions[bot]@users.noreply.github.com'
+          git commit --all --message "Update the republisher's image"
+          git pull --rebase origin "$GITHUB_REF_NAME"
+          if ! git push origin HEAD; then
+            git push --force origin HEAD:refs/heads/republisher-image
+            echo '::warning::The branch refused the digest. Merge republisher-image to roll it out.'
+          fi
+        env:
+          GH_TOKEN: ${{ github.token }}

@@ -1,0 +1,44 @@
+# Shows on a pull request what merging it would deploy. Its credentials can only read.
+name: Preview
+
+on: pull_request
+
+concurrency:
+  group: preview-${{ github.ref }}
+  cancel-in-progress: true
+
+permissions: {}
+
+defaults:
+  run:
+    shell: bash
+
+env:
+  STACK: ${{ vars.ORGPIPES_STACK }}
+  PULUMI_BACKEND_URL: ${{ vars.PULUMI_BACKEND_URL }}
+
+jobs:
+  preview:
+    # A fork gets neither the secrets nor a Google login.
+    if: vars.ORGPIPES_STACK && github.event.pull_request.head.repo.full_name == github.repository
+    runs-on: ${{ vars.ORGPIPES_RUNNER || 'ubuntu-latest' }}
+    timeout-minutes: 30
+    environment: orgpipes-read
+    permissions:
+      contents: read
+      id-token: write
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - uses: ./.github/actions/setup
+        with:
+          identity-provider: ${{ vars.GOOGLE_IDENTITY_PROVIDER }}
+          service-account: ${{ vars.GOOGLE_SERVICE_ACCOUNT }}
+      - run: orgpipes deploy --preview --format markdown --stack "$STACK" >> "$GITHUB_STEP_SUMMARY"
+        env:
+          DATABASE_URL: ${{ secrets.DATABASE_URL }}
+          RABBITMQ_ENDPOINT: ${{ vars.RABBITMQ_ENDPOINT }}
+          RABBITMQ_USERNAME: ${{ secrets.RABBITMQ_USERNAME }}
+          RABBITMQ_PASSWORD: ${{ secrets.RABBITMQ_PASSWORD }}
+          ORGPIPES_ALLOW_BROKER_VERSION: ${{ vars.ORGPIPES_ALLOW_BROKER_VERSION }}
