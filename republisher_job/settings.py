@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from datetime import datetime
 from difflib import get_close_matches
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -15,6 +15,10 @@ from pydantic import (
     field_validator,
     model_validator,
 )
+
+from republisher_job.message import MAX_KEY_BYTES, original
+from republisher_job.rawjson import Malformed
+from republisher_job.template import compile_template
 
 MEMORY_LIMIT_MIB = 1024  # what the Job declares, and what the benchmark checks
 LONGEST_LEASE_SECONDS = 20  # a killed run's inputs come back after this, plus the subscription's backoff
@@ -67,7 +71,7 @@ class Settings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     max_malformed_in_a_row: int = Field(20, ge=1)
 
     # Overrides for one run.
-    where: tuple[Annotated[str, Field(pattern=r"^[^=]+=")], ...] = ()
+    where: tuple[str, ...] = ()  # NAME=VALUE
     published_after: AwareDatetime | None = None
     published_before: AwareDatetime | None = None
     max_inputs: int | None = Field(None, ge=1)
@@ -81,6 +85,35 @@ class Settings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
             [part.strip() for part in value.split(",") if part.strip()] if isinstance(value, str) else value
         )
 
+    @field_validator("published_after", "published_before", mode="before")
+    @classmethod
+    def _written_out(cls, value: object) -> object:
+        # pydantic would read 20260301 as seconds since 1970.
+        if isinstance(value, str) and not re.fullmatch(r"\d{4}-.*[T ].*(Z|[+-]\d\d:?\d\d)", value, re.I):
+            raise ValueError("give a time with its zone, such as 2026-03-01T09:30:00Z")
+        return value
+
+    @field_validator("output_template")
+    @classmethod
+    def _compiles(cls, text: str | None) -> str | None:
+        try:
+            compile_template(text or "{}")
+        except Malformed as error:
+            raise ValueError(error) from None
+        return text
+
+    @field_validator("dedup_attribute")
+    @classmethod
+    def _publishable(cls, name: str | None) -> str | None:
+        if name and (len(name.encode()) > MAX_KEY_BYTES or not original({name: ""})):
+            raise ValueError(f"give a name of up to {MAX_KEY_BYTES} bytes that Google does not reserve")
+        return name
+
+    @field_validator("where")
+    @classmethod
+    def _pairs(cls, pairs: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple("=".join(split_pair(pair)) for pair in pairs)
+
     @model_validator(mode="after")
     def _agree(self) -> Self:
         if PLACEHOLDER.search(self.topic_name) and not self.allowed_topics:
@@ -90,6 +123,9 @@ class Settings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
         if self.published_after and self.published_before and self.published_after >= self.published_before:
             raise ValueError(f"{PREFIX}PUBLISHED_AFTER must be earlier than {PREFIX}PUBLISHED_BEFORE")
         return self
+
+    def path(self, kind: Literal["topics", "subscriptions"], name: str) -> str:
+        return name if name.startswith("projects/") else f"projects/{self.project}/{kind}/{name}"
 
     def to_env(self) -> dict[str, str]:
         """Every setting that has a value, as the variables that `from_env` reads."""
@@ -113,6 +149,13 @@ class Settings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
                 f"{variable(str(problem['loc'][0]))} is {problem['input']!r}: " if problem["loc"] else ""
             )
             raise Refusal(f"{subject}{problem['msg'].removeprefix('Value error, ')}.") from None
+
+
+def split_pair(text: str) -> tuple[str, str]:
+    name, equals, value = (part.strip() for part in text.partition("="))
+    if not (name and equals):
+        raise ValueError("write NAME=VALUE")
+    return name, value
 
 
 def variable(field: str) -> str:

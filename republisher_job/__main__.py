@@ -1,0 +1,3 @@
+from republisher_job.cli import main
+
+main()

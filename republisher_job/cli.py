@@ -1,0 +1,133 @@
+"""The `republisher` command. A flag overrides the variable of the same name for one run."""
+
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from republisher_job.log import log, printable
+from republisher_job.message import original
+from republisher_job.settings import Refusal, Settings, split_pair
+
+app = typer.Typer(
+    help="Replay personalisation results as one request a contact. With no command, `run`.",
+    add_completion=False,
+    pretty_exceptions_enable=False,  # they can show message bodies
+    rich_markup_mode=None,
+)
+
+
+def _option(text: str, metavar: str | None = None) -> typer.models.OptionInfo:
+    return typer.Option(help=text, metavar=metavar, show_default=False)  # type: ignore[no-any-return]
+
+
+Files = Annotated[
+    list[str], typer.Argument(metavar="FILE...", help="Files, folders, or - for standard input.")
+]
+Supplied = Annotated[list[str] | None, _option("Add to inputs that lack it. Repeatable.", "NAME=VALUE")]
+Project = Annotated[str | None, _option("The Google Cloud project.", "ID")]
+IdField = Annotated[str | None, _option("The key that holds a contact's id.", "KEY")]
+FailuresField = Annotated[str | None, _option("The key under data that lists failed contacts.", "KEY")]
+Strict = Annotated[bool | None, _option("Treat schema warnings as malformed.")]
+Template = Annotated[str | None, _option("Reshape each output.", "JSON")]
+Topic = Annotated[str | None, _option("The output topic, or a {mode}.{group} template.", "NAME")]
+DryRun = Annotated[bool | None, _option("Report, and send nothing.")]
+
+
+@app.command()
+def run(
+    context: typer.Context,
+    project: Project = None,
+    subscription: Annotated[str | None, _option("Drain this subscription instead.", "NAME")] = None,
+    where: Annotated[
+        list[str] | None, _option("Only inputs with this attribute. Repeatable.", "NAME=VALUE")
+    ] = None,
+    published_after: Annotated[str | None, _option("Only inputs from this time on.", "TIME")] = None,
+    published_before: Annotated[str | None, _option("Only inputs before this time.", "TIME")] = None,
+    max_inputs: Annotated[int | None, _option("Stop after this many matching inputs.", "N")] = None,
+    contacts_per_second: Annotated[float | None, _option("Limit the whole execution's rate.", "N")] = None,
+    idle_seconds: Annotated[float | None, _option("End after this long with nothing new.", "N")] = None,
+    dry_run: DryRun = None,
+    topic_name: Topic = None,
+    contact_id_field: IdField = None,
+    failures_field: FailuresField = None,
+    strict: Strict = None,
+    output_template: Template = None,
+) -> None:
+    """Drain the subscription, then exit."""
+    from republisher_job.run import run
+
+    try:
+        raise typer.Exit(run(_settings(context, connects=True)))
+    except Refusal as refusal:
+        log("ERROR", "error", str(refusal))
+        raise typer.Exit(2) from None
+
+
+@app.command()
+def inspect(
+    context: typer.Context,
+    files: Files,
+    attribute: Supplied = None,
+    topic_name: Topic = None,
+    contact_id_field: IdField = None,
+    failures_field: FailuresField = None,
+    strict: Strict = None,
+    output_template: Template = None,
+) -> None:
+    """Print what the job would send for these files. Connects to nothing."""
+    from republisher_job.replay import inspect
+
+    raise typer.Exit(inspect(files, _supplied(attribute), _settings(context, connects=False)))
+
+
+@app.command()
+def submit(
+    context: typer.Context,
+    files: Files,
+    attribute: Supplied = None,
+    skip_bad: Annotated[bool, typer.Option("--skip-bad", help="Send the good records even so.")] = False,
+    project: Project = None,
+    input_topic: Annotated[str | None, _option("The republisher's own topic.", "NAME")] = None,
+    dry_run: DryRun = None,
+    contact_id_field: IdField = None,
+    failures_field: FailuresField = None,
+    strict: Strict = None,
+) -> None:
+    """Publish the messages in these files to the republisher's topic, if all are good."""
+    from republisher_job.replay import submit
+
+    raise typer.Exit(submit(files, _supplied(attribute), _settings(context, connects=True), skip_bad))
+
+
+def _settings(context: typer.Context, connects: bool) -> Settings:
+    flags = {
+        name: flag for name, flag in context.params.items() if name in Settings.model_fields and flag != ()
+    }
+    settings = Settings.from_env(os.environ, **flags)
+    if connects and not settings.project:
+        raise Refusal("No project. Set GOOGLE_CLOUD_PROJECT or pass --project.")
+    return settings
+
+
+def _supplied(pairs: list[str] | None) -> dict[str, str]:
+    try:
+        attributes = dict(map(split_pair, pairs or ()))
+    except ValueError as error:
+        raise Refusal(f"For --attribute, {error}.") from None
+    if reserved := attributes.keys() - original(attributes).keys():
+        raise Refusal(f"The attribute name {min(reserved)} is reserved. Choose another.")
+    return attributes
+
+
+def main() -> None:
+    arguments = sys.argv[1:]
+    # Console overrides replace the Job's arguments, `run` included.
+    if not arguments or (arguments[0].startswith("-") and arguments[0] != "--help"):
+        arguments.insert(0, "run")
+    try:
+        app(arguments, prog_name="republisher")
+    except Refusal as refusal:
+        print(printable(str(refusal)), file=sys.stderr)
+        sys.exit(2)

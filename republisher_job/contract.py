@@ -1,0 +1,167 @@
+"""The message contract: what becomes of one input. Pure, and shared by `run`, `inspect` and `submit`."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from hashlib import sha256
+
+import msgspec
+from msgspec import Raw
+
+from republisher_job.message import Attributes, Message, Output, original, refusal
+from republisher_job.rawjson import Fields, Malformed, compact, encode, fields, items, pick, spelling
+from republisher_job.settings import PLACEHOLDER, Settings
+from republisher_job.template import compile_template
+
+_template = lru_cache(compile_template)
+_values = msgspec.json.Decoder(float_hook=str).decode
+
+
+@dataclass(frozen=True, slots=True)
+class Republish:
+    identity: bytes  # equal for inputs that differ only in whitespace or in what Google added
+    topic: str
+    outputs: Callable[[], Iterator[Output]]  # lazy, since together they can be a thousand times the input
+    kept: int
+    dropped: int
+    warnings: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Skip:
+    dropped: int
+    warnings: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Reject:
+    identity: bytes
+    reason: str
+
+
+def decide(message: Message, settings: Settings) -> Republish | Skip | Reject:
+    attributes = original(message.attributes)
+    try:
+        return _decide(Message(compact(message.data), attributes, message.ordering_key), settings)
+    except Malformed as error:
+        return Reject(_identity(Message(message.data, attributes, message.ordering_key)), str(error))
+
+
+def _decide(message: Message, settings: Settings) -> Republish | Skip:
+    results = fields(message.data, "the message")
+    if (request := pick(results, "originalRequest")) is None:
+        raise Malformed("no originalRequest")
+    shared = fields(request, "originalRequest")
+    if (list_key := spelling(shared, "data")) is None:
+        raise Malformed("originalRequest has no contact list named data")
+    contacts = items(shared.pop(list_key), "originalRequest.data")
+    failed, warnings = _failures(results, settings)
+
+    kept, matched, overlap = _sift(contacts, failed, shared, settings.contact_id_field)
+    if unmatched := len(failed - matched):
+        warnings += (f"{unmatched} of {len(failed)} failures match no contact",)
+    if warnings and settings.strict:
+        raise Malformed(warnings[0])
+    if not kept:
+        return Skip(len(contacts), warnings)
+
+    topic = _topic(message.attributes, settings)
+    render = _renderer(shared, overlap, settings.output_template)
+    label = _labeller(request, message.attributes, settings.dedup_attribute)
+    # Without a template an output is shorter than its input, so one check usually clears them all.
+    path, labelled = settings.path("topics", topic), label(kept[0])
+    if settings.output_template or refusal(Message(message.data, labelled, message.ordering_key), path):
+        longest = max(map(render, kept), key=len)
+        if problem := refusal(Message(longest, labelled, message.ordering_key), path):
+            raise Malformed(f"Pub/Sub would refuse an output with {problem}")
+
+    def outputs() -> Iterator[Output]:
+        return zip(map(render, kept), map(label, kept), strict=True)
+
+    return Republish(_identity(message), topic, outputs, len(kept), len(contacts) - len(kept), warnings)
+
+
+def _failures(results: Fields, settings: Settings) -> tuple[set[bytes], tuple[str, ...]]:
+    name = settings.failures_field
+    data = {} if (raw := pick(results, "data")) is None else fields(raw, "data")
+    if data and spelling(data, name) is None:
+        return set(), (f"data has no {name} key, so failed contacts may be let through",)
+    failed = set()
+    for number, failure in enumerate(items(pick(data, name), f"data.{name}"), 1):
+        found: Raw | None = failure
+        if bytes(failure).startswith(b"{"):
+            found = pick(fields(failure, f"failure {number}"), settings.contact_id_field)
+        if not (contact_id := _id(found)):
+            raise Malformed(
+                f"failure {number} is neither an id nor an object with {settings.contact_id_field}"
+            )
+        failed.add(contact_id)
+    return failed, ()
+
+
+def _sift(
+    contacts: list[Raw], failed: set[bytes], shared: Fields, id_field: str
+) -> tuple[list[bytes], set[bytes], bool]:
+    """The contacts to keep, the failures that matched, and whether any contact overrides a shared field."""
+    kept, matched, overlap = [], set(), False
+    layout: Fields = {}
+    id_key = None
+    for number, contact in enumerate(contacts, 1):
+        entry = fields(contact, "a contact")
+        if entry.keys() != layout.keys():  # contacts mostly share their keys, so search them once
+            layout, id_key = entry, spelling(entry, id_field)
+            overlap = overlap or not entry.keys().isdisjoint(shared.keys())
+        if id_key is None or not (contact_id := _id(entry[id_key])):
+            raise Malformed(f"contact {number} has no {id_field} that is a whole number or a string")
+        if contact_id in failed:
+            matched.add(contact_id)
+        else:
+            kept.append(bytes(contact))
+    return kept, matched, overlap
+
+
+def _id(raw: Raw | None) -> bytes | None:
+    text = b"" if raw is None else bytes(raw)
+    if text.removeprefix(b"-").isdigit():
+        return text
+    return msgspec.json.decode(text, type=str).encode() if text.startswith(b'"') else None
+
+
+def _topic(attributes: Attributes, settings: Settings) -> str:
+    names = PLACEHOLDER.findall(settings.topic_name)
+    if missing := [name for name in names if name not in attributes]:
+        raise Malformed(f"no {missing[0]} attribute to choose the topic by")
+    topic = PLACEHOLDER.sub(lambda match: attributes[match[1]], settings.topic_name)
+    if names and topic not in settings.allowed_topics:
+        raise Malformed(f"its attributes choose {topic[:300]}, which is not in REPUBLISHER_ALLOWED_TOPICS")
+    return topic
+
+
+def _renderer(shared: Fields, overlap: bool, template: str | None) -> Callable[[bytes], bytes]:
+    request = encode(shared)
+    if template:
+        render = _template(template)
+        return lambda contact: bytes(render({"request": Raw(request), "contact": Raw(contact)}))
+    if overlap or not shared:
+        return lambda contact: encode(shared | fields(contact, "a contact"))
+    head = request[:-1] + b","
+    return lambda contact: head + contact[1:]
+
+
+def _labeller(request: Raw, attributes: Attributes, name: str | None) -> Callable[[bytes], Attributes]:
+    if name is None:
+        return lambda _: attributes
+    content = sha256(_sorted(request)).digest()
+    return lambda contact: {**attributes, name: sha256(content + _sorted(contact)).hexdigest()[:32]}
+
+
+def _sorted(raw: Raw | bytes) -> bytes:
+    """Logs and BigQuery reorder keys, which must not change a deduplication key."""
+    try:
+        return msgspec.json.encode(_values(raw), order="sorted")
+    except msgspec.ValidationError:  # an integer with thousands of digits
+        return bytes(raw)
+
+
+def _identity(message: Message) -> bytes:
+    return sha256(encode([message.attributes, message.ordering_key]) + message.data).digest()[:16]

@@ -1,0 +1,103 @@
+"""A Pub/Sub message, the service's limits on it, and its bytes inside a publish request."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+MAX_REQUEST_BYTES = 10_000_000
+MAX_REQUEST_MESSAGES = 1000
+MAX_ATTRIBUTES = 100
+MAX_KEY_BYTES = 256
+MAX_VALUE_BYTES = 1024
+ERROR_ATTRIBUTE = "republisher_error"
+
+Attributes = Mapping[str, str]
+Output = tuple[bytes, Attributes]
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    data: bytes
+    attributes: Attributes = field(default_factory=dict)
+    ordering_key: str = ""
+
+
+def original(attributes: Attributes) -> dict[str, str]:
+    """The attributes without those that Google, or an earlier run's error path, added."""
+    return {
+        key: value
+        for key, value in sorted(attributes.items())
+        if key[:4].lower() != "goog"
+        and not key.startswith("CloudPubSubDeadLetterSource")
+        and key != ERROR_ATTRIBUTE
+    }
+
+
+def refusal(message: Message, topic_path: str) -> str | None:
+    """Why Pub/Sub would refuse this message, if it would."""
+    if len(message.attributes) > MAX_ATTRIBUTES:
+        return f"more than {MAX_ATTRIBUTES} attributes"
+    if not all(0 < len(key.encode()) <= MAX_KEY_BYTES for key in message.attributes):
+        return f"an attribute name that is empty or over {MAX_KEY_BYTES} bytes"
+    if any(len(value.encode()) > MAX_VALUE_BYTES for value in message.attributes.values()):
+        return f"an attribute value over {MAX_VALUE_BYTES:,} bytes"
+    if len(message.ordering_key.encode()) > MAX_VALUE_BYTES:
+        return f"an ordering key over {MAX_VALUE_BYTES:,} bytes"
+    if _spare_bytes(message, topic_path) < 0:
+        return f"more than {MAX_REQUEST_BYTES:,} bytes"
+    return None
+
+
+def with_reason(message: Message, reason: str, topic_path: str) -> Message:
+    """The same bytes for the errors topic. At Pub/Sub's limits the longest attributes make room."""
+    kept = original(message.attributes)
+    dropped: list[str] = []
+
+    def noted(length: int) -> Message:
+        note = f"{reason}; attributes dropped to fit: {', '.join(dropped)}" if dropped else reason
+        note = note.encode()[: min(length, MAX_VALUE_BYTES)].decode(errors="ignore")
+        return Message(message.data, kept | {ERROR_ATTRIBUTE: note}, message.ordering_key)
+
+    while kept and refusal(noted(40), topic_path):  # a shorter reason is a smaller loss than an attribute
+        dropped.append(max(kept, key=lambda key: (len(key) + len(kept[key]), key)))
+        del kept[dropped[-1]]
+    return noted(max(0, _spare_bytes(noted(0), topic_path) - 4))  # two length prefixes may grow
+
+
+# A PublishRequest is written by hand, since it is only length-prefixed fields. Outputs then share their
+# encoded attributes, and a request's size is known to the byte before it is built.
+
+
+def request_head(topic_path: str) -> bytes:
+    return _field(1, topic_path.encode())
+
+
+def frames(outputs: Iterable[Output], ordering_key: str) -> Iterator[bytes]:
+    """Each output as an entry of PublishRequest.messages."""
+    shared: Attributes | None = None
+    tail = b""
+    for data, attributes in outputs:
+        if attributes is not shared:
+            shared, tail = attributes, _tail(attributes, ordering_key)
+        size = _varint(len(data))
+        yield b"".join((b"\x12", _varint(1 + len(size) + len(data) + len(tail)), b"\x0a", size, data, tail))
+
+
+def _spare_bytes(message: Message, topic_path: str) -> int:
+    size = 1 + len(_varint(len(message.data))) + len(message.data)
+    size += len(_tail(message.attributes, message.ordering_key))
+    return MAX_REQUEST_BYTES - len(request_head(topic_path)) - 1 - len(_varint(size)) - size
+
+
+def _tail(attributes: Attributes, ordering_key: str) -> bytes:
+    pairs = (
+        _field(2, _field(1, key.encode()) + _field(2, value.encode())) for key, value in attributes.items()
+    )
+    return b"".join(pairs) + (_field(5, ordering_key.encode()) if ordering_key else b"")
+
+
+def _field(number: int, content: bytes) -> bytes:
+    return _varint(number << 3 | 2) + _varint(len(content)) + content
+
+
+def _varint(number: int) -> bytes:
+    return number.to_bytes() if number < 128 else (number & 127 | 128).to_bytes() + _varint(number >> 7)

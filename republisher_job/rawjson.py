@@ -1,0 +1,84 @@
+"""JSON taken apart without decoding its values, so numbers and strings keep their exact text."""
+
+import json
+import re
+from itertools import accumulate
+
+import msgspec
+from msgspec import Raw
+
+MAX_DEPTH = 100
+TOO_DEEP = f"nested deeper than {MAX_DEPTH} levels"
+
+Fields = dict[str, Raw]
+encode = msgspec.json.Encoder().encode
+_object = msgspec.json.Decoder(Fields).decode
+_array = msgspec.json.Decoder(list[Raw]).decode
+_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # as signed bytes: one level in, one out
+_FILLER = bytes(set(range(256)) - set(b'[]{}"'))
+
+
+class Malformed(Exception):
+    """Why a message cannot be replayed. It reaches logs, so it gives positions and never values."""
+
+
+def compact(data: bytes) -> bytes:
+    """Check that this is JSON and drop its whitespace. The other functions here take compact JSON."""
+    try:
+        data.decode()
+        if _depth(data) > MAX_DEPTH:
+            raise Malformed(TOO_DEEP)
+        return msgspec.json.format(data, indent=-1)
+    except UnicodeDecodeError as error:
+        raise Malformed(f"not UTF-8 text (byte {error.start})") from None
+    except msgspec.DecodeError as error:
+        raise Malformed(f"not JSON: {str(error).removeprefix('JSON is malformed: ').lower()}") from None
+
+
+def _depth(data: bytes) -> int:
+    marks = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(_STEPS, _FILLER).replace(b'""', b"")
+    return max(accumulate(memoryview(re.sub(rb'"[^"]*"?', b"", marks)).cast("b")), default=0)
+
+
+def fields(raw: Raw | bytes, what: str) -> Fields:
+    try:
+        found = _object(raw)
+    except msgspec.ValidationError:
+        raise Malformed(f"{what} is not an object") from None
+    # Only a repeated or an escaped key changes the length, so the slow count is rare.
+    if len(encode(found)) != len(raw) and len(found) != json.loads(
+        bytes(raw), object_pairs_hook=len, parse_int=len
+    ):
+        raise Malformed(f"{what} repeats a key")
+    return found
+
+
+def items(raw: Raw | None, what: str) -> list[Raw]:
+    """Go writes an empty list as null, or leaves it out."""
+    try:
+        return [] if raw is None or is_null(raw) else _array(raw)
+    except msgspec.ValidationError:
+        raise Malformed(f"{what} is not a list") from None
+
+
+def is_null(raw: Raw) -> bool:
+    return len(raw) == 4 and bytes(raw) == b"null"
+
+
+def fold(key: str) -> str:
+    return key.replace("_", "").lower()
+
+
+def spelling(found: Fields, name: str) -> str | None:
+    """The key that spells `name` in any letter case, with or without underscores."""
+    wanted = fold(name)
+    keys = [key for key in found if fold(key) == wanted]
+    if len(keys) > 1:
+        raise Malformed(f"one object spells {name} in two ways")
+    return keys[0] if keys else None
+
+
+def pick(found: Fields, name: str) -> Raw | None:
+    """The value under any spelling of `name`; None if it is missing or null."""
+    key = spelling(found, name)
+    return None if key is None or is_null(found[key]) else found[key]
