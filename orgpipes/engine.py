@@ -28,6 +28,10 @@ class Engine:
         """The stack's state, with its secrets still encrypted."""
         return json.loads(self.ask("stack", "export")).get("deployment") or {}
 
+    def urn_prefix(self) -> str:
+        stack = self.stack or self.ask("stack", "--show-name").strip()
+        return f"urn:pulumi:{stack.rpartition('/')[2]}::{self.project()}::"
+
     def project(self) -> str:
         return str(yaml.safe_load(Path("Pulumi.yaml").read_bytes())["name"])
 

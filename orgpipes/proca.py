@@ -101,7 +101,7 @@ def _parameters(url: str) -> dict[str, Any]:
     address, _, query = url.partition("?")
     options = "&".join(option for option in query.split("&") if not option.startswith(_ECTO_ONLY))
     try:
-        # libpq quotes what it cannot parse, and takes the rest of a password with @ or / for a host or a name.
+        # libpq's errors would quote a password that it cannot parse, or has taken for a host or a port.
         if "://" in address and (address.count("@") > 1 or "@" in urlsplit(address).path):
             raise ValueError
         parameters = conninfo_to_dict(f"{address}?{options}" if options else address)
@@ -127,7 +127,7 @@ def _deadline(connection: psycopg.Connection[DictRow]) -> Iterator[None]:
         except psycopg.OperationalError:
             if timer.finished.wait(0.1):
                 raise Refusal(
-                    f"Postgres did not answer in {READ_SECONDS} s. Look for a long lock on orgs, and run again."
+                    f"Postgres did not answer in {READ_SECONDS} s. Look for a long lock; run again."
                 ) from None
             raise
         finally:

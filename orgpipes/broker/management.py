@@ -25,7 +25,7 @@ class Management:
         self.endpoint = provider["endpoint"].rstrip("/")
         if not re.fullmatch(r"https?://[^@\s]+", self.endpoint):
             raise Refusal(
-                "The broker's endpoint must be its management API, such as https://HOST:15671, with no login in it. "
+                "The broker's endpoint must be its management API, like https://HOST:15671, with no login. "
                 "Correct RABBITMQ_ENDPOINT or rabbitmq:endpoint."
             )
         self.username = provider["username"]

@@ -3,7 +3,6 @@
 import base64
 import hashlib
 from dataclasses import dataclass, field
-from functools import cached_property
 
 from orgpipes.topology.values import Binding, Exchange, Login, Pairs, Policy, Queue, Value, Vhost
 
@@ -42,6 +41,7 @@ class LiveUser:
 class Live:
     version: str
     vhost_exists: bool = True
+    default_queue_type: str = "classic"
     exchanges: dict[str, LiveExchange] = field(default_factory=dict)
     queues: dict[str, LiveQueue] = field(default_factory=dict)
     bindings: frozenset[Binding] = frozenset()  # to queues, without arguments
@@ -49,10 +49,6 @@ class Live:
     policies: tuple[Policy, ...] = ()
     operator_policies: tuple[Policy, ...] = ()
     users: dict[str, LiveUser] = field(default_factory=dict)  # read only where the stack has a clientSecret
-
-    @cached_property
-    def bound_sources(self) -> frozenset[str]:
-        return self.other_sources | {binding.source for binding in self.bindings}
 
     def has(self, value: Value) -> bool:
         """Exchanges and queues count by name alone: one that differs is a conflict, not a gap."""

@@ -57,6 +57,7 @@ def survey(config: Config) -> Live:
         operator_policies = pool.submit(listing, "operator-policies", allow=(401, 403))
 
     default_type = vhosts[api.vhost].get("default_queue_type")
+    default_type = default_type if default_type in ("quorum", "stream") else "classic"
     found = {row["name"]: _queue(row, default_type) for row in queues.result()}
     for row in history.result()["items"]:
         if row["name"] in found:
@@ -70,6 +71,7 @@ def survey(config: Config) -> Live:
             plain.add(Binding(row["source"], row["destination"], row["routing_key"]))
     return Live(
         version=overview["rabbitmq_version"],
+        default_queue_type=default_type,
         exchanges={row["name"]: LiveExchange(row["type"], _traits(row)) for row in exchanges.result()},
         queues=found,
         bindings=frozenset(plain),
@@ -85,9 +87,9 @@ def _traits(row: Row) -> Pairs:
     return pairs({**(row.get("arguments") or {}), **odd})
 
 
-def _queue(row: Row, default_type: str | None) -> LiveQueue:
+def _queue(row: Row, default_type: str) -> LiveQueue:
     # The broker adds the vhost's default type to the arguments by itself.
-    implied = ("x-queue-type", default_type if default_type in ("quorum", "stream") else "classic")
+    implied = ("x-queue-type", default_type)
     idle_seconds = 0.0
     if row.get("idle_since"):
         since = datetime.fromisoformat(row["idle_since"])

@@ -98,7 +98,7 @@ class Settings(Block):
             for name in extra:
                 if not re.fullmatch(rf"(cus|wrk)\.{org}\.[A-Za-z0-9._-]{{1,200}}", name):
                     raise ValueError(
-                        f"the extra queue {name!r} must be cus.{org}. or wrk.{org}., then letters, digits or ._-"
+                        f"the extra queue {name!r} must be cus.{org}.NAME or wrk.{org}.NAME, in a-z 0-9 ._-"
                     )
                 if is_table_queue(name) or extra.count(name) > 1:
                     raise ValueError(f"{name} is declared already; remove it from the org's extraQueues")

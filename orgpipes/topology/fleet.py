@@ -1,5 +1,6 @@
 """Everything that is wanted on the broker, from the database and the settings."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from orgpipes.broker.snapshot import Live
@@ -19,6 +20,10 @@ class Fleet:
     shared: Topology
     orgs: dict[int, Topology]
     delays: dict[int, int]
+
+    def only(self, ids: Collection[int]) -> "Fleet":
+        database = Database(orgs=tuple(org for org in self.database.orgs if org.id in ids))
+        return replace(self, database=database, orgs={org.id: self.orgs[org.id] for org in database.orgs})
 
     def values(self) -> list[Value]:
         return [*self.shared, *(value for topology in self.orgs.values() for value in topology)]

@@ -62,6 +62,7 @@ class Login:
 
 
 Value = Vhost | Policy | Exchange | Queue | Binding | Login
+Removable = Binding | Policy | Login  # what holds no messages
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,6 +94,10 @@ class Topology:
             tuple(binding for binding in bindings if binding.is_route),
             tuple(value for value in found if isinstance(value, Login)),
         )
+
+
+def describe(value: Value) -> str:
+    return f"{type(value).__name__.lower()} {value.name}"
 
 
 def pairs(table: dict[str, object]) -> Pairs:

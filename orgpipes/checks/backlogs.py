@@ -1,0 +1,53 @@
+"""Messages that are not moving."""
+
+from collections.abc import Iterator
+
+from orgpipes.broker.snapshot import Live
+from orgpipes.checks.finding import Finding, count
+from orgpipes.checks.policies import strongest
+from orgpipes.settings.stack import Settings
+from orgpipes.topology import names
+from orgpipes.topology.fleet import Fleet
+from orgpipes.topology.routes import is_table_queue
+
+_SLACK_SECONDS = 5  # for the statistics' lag, and for clocks that differ
+
+
+def stuck_fail_queues(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Finding]:
+    """A message keeps the delay that applied when it arrived, or none, and only the first in line expires."""
+    for org in fleet.orgs:
+        name = names.fail(org)
+        queue = live.queues.get(name)
+        if not queue or not queue.messages or "x-message-ttl" in dict(queue.traits):
+            continue
+        keys = dict(pair for policy in strongest(live.policies, name, live) for pair in policy.definition)
+        delay = float(keys["message-ttl"]) / 1000 if "message-ttl" in keys else None
+        holds = f"holds {count(queue.messages, 'message')}"
+        remedy = (
+            f"Look: orgpipes retries list --org {org} --detail. "
+            f"Set old ones aside: orgpipes retries park --org {org} --older-than 7d --apply. "
+            f"Send the rest back: orgpipes retries release --org {org} --apply"
+        )
+        if delay is None or queue.idle_seconds > delay + _SLACK_SECONDS:
+            fact = f"{holds} behind one that is older than the retry policy, so the org has no retries."
+            yield Finding("fail-queue-blocked", name, fact, remedy, org)
+        elif queue.unshrunk_seconds > 2 * (delay + _SLACK_SECONDS):
+            fact = (
+                f"{holds} and has not got shorter in {queue.unshrunk_seconds:.0f} s. It is blocked by "
+                "a message older than the retry policy, or the same messages keep failing."
+            )
+            yield Finding("fail-queue-stalled", name, fact, remedy, org)
+
+
+def unread_queues(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Finding]:
+    """Not system.deliver, which Proca fills and never reads."""
+    extra = {queue.name for own in settings.orgs.values() for queue in own.extra_queues}
+    for name, queue in live.queues.items():
+        if queue.messages and queue.consumers == 0 and (name in extra or is_table_queue(name)):
+            yield Finding(
+                "backlog-unread",
+                name,
+                f"holds {count(queue.messages, 'message')} and has no consumer.",
+                "Start Proca's worker." if name.startswith("wrk.") else "Ask the org to start its client.",
+                names.org_of(name),
+            )

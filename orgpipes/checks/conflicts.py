@@ -1,0 +1,54 @@
+"""Objects that exist under a wanted name, and are something else."""
+
+from collections.abc import Iterator
+
+from orgpipes.broker.snapshot import Live
+from orgpipes.checks.finding import Finding, count
+from orgpipes.settings.stack import Settings
+from orgpipes.topology import names
+from orgpipes.topology.fleet import Fleet
+from orgpipes.topology.values import Pairs, Queue
+
+_REDO = "delete it and run again"
+
+
+def conflicts(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Finding]:
+    for queue in fleet.shared.queues:
+        if fact := _queue_conflict(queue, live):
+            remedy = f"Empty it, {_REDO}; or leave it alone: pulumi config set systemDeliver false"
+            yield Finding("shared-conflict", queue.name, fact, remedy)
+    for org, topology in fleet.orgs.items():
+        for exchange in topology.exchanges:
+            found = live.exchanges.get(exchange.name)
+            if found and (found.type != exchange.type or found.traits):
+                fact = (
+                    f"is a {found.type} exchange with {_arguments(found.traits)}; it must be a plain "
+                    f"{exchange.type} exchange, and RabbitMQ cannot change it in place."
+                )
+                remedy = f"Stop Proca, note the exchange's bindings, {_REDO}."
+                yield Finding("conflict", exchange.name, fact, remedy, org)
+        for queue in topology.queues:
+            if fact := _queue_conflict(queue, live):
+                release = f"Empty it (orgpipes retries release --org {org} --apply)"
+                empty = release if queue.name == names.fail(org) else "Let its consumers empty it"
+                yield Finding("conflict", queue.name, fact, f"{empty}, {_REDO}.", org)
+        for login in topology.logins:
+            user = live.users.get(login.name)
+            if user and names.LOGIN_TAG not in user.tags:
+                fact = f"exists without the {names.LOGIN_TAG} tag, so it is somebody else's."
+                remedy = f"Delete that user, or turn orgs.{org}.client off."
+                yield Finding("login-taken", f"user {login.name}", fact, remedy, org)
+
+
+def _queue_conflict(queue: Queue, live: Live) -> str | None:
+    found = live.queues.get(queue.name)
+    if found is None or found.traits == queue.arguments:
+        return None
+    return (
+        f"has {_arguments(found.traits)}; it must have {_arguments(queue.arguments)}, and RabbitMQ "
+        f"cannot change that in place. It holds {count(found.messages, 'message')}."
+    )
+
+
+def _arguments(arguments: Pairs) -> str:
+    return ", ".join(f"{key}={value}" for key, value in arguments) or "no arguments"

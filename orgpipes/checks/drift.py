@@ -1,0 +1,69 @@
+"""Where the broker differs from what is wanted."""
+
+from collections.abc import Iterator
+
+from orgpipes.broker.snapshot import Live
+from orgpipes.checks.finding import Finding, contents
+from orgpipes.settings.stack import Settings
+from orgpipes.topology import names
+from orgpipes.topology.fleet import Fleet
+from orgpipes.topology.routes import is_table_queue, is_table_route, system_route
+from orgpipes.topology.values import Binding, Login, Removable, Topology, Value, describe
+
+_DEPLOY = "Run: orgpipes deploy"
+
+
+def missing(topology: Topology, org: int | None, live: Live, settings: Settings) -> list[Value]:
+    """What is absent, or for a policy or a login, not as wanted."""
+
+    def wrong_password(value: Value) -> bool:
+        if org is None or not isinstance(value, Login):
+            return False
+        return not live.users[value.name].has_password(settings.client_password(org))
+
+    return [value for value in topology if not live.has(value) or wrong_password(value)]
+
+
+def unwanted(fleet: Fleet, live: Live, settings: Settings) -> dict[Removable, int | None]:
+    """What is live, of our own naming, holds no messages and is not wanted; each with its org."""
+    routes = {route for topology in fleet.orgs.values() for route in topology.routes}
+    found: dict[Removable, int | None] = {}
+    for binding in sorted((b for b in live.bindings - routes if b.is_route), key=lambda b: b.name):
+        org = names.org_of(binding.source)
+        if is_table_route(binding) or (
+            settings.system_deliver and org is not None and binding == system_route(org)
+        ):
+            found[binding] = org
+    policies = {policy.name for policy in fleet.shared.policies}
+    found |= {p: None for p in live.policies if names.is_our_policy(p.name) and p.name not in policies}
+    for name, user in live.users.items():
+        org = names.org_of_login(settings.vhost, name)
+        if org is not None and names.LOGIN_TAG in user.tags and not fleet.orgs.get(org, Topology()).logins:
+            found[Login(name, "")] = org
+    return found
+
+
+def differences(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Finding]:
+    for org, topology in ((None, fleet.shared), *fleet.orgs.items()):
+        for value in missing(topology, org, live, settings):
+            if isinstance(value, Binding) and value.is_route:
+                yield Finding(
+                    "missing-route", value.name, f"is wanted ({value.reason}) and not bound.", _DEPLOY, org
+                )
+            else:
+                yield Finding("missing-object", describe(value), "is missing or not as wanted.", _DEPLOY, org)
+    for value, org in unwanted(fleet, live, settings).items():
+        if isinstance(value, Binding):
+            yield Finding("extra-route", value.name, "is bound, and no flag asks for it.", _DEPLOY, org)
+        else:
+            yield Finding("extra-object", describe(value), "is no longer wanted.", _DEPLOY, org)
+
+
+def retired_queues(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Finding]:
+    wanted = {queue.name for topology in fleet.orgs.values() for queue in topology.queues}
+    for name, queue in live.queues.items():
+        if name in wanted or (org := names.org_of(name)) is None:
+            continue
+        if is_table_queue(name) or name == names.fail(org):
+            fact = f"is retired, with {contents(queue)}."
+            yield Finding("retired-queue", name, fact, "Once it is idle, run: orgpipes prune", org)

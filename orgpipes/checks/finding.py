@@ -1,0 +1,71 @@
+"""What a check returns, and every code that one can have."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+from orgpipes.broker.snapshot import LiveQueue
+
+# stop: nothing is deployed. error: the run fails, or verify does. warning: verify fails. note: nothing fails.
+Level = Literal["stop", "error", "warning", "note"]
+
+LEVELS: dict[str, Level] = {
+    "broker-version": "stop",
+    "policy-outranks": "stop",
+    "policy-shadowed": "stop",
+    "shared-conflict": "stop",
+    "mass-removal": "stop",
+    "conflict": "error",
+    "login-taken": "error",
+    "missing-route": "error",
+    "missing-object": "error",
+    "extra-route": "warning",
+    "extra-object": "warning",
+    "drift": "warning",
+    "route-going": "warning",
+    "leftover-routes": "warning",
+    "unrouted-action-confirm": "warning",
+    "unrouted-partner-confirm": "warning",
+    "unrouted-supporter-confirm": "warning",
+    "fail-queue-blocked": "warning",
+    "fail-queue-stalled": "warning",
+    "backlog-unread": "warning",
+    "policy-delay-replaced": "warning",
+    "operator-policy": "warning",
+    "override-unused": "warning",
+    "retired-queue": "note",
+}
+
+
+@dataclass(frozen=True)
+class Finding:
+    code: str
+    object: str
+    fact: str  # reads on from the object's name
+    remedy: str
+    org: int | None = None
+
+    @property
+    def level(self) -> Level:
+        return LEVELS[self.code]
+
+
+def gravest_first(findings: Iterable[Finding]) -> list[Finding]:
+    order = {code: place for place, code in enumerate(LEVELS)}
+    return sorted(findings, key=lambda finding: order[finding.code])
+
+
+def count(number: int | None, noun: str) -> str:
+    if number is None:
+        return f"an unknown number of {noun}s"
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def contents(queue: LiveQueue) -> str:
+    return f"{count(queue.messages, 'message')} and {count(queue.consumers, 'consumer')}"
+
+
+def some(names: Iterable[object], most: int = 5) -> str:
+    listed = [str(name) for name in names]
+    more = f" and {len(listed) - most:,} more" if len(listed) > most else ""
+    return ", ".join(listed[:most]) + more

@@ -1,0 +1,45 @@
+"""Routes that a run is about to take away."""
+
+from collections.abc import Collection, Iterable, Iterator
+
+from orgpipes.broker.snapshot import Live
+from orgpipes.checks.finding import Finding, contents, some
+from orgpipes.settings.config import Config
+from orgpipes.topology import names
+from orgpipes.topology.fleet import Fleet
+from orgpipes.topology.values import EVERYTHING, Binding
+
+
+def losers(routes: Iterable[Binding], config: Config) -> set[int]:
+    """Turning systemDeliver off is a decision about every org, so those routes are then not counted."""
+    counted = (route for route in routes if route.key == EVERYTHING or config.settings.system_deliver)
+    return {org for route in counted if (org := names.org_of(route.source)) is not None}
+
+
+def too_many(orgs: Collection[int], fleet: Fleet, config: Config) -> bool:
+    limit, size = config.settings.mass_removal, len(fleet.orgs.keys() | set(orgs))
+    large_share = len(orgs) > limit.always_allow and len(orgs) > limit.max_share * size
+    return (len(orgs) > limit.max_orgs or large_share) and len(orgs) > config.allow_removal
+
+
+def removals(routes: Collection[Binding], fleet: Fleet, live: Live, config: Config) -> Iterator[Finding]:
+    orgs = losers(routes, config)
+    if too_many(orgs, fleet, config):
+        yield Finding(
+            "mass-removal",
+            "this run",
+            f"would take live routes from {len(orgs):,} of {len(fleet.orgs.keys() | orgs):,} orgs "
+            f"({some(sorted(orgs))}). A stale restore or the wrong database looks like this.",
+            f"If it is meant, run once with ORGPIPES_ALLOW_REMOVAL={len(orgs)}",
+        )
+    # Fullest first, since a summary shows only the first few.
+    queues = {route: live.queues[route.destination] for route in routes if route.destination in live.queues}
+    for route, queue in sorted(queues.items(), key=lambda item: -(item[1].messages or 0)):
+        if route.key == EVERYTHING:
+            yield Finding(
+                "route-going",
+                route.name,
+                f"will be unbound. The queue stays, with {contents(queue)}.",
+                "If that is not meant, turn the flag back on first.",
+                names.org_of(route.source),
+            )

@@ -1,0 +1,51 @@
+"""The checks that `pulumi up`, `orgpipes deploy` and `orgpipes verify` all run."""
+
+from collections.abc import Iterator
+
+from orgpipes.broker.snapshot import Live
+from orgpipes.checks import backlogs, conflicts, drift, policies, publishing
+from orgpipes.checks.finding import Finding, gravest_first
+from orgpipes.settings.config import Config
+from orgpipes.settings.stack import Settings
+from orgpipes.topology.fleet import Fleet
+
+_DROPS_RETRIES = ("3.13.0", "3.13.1", "3.13.2")
+
+
+def _unused_overrides(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Finding]:
+    for org in sorted(settings.orgs.keys() - fleet.orgs.keys()):
+        remedy = f"Run: pulumi config rm --path orgs.{org}"
+        yield Finding(
+            "override-unused", f"orgs.{org}", "configures an org that is not in the database.", remedy, org
+        )
+
+
+CHECKS = (
+    policies.rival_policies,
+    policies.operator_policies,
+    conflicts.conflicts,
+    publishing.unrouted,
+    backlogs.stuck_fail_queues,
+    backlogs.unread_queues,
+    _unused_overrides,
+)
+
+
+def check(fleet: Fleet, live: Live, config: Config) -> list[Finding]:
+    findings = [finding for rule in CHECKS for finding in rule(fleet, live, config.settings)]
+    version = live.version.partition("+")[0].partition("-")[0]
+    if version in _DROPS_RETRIES and version != config.allow_broker_version:
+        fact = "drops messages that go round a retry loop."
+        remedy = f"Upgrade to 3.13.3 or later, or accept that with ORGPIPES_ALLOW_BROKER_VERSION={version}"
+        findings.append(Finding("broker-version", f"RabbitMQ {version}", fact, remedy))
+    return findings
+
+
+def audit(fleet: Fleet, live: Live, config: Config) -> list[Finding]:
+    """For `verify`: also what a run would put right, and what only `prune` removes."""
+    gaps = (
+        finding
+        for rule in (drift.differences, drift.retired_queues)
+        for finding in rule(fleet, live, config.settings)
+    )
+    return gravest_first([*check(fleet, live, config), *gaps])

@@ -1,0 +1,28 @@
+"""Names the commands, and turns a refusal into a message and exit code 2."""
+
+import sys
+
+import typer
+
+from orgpipes.cli import demo, deploy, init, prune, retries, sandbox, show, verify, watch
+from orgpipes.errors import Refusal
+
+app = typer.Typer(
+    help="Proca's RabbitMQ topology, from the org flags in its database.",
+    epilog="Exit codes: 0 fine, 1 findings or a failed run, 2 could not run.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (show.show, verify.verify, deploy.deploy, watch.watch, prune.prune, init.init, demo.demo):
+    app.command()(command)
+app.add_typer(retries.app, name="retries")
+app.add_typer(sandbox.app, name="sandbox")
+
+
+def main() -> None:
+    try:
+        app()
+    except Refusal as refusal:
+        print(f"error: {refusal}", file=sys.stderr)
+        sys.exit(2)

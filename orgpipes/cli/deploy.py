@@ -1,0 +1,48 @@
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from typing import Annotated, Literal
+
+import typer
+
+from orgpipes.cli.options import Stack
+
+
+def deploy(
+    preview: Annotated[bool, typer.Option("--preview", help="Print the plan and change nothing.")] = False,
+    format: Annotated[Literal["text", "markdown"], typer.Option()] = "text",
+    expect: Annotated[
+        str, typer.Option(metavar="DIGEST", help="Refuse unless this is the plan's digest.")
+    ] = "",
+    stack: Stack = None,
+) -> None:
+    """Do what `pulumi up` does, for just the orgs that differ, and repair drift."""
+    from orgpipes.engine import Engine
+
+    engine = Engine(stack)
+    with ThreadPoolExecutor() as pool:
+        # Both take seconds, so they start before the heavy imports.
+        export, configured = pool.submit(engine.export), pool.submit(engine.config)
+        from orgpipes.deploy import review, state
+        from orgpipes.deploy.apply import apply
+        from orgpipes.deploy.gather import gather
+        from orgpipes.deploy.runs import runs_for
+
+        config = configured.result()
+        plan, deployed = gather(config, lambda: state.parse(export.result()), sweep=True)
+    runs = runs_for(plan, deployed, config, deployed.prefix or engine.urn_prefix())
+    print((review.as_markdown if format == "markdown" else review.as_text)(plan, runs, config), flush=True)
+
+    failure = ""
+    if expect and expect.strip() != review.digest(plan, config):
+        failure = (
+            "The database or the config has moved on since that preview. Nothing was changed; review again."
+        )
+    elif plan.stops:
+        failure = "The findings marked stop prevent a deploy. Nothing was changed."
+    elif not preview and not apply(plan, runs, config, engine):
+        failure = "Pulumi failed. Put right what it reports and deploy again."
+    elif plan.held:
+        failure = plan.held_message
+    if failure:
+        print(f"error: {failure}", file=sys.stderr)
+        raise typer.Exit(1)

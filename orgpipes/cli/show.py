@@ -1,0 +1,30 @@
+from typing import Annotated, Literal
+
+import typer
+
+from orgpipes.cli.options import Stack
+from orgpipes.errors import Refusal
+
+
+def show(
+    org: Annotated[list[int] | None, typer.Option(help="Only this org id. Repeatable.")] = None,
+    format: Annotated[Literal["text", "json", "mermaid", "definitions"], typer.Option()] = "text",
+    stack: Stack = None,
+) -> None:
+    """Print the wanted topology, and the flag behind each route. Needs no broker."""
+    from orgpipes import proca
+    from orgpipes.engine import Engine
+    from orgpipes.report import topology
+    from orgpipes.topology.fleet import fleet_for
+
+    settings = Engine(stack).config().settings
+    fleet = fleet_for(proca.read(settings), settings)
+    if unknown := set(org or ()) - fleet.orgs.keys():
+        raise Refusal(f"The database has no org {min(unknown)}. `orgpipes show` lists them all.")
+    render = {
+        "text": topology.as_text,
+        "json": topology.as_json,
+        "mermaid": topology.as_mermaid,
+        "definitions": topology.as_definitions,
+    }[format]
+    print(render(fleet.only(org) if org else fleet, settings.vhost))

@@ -1,0 +1,39 @@
+from typing import Annotated, Literal
+
+import typer
+
+from orgpipes.cli.options import Stack
+from orgpipes.errors import Refusal
+
+
+def verify(
+    format: Annotated[Literal["text", "json", "markdown"], typer.Option()] = "text",
+    ignore: Annotated[
+        list[str] | None, typer.Option(metavar="CODE", help="Leave out these findings.")
+    ] = None,
+    stack: Stack = None,
+) -> None:
+    """Compare the wanted topology with the broker, read-only. Exits with 1 on any finding above a note."""
+    from orgpipes.checks.finding import LEVELS
+    from orgpipes.checks.suite import audit
+    from orgpipes.deploy.gather import observe
+    from orgpipes.engine import Engine
+    from orgpipes.report import findings as report
+
+    if unknown := set(ignore or ()) - LEVELS.keys():
+        raise Refusal(f"No finding has the code {min(unknown)!r}. The codes are: {', '.join(LEVELS)}.")
+    config = Engine(stack).config()
+    if not config.settings.topology:
+        raise Refusal(
+            "This stack has topology false, so there is nothing to verify. Choose another with --stack."
+        )
+    fleet, live = observe(config)
+    findings = [finding for finding in audit(fleet, live, config) if finding.code not in (ignore or ())]
+    match format:
+        case "text":
+            print(report.as_text(findings))
+        case "markdown":
+            print(report.as_markdown(findings))
+        case "json":
+            print(report.as_json(findings, len(fleet.orgs)))
+    raise typer.Exit(0 if report.all_clear(findings) else 1)

@@ -1,0 +1,61 @@
+"""Carries out a plan and its runs."""
+
+import sys
+
+from orgpipes.broker import repair
+from orgpipes.checks.finding import count
+from orgpipes.deploy.handover import hand_over
+from orgpipes.deploy.plan import Plan
+from orgpipes.deploy.runs import Run
+from orgpipes.engine import Engine
+from orgpipes.errors import Refusal
+from orgpipes.settings.config import Config
+
+# A file or bucket backend rewrites the whole state at every step. RabbitMQ's creates can be repeated, so a
+# killed run needs no checkpoints to recover; Google Cloud's cannot.
+_NO_CHECKPOINTS = {"PULUMI_EXPERIMENTAL": "true", "PULUMI_SKIP_CHECKPOINTS": "true"}
+_CHECKPOINTS = {"PULUMI_SKIP_CHECKPOINTS": ""}
+_LOCKED = ("stack is currently locked", "Another update is currently in progress")
+
+
+def apply(plan: Plan, runs: list[Run], config: Config, engine: Engine) -> bool:
+    """Whether every run succeeded."""
+    if plan.restoring:
+        _say(f"Restoring {count(len(plan.restoring), 'object')} on the broker.")
+        repair.restore(config, plan.restoring)
+    try:
+        if not all(_up(run, engine, f"{place}/{len(runs)}") for place, run in enumerate(runs, 1)):
+            return False
+        if plan.strays:
+            _say(f"Removing {count(len(plan.strays), 'object')} that the state does not list.")
+            repair.remove(config, plan.strays)
+    finally:
+        for route in repair.rebind_if_wanted(config, plan.unbinding):
+            _say(f"{route.name} is wanted again, so it stays bound.")
+    return True
+
+
+def _up(run: Run, engine: Engine, place: str) -> bool:
+    google = run.declaration.republisher
+    _say(f"Pulumi run {place}: {'the republisher' if google else count(len(run.orgs), 'org')}.")
+    # Only a preview stops a protected resource's deletion before anything else is deleted.
+    arguments = ["up", "--yes", "--suppress-outputs", *(() if google else ("--skip-preview",))]
+    arguments += [f"--target={urn}" for urn in run.targets]
+    with (
+        hand_over(run.declaration) as env,
+        engine.start(*arguments, env=env | (_CHECKPOINTS if google else _NO_CHECKPOINTS)) as process,
+    ):
+        locked = False
+        for line in process.stdout or ():
+            locked |= any(sign in line for sign in _LOCKED)
+            sys.stderr.write(line)
+    if process.returncode and locked:
+        raise Refusal(
+            "The stack is locked by the run named above. If that is still going, wait for it. "
+            "If it was killed, run `pulumi cancel --yes`, then deploy again; nothing is lost."
+        )
+    return process.returncode == 0
+
+
+def _say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)

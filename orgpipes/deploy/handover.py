@@ -1,0 +1,47 @@
+"""How `orgpipes deploy` tells the program which part of the fleet to declare.
+
+A partial declaration without matching targets would delete the other orgs. So it travels in a file that
+lives for one run, and counts only in a process that the writer itself started, with those targets.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import NamedTemporaryFile
+from typing import Any
+
+import psutil
+from pydantic import TypeAdapter
+
+from orgpipes.errors import Refusal
+from orgpipes.topology.values import Topology
+
+VARIABLE = "ORGPIPES_HANDOVER"
+
+
+@dataclass(frozen=True)
+class Declaration:
+    shared: Topology | None
+    orgs: dict[int, Topology]
+    republisher: bool  # whether to declare it, where it is configured
+    outputs: dict[str, Any]  # for the whole fleet: every run overwrites them all
+
+
+@contextmanager
+def hand_over(declaration: Declaration) -> Iterator[dict[str, str]]:
+    """Yields the environment for the Pulumi run."""
+    with NamedTemporaryFile(prefix="orgpipes-", suffix=".json") as file:
+        file.write(TypeAdapter(Declaration).dump_json(declaration))
+        file.flush()
+        yield {VARIABLE: f"{os.getpid()}:{file.name}"}
+
+
+def handed_over() -> Declaration | None:
+    if not os.environ.get(VARIABLE):
+        return None
+    writer, _, path = os.environ[VARIABLE].partition(":")
+    if writer not in (str(parent.pid) for parent in psutil.Process().parents()) or not Path(path).is_file():
+        raise Refusal(f"{VARIABLE} is set, but `orgpipes deploy` did not start this run. Unset it.")
+    return TypeAdapter(Declaration).validate_json(Path(path).read_bytes())

@@ -1,0 +1,70 @@
+"""A stack's exported state, as the values that it was declared from."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+from orgpipes.deploy.urns import ORG, REPUBLISHER, SHARED, TOKENS
+from orgpipes.topology.values import Binding, Exchange, Login, Policy, Queue, Topology, Value, Vhost, pairs
+
+_KINDS = {token: kind for kind, token in TOKENS.items()}
+
+
+@dataclass(frozen=True)
+class State:
+    """Both maps go by org id, with None for the shared component."""
+
+    topologies: dict[int | None, Topology] = field(default_factory=dict)
+    urns: dict[int | None, list[str]] = field(default_factory=dict)
+    outputs: dict[str, Any] = field(default_factory=dict)
+    prefix: str = ""  # of every URN; unknown while the stack is empty
+    vhost: str | None = None
+    protected: bool = False
+    republisher_resources: int = 0
+
+    def of(self, org: int | None) -> Topology:
+        return self.topologies.get(org) or Topology()
+
+
+def parse(deployment: dict[str, Any]) -> State:
+    values: dict[int | None, list[Value]] = defaultdict(list)
+    urns = defaultdict(list)
+    outputs, prefix, vhost, protected, republisher = {}, "", None, False, 0
+    for resource in deployment.get("resources") or ():
+        stack, project, types, name = resource["urn"].split("::", 3)
+        component = types.partition("$")[0]
+        if component == "pulumi:pulumi:Stack":
+            outputs, prefix = resource.get("outputs", {}), f"{stack}::{project}::"
+        elif component == REPUBLISHER:
+            republisher += 1
+        elif component in (ORG, SHARED):
+            owner = resource["parent"].rpartition("::")[2] if "$" in types else name
+            org = int(owner.removeprefix("org.")) if component == ORG else None
+            urns[org].append(resource["urn"])
+            protected |= resource.get("protect", False)
+            if kind := _KINDS.get(resource["type"]):
+                vhost = resource["inputs"].get("vhost", vhost)
+                values[org].append(_value(kind, resource["inputs"]))
+    topologies = {org: Topology.of(values[org]) for org in urns}
+    return State(topologies, dict(urns), outputs, prefix, vhost, protected, republisher)
+
+
+def _value(kind: type[Value], inputs: dict[str, Any]) -> Value:
+    if kind is Binding:
+        return Binding(inputs["source"], inputs["destination"], inputs.get("routingKey", ""))
+    if kind is Exchange:
+        return Exchange(inputs["name"], inputs["settings"]["type"])
+    if kind is Queue:
+        # A refresh copies in the type that the broker adds by itself.
+        return Queue(inputs["name"], _table(inputs["settings"].get("arguments"), "x-queue-type"))
+    if kind is Policy:
+        policy = inputs["policy"]
+        definition = _table(policy["definition"])
+        return Policy(inputs["name"], policy["pattern"], policy["priority"], definition, policy["applyTo"])
+    if kind is Login:
+        return Login(inputs["user"], inputs["permissions"]["read"])
+    return Vhost(inputs["name"])
+
+
+def _table(table: dict[str, object] | None, *without: str) -> tuple[tuple[str, str], ...]:
+    return pairs({key: value for key, value in (table or {}).items() if key not in ("__defaults", *without)})

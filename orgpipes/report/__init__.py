@@ -1,0 +1,1 @@
+"""Values to text, JSON, Markdown and Mermaid. Pure, and names from outside stay text."""

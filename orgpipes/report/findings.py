@@ -1,0 +1,54 @@
+"""Findings for people, summarised by code, and for machines, in full."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from itertools import groupby
+
+from orgpipes.checks.finding import Finding, Level, some
+from orgpipes.report.text import markdown, printable
+
+SHOWN = 5  # of each code
+_LEVELS: tuple[Level, ...] = ("stop", "error", "warning", "note")
+
+
+def lines(findings: Sequence[Finding]) -> Iterator[tuple[Level, str]]:
+    """The findings must be grouped by code."""
+    for code, group in groupby(findings, lambda finding: finding.code):
+        same = list(group)
+        for finding in same[:SHOWN]:
+            yield finding.level, printable(f"[{code}] {finding.object} {finding.fact} {finding.remedy}")
+        if rest := same[SHOWN:]:
+            others = some((finding.object for finding in rest), 3)
+            yield rest[0].level, printable(f"[{code}] and {len(rest):,} more like it: {others}.")
+
+
+def as_text(findings: Sequence[Finding]) -> str:
+    return "\n".join([*(f"{level}: {line}" for level, line in lines(findings)), tally(findings)])
+
+
+def as_markdown(findings: Sequence[Finding]) -> str:
+    items = (f"- **{level}** {markdown(line)}" for level, line in lines(findings))
+    return "\n".join([tally(findings), "", *items]).rstrip()
+
+
+def as_json(findings: Sequence[Finding], orgs: int) -> str:
+    counts = Counter(finding.level for finding in findings)
+    report = {
+        "ok": all_clear(findings),
+        "orgs": orgs,
+        "counts": {level: counts[level] for level in _LEVELS},
+        "findings": [{"level": finding.level, **asdict(finding)} for finding in findings],
+    }
+    return json.dumps(report, indent=2)
+
+
+def all_clear(findings: Sequence[Finding]) -> bool:
+    return all(finding.level == "note" for finding in findings)
+
+
+def tally(findings: Sequence[Finding]) -> str:
+    counts = Counter(finding.level for finding in findings)
+    listed = ", ".join(f"{level} {counts[level]:,}" for level in _LEVELS if counts[level])
+    return f"Findings: {listed or 'none'}."

@@ -1,0 +1,100 @@
+"""The wanted topology, in the four formats of `orgpipes show`."""
+
+import json
+from collections.abc import Iterator
+
+from orgpipes.broker.bodies import body
+from orgpipes.report.text import mermaid, printable
+from orgpipes.topology import names
+from orgpipes.topology.fleet import Fleet
+from orgpipes.topology.values import Binding, Topology, Value
+
+
+def as_text(fleet: Fleet, vhost: str) -> str:
+    def rows() -> Iterator[str]:
+        for org in fleet.database.orgs:
+            topology = fleet.orgs[org.id]
+            schema, delay = org.action_schema_version, fleet.delays[org.id]
+            yield f"org {org.id} ({printable(org.name)}): action schema v{schema}, retry after {delay} s"
+            width = max((len(route.name) for route in topology.routes), default=0)
+            yield from (f"  {route.name:{width}}  {route.key:8}  {route.reason}" for route in topology.routes)
+            fed = {names.fail(org.id), *(route.destination for route in topology.routes)}
+            yield from (f"  {queue.name} (no route)" for queue in topology.queues if queue.name not in fed)
+
+    return "\n".join(rows())
+
+
+def as_json(fleet: Fleet, vhost: str) -> str:
+    def binding(value: Binding) -> dict[str, str]:
+        return {"source": value.source, "destination": value.destination, "key": value.key}
+
+    def objects(topology: Topology) -> dict[str, object]:
+        return {
+            "exchanges": [{"name": exchange.name, "type": exchange.type} for exchange in topology.exchanges],
+            "queues": [{"name": queue.name, "arguments": dict(queue.arguments)} for queue in topology.queues],
+            "routes": [{**binding(route), "reason": route.reason} for route in topology.routes],
+            "retryBindings": [binding(value) for value in topology.circuit],
+            "logins": [{"name": login.name, "read": login.read} for login in topology.logins],
+        }
+
+    orgs = [
+        {
+            "id": org.id,
+            "name": org.name,
+            "actionSchemaVersion": org.action_schema_version,
+            "retryDelaySeconds": fleet.delays[org.id],
+            **objects(fleet.orgs[org.id]),
+        }
+        for org in fleet.database.orgs
+    ]
+    policies = [{"name": policy.name, **body(policy)} for policy in fleet.shared.policies]
+    shared = [queue.name for queue in fleet.shared.queues]
+    return json.dumps({"vhost": vhost, "policies": policies, "sharedQueues": shared, "orgs": orgs}, indent=2)
+
+
+def as_mermaid(fleet: Fleet, vhost: str) -> str:
+    ids: dict[str, str] = {}
+
+    def node(shape: str, name: str) -> str:
+        """Drawn where it is first named, and referred to after that."""
+        drawn = shape.format(f'"{name}"')
+        if drawn in ids:
+            return ids[drawn]
+        return ids.setdefault(drawn, f"n{len(ids)}") + drawn
+
+    exchange, queue = "([{}])", "[{}]"
+    rows = ["flowchart LR", *(f"  {node(queue, shared.name)}" for shared in fleet.shared.queues)]
+    for org in fleet.database.orgs:
+        topology, fail, retry = fleet.orgs[org.id], names.fail(org.id), names.retry(org.id)
+        edges = [
+            f'{node(exchange, route.source)} -->|"{route.reason}"| {node(queue, route.destination)}'
+            for route in topology.routes
+        ]
+        for work in (work.name for work in topology.queues if work.name != fail):
+            edges.append(f"{node(queue, work)} -.->|rejected| {node(exchange, fail)}")
+            edges.append(f"{node(exchange, retry)} -.-> {node(queue, work)}")
+        edges.append(f"{node(exchange, fail)} -.-> {node(queue, fail)}")
+        edges.append(f'{node(queue, fail)} -.->|"{fleet.delays[org.id]} s"| {node(exchange, retry)}')
+        title = mermaid(f"org {org.id}, {org.name}")
+        rows += [f'  subgraph org{org.id}["{title}"]', *(f"    {edge}" for edge in edges), "  end"]
+    return "\n".join(rows)
+
+
+def as_definitions(fleet: Fleet, vhost: str) -> str:
+    """What RabbitMQ imports. Logins are left out, since they would need their passwords."""
+    everything = Topology.of(fleet.values())
+
+    def entry(value: Value) -> dict[str, object]:
+        if isinstance(value, Binding):
+            ends = {"source": value.source, "destination": value.destination, "destination_type": "queue"}
+            return {"vhost": vhost, **ends, **body(value)}
+        return {"vhost": vhost, "name": value.name, **body(value)}
+
+    definitions = {
+        "vhosts": [{"name": value.name} for value in everything.vhosts],
+        "policies": list(map(entry, everything.policies)),
+        "exchanges": list(map(entry, everything.exchanges)),
+        "queues": list(map(entry, everything.queues)),
+        "bindings": list(map(entry, everything.circuit + everything.routes)),
+    }
+    return json.dumps(definitions, indent=2)

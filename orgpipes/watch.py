@@ -1,0 +1,75 @@
+"""Notices changes to the topology by polling, which needs no trigger, no slot and no write access."""
+
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from orgpipes import proca
+from orgpipes.errors import Refusal
+from orgpipes.settings.stack import Settings
+from orgpipes.topology.fleet import fleet_for
+
+LONGEST_BURST_POLLS = 5  # a database that never goes quiet is still acted on
+LONGEST_RETRY_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Watcher:
+    seen: int  # the topology at the last poll
+    pending: bool = False  # it has changed since the command last started a run that succeeded
+    unsettled: int = 0  # polls in a row that saw a change
+    failures: int = 0
+    not_before: float = 0
+
+    def polled(self, topology: int) -> "Watcher":
+        if topology == self.seen:
+            return replace(self, unsettled=0)
+        return replace(self, seen=topology, pending=True, unsettled=self.unsettled + 1)
+
+    def due(self, now: float) -> bool:
+        return self.pending and not 0 < self.unsettled < LONGEST_BURST_POLLS and now >= self.not_before
+
+    def ran(self, succeeded: bool, now: float) -> "Watcher":
+        if succeeded:
+            return Watcher(self.seen)
+        pause = min(2**self.failures, LONGEST_RETRY_SECONDS)
+        return replace(self, failures=self.failures + 1, not_before=now + pause)
+
+
+def poll(settings: Settings) -> int:
+    """A hash of the wanted objects. A change that alters none, such as a new name, leaves it alone."""
+    return hash(tuple(fleet_for(proca.read(settings), settings).orgs.values()))
+
+
+def watch(settings: Settings, command: Sequence[str], interval: float, at_start: bool) -> None:
+    watcher, outage = Watcher(poll(settings), pending=at_start), ""
+    _say("Watching the database.")
+    while True:
+        if watcher.due(time.monotonic()):
+            watcher = watcher.ran(_run(command), time.monotonic())
+        time.sleep(interval)
+        try:
+            watcher, problem = watcher.polled(poll(settings)), ""
+        except Refusal as refusal:
+            problem = f"{refusal} Still trying."
+        if problem != outage:
+            _say(problem or "The database is back.")
+        outage = problem
+
+
+def _run(command: Sequence[str]) -> bool:
+    """The arguments are not logged: they may hold a token."""
+    _say(f"Running {command[0]}.")
+    try:
+        code = subprocess.run(command, stdin=subprocess.DEVNULL).returncode
+    except OSError as error:
+        _say(f"It could not start: {error.strerror}. It will be run again.")
+        return False
+    _say(f"It failed with exit code {code}, and will be run again." if code else "It succeeded.")
+    return code == 0
+
+
+def _say(text: str) -> None:
+    print(time.strftime("%Y-%m-%d %H:%M:%S"), text, file=sys.stderr, flush=True)

@@ -1,0 +1,51 @@
+"""Registers a declaration's components, and exports its outputs."""
+
+from typing import Any
+
+import pulumi
+
+from orgpipes.deploy import outputs as out
+from orgpipes.deploy.handover import Declaration
+from orgpipes.deploy.urns import component_name
+from orgpipes.settings.config import Config
+
+
+def declare(declaration: Declaration, config: Config) -> pulumi.Output[Any]:
+    """Returns an output that resolves once every resource is in place."""
+    outputs, resources = dict(declaration.outputs), _topology(declaration, config)
+    passwords = {
+        output["clientUsername"]: config.settings.client_password(org)
+        for org, own in config.settings.orgs.items()
+        if own.client and "clientUsername" in (output := outputs.get(component_name(org), {}))
+    }
+    if passwords:
+        outputs[out.PASSWORDS] = pulumi.Output.secret(passwords)
+    if declaration.republisher and config.settings.republisher:
+        from components.republisher import Republisher  # imports pulumi-gcp, which is slow
+
+        google: list[pulumi.Resource] = []
+        note = pulumi.ResourceOptions(transformations=[lambda args: google.append(args.resource)])
+        outputs[out.REPUBLISHER] = Republisher("republisher", config.settings.republisher, note).outputs
+        outputs[out.REPUBLISHER_STAMP] = out.republisher_stamp(config, len(google))
+        resources += google
+
+    # Pulumi stores outputs as soon as they resolve. The stamps must not move on before the resources have.
+    done = pulumi.Output.all(*(resource.urn for resource in resources))
+    for key, value in outputs.items():
+        stamp = key in (out.TOPOLOGY_STAMP, out.REPUBLISHER_STAMP)
+        pulumi.export(key, pulumi.Output.all(value, done).apply(lambda both: both[0]) if stamp else value)
+    return done
+
+
+def _topology(declaration: Declaration, config: Config) -> list[pulumi.Resource]:
+    if declaration.shared is None:
+        return []
+    from components.topology import Org, OrgArgs, Shared, SharedArgs
+
+    settings = config.settings
+    shared = Shared(component_name(None), SharedArgs(settings.vhost, declaration.shared, settings.protect))
+    resources = list(shared.resources)
+    for org, topology in declaration.orgs.items():
+        password = settings.client_password(org) if topology.logins else None
+        resources += Org(component_name(org), OrgArgs(org, topology, shared, password)).resources
+    return resources

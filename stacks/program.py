@@ -1,0 +1,24 @@
+"""The Pulumi program. Every guard finishes before the first resource is registered."""
+
+import os
+
+import pulumi
+from pulumi.runtime.config import CONFIG, get_config_env
+
+from orgpipes.deploy.handover import handed_over
+from orgpipes.errors import Refusal
+from orgpipes.settings.config import parse
+from stacks.declare import declare
+
+
+def run() -> None:
+    try:
+        config = parse(pulumi.get_project(), get_config_env() | CONFIG.get(), os.environ)
+        if declaration := handed_over():
+            declare(declaration, config)  # `orgpipes deploy` has run the guards, on the whole fleet
+        else:
+            from stacks.whole_fleet import run_whole_fleet
+
+            run_whole_fleet(config)
+    except Refusal as refusal:
+        raise pulumi.RunError(str(refusal)) from None
