@@ -1,14 +1,12 @@
 """A republisher-only stack with its own project on the emulator."""
 
 import base64
-import os
 import shutil
 import uuid
+from pathlib import Path
 
 import httpx
 import pytest
-
-RABBITMQ = "pulumi-resource-rabbitmq"
 
 
 class Cloud:
@@ -66,14 +64,13 @@ def cloud(emulator):
 
 
 @pytest.fixture
-def stack(project, emulator, tools, tmp_path):
+def stack(project, emulator):
     """It has no database, no broker and no RabbitMQ plugin."""
-    for program in "pulumi", "pulumi-language-python", "pulumi-resource-gcp":
-        (tmp_path / program).symlink_to(tools.bin / program)
-    path = [
-        folder for folder in project.env["PATH"].split(os.pathsep) if not shutil.which(RABBITMQ, path=folder)
-    ]
-    project.env |= {"PATH": os.pathsep.join([str(tmp_path), *path]), "PUBSUB_EMULATOR_HOST": emulator}
+    plugins = Path(project.env["PULUMI_HOME"], "plugins")
+    (gcp,) = plugins.resolve().glob("resource-gcp-*")
+    plugins.unlink() if plugins.is_symlink() else shutil.rmtree(plugins)
+    shutil.copytree(gcp, plugins / gcp.name)
+    project.env |= {"PULUMI_IGNORE_AMBIENT_PLUGINS": "true", "PUBSUB_EMULATOR_HOST": emulator}
     assert not [name for name in project.env if name.startswith(("DATABASE_URL", "AMQP_URL", "RABBITMQ_"))]
     project.configure(topology=False)
     return project
