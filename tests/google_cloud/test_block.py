@@ -58,6 +58,7 @@ def test_the_job_publishes_to_the_first_request_topic_unless_told_otherwise():
         ({"job": {"dryRun": True}}, "'dryRun' is for one run"),
         ({"job": {"errorsTopic": "other"}}, "follows from the keys of republisher itself"),
         ({"job": {"maxOutstandingMessages": 0}}, "job.maxOutstandingMessages: Input should be greater"),
+        ({"job": {"outputTemplate": "{"}}, "job.outputTemplate: "),
         ({"job": {"idleSeconds": 3600}}, "less than timeoutSeconds"),
         ({"job": {"topicName": "elsewhere"}}, "matches none of requestTopics"),
         ({"job": {"topicName": "push.{mode}.{group}"}}, "matches none of requestTopics"),

@@ -14,6 +14,11 @@ def plugin(emulator, monkeypatch):
     return plugin
 
 
+def test_it_says_what_it_only_records(plugin, capsys):
+    plugin.configure({})
+    assert "The job, the grants and the rest are only recorded" in capsys.readouterr().err
+
+
 def test_deleting_a_subscription_drops_its_backlog(plugin, cloud):
     plugin.create(TOPIC, {"project": cloud.project, "name": "a%41+b"})
     inputs = {"project": cloud.project, "name": "kept", "topic": f"projects/{cloud.project}/topics/a%41+b"}

@@ -37,7 +37,6 @@ def test_the_declared_job_replays_through_the_declared_topics(stack, cloud, emul
     stack.configure(republisher={key: value for key, value in block.items() if key != "image"})
     first = stack.pulumi("up", "--yes").stdout
     assert f"There is no job yet. Push its image to {repository}, set republisher.image" in first
-    assert "The job, the grants and the rest are only recorded" in first
     assert "gcp:cloudrunv2" not in first
 
     cloud.publish("event-pers.republisher", json.dumps(RESULTS), mode="tx", group="default", trace="t1")

@@ -92,7 +92,7 @@ class Gcp:
 
     def configure(self, config: Props) -> None:
         self.emulator = Emulator()
-        print(
+        print(  # newer engines show a plugin's stderr only with --debug
             "Offline Google Cloud plugin: topics and subscriptions are on the local emulator. "
             "The job, the grants and the rest are only recorded.",
             file=sys.stderr,
