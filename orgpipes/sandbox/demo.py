@@ -1,0 +1,109 @@
+"""A tour of the product on throwaway servers."""
+
+import os
+import shlex
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import pika
+import psycopg
+from pika.adapters.blocking_connection import BlockingChannel
+
+from orgpipes.errors import Refusal
+from orgpipes.sandbox import demo_republisher, engine, proca, pubsub
+from orgpipes.sandbox.workspace import Sandbox
+from orgpipes.templates import scaffold
+
+DELAY_SECONDS = 3
+PATIENCE_SECONDS = 120
+
+
+@dataclass(frozen=True)
+class Tour:
+    project: Path
+    env: dict[str, str]
+
+    def pulumi(self, *args: str) -> str:
+        return engine.run(list(args), self.project, self.env)
+
+    def show(self, *args: str, since: str = "") -> None:
+        """Run Pulumi as a user would, and print its output from the line that starts with `since`."""
+        print(f"$ pulumi {shlex.join(args)}", flush=True)
+        output = self.pulumi(*args)
+        lines = output[max(output.rfind(f"\n{since}"), 0) if since else 0 :].splitlines()
+        for line in lines:
+            if line.strip() and not line.lstrip().startswith(("@ ", "[urn=", "[provider=")):
+                print(line, flush=True)
+
+
+def run() -> None:
+    started = time.monotonic()
+
+    def step(title: str) -> None:
+        print(f"\n== [{time.monotonic() - started:3.0f} s] {title}", flush=True)
+
+    with tempfile.TemporaryDirectory(prefix="orgpipes-demo-") as folder:
+        sandbox = Sandbox(Path(folder))
+        scaffold.write(sandbox.project, None)
+        try:
+            step("Start local servers, with a few orgs in Postgres")
+            sandbox.up()
+            tour = Tour(sandbox.project, os.environ | sandbox.env())
+            for id, (name, flags) in enumerate(proca.SAMPLE_ORGS.items(), start=1):
+                print(f"org {id} {name}:", ", ".join(f"{flag}={value}" for flag, value in flags.items()))
+
+            step("Preview the topology, then create it")
+            tour.show("config", "set", "retryDelaySeconds", str(DELAY_SECONDS))
+            tour.show("preview", "--suppress-outputs")
+            tour.show("up", "--yes", "--skip-preview", since="Resources:")
+
+            with pika.BlockingConnection(pika.URLParameters(f"{tour.env['AMQP_URL']}?heartbeat=0")) as broker:
+                step("Reject a message, and see it come back")
+                _reject_and_wait(broker.channel())
+                step("Turn a flag off while that message is still queued")
+                _flip_flag(tour, broker.channel())
+
+            step("Replay failed requests with the republisher")
+            if tour.env["PUBSUB_EMULATOR_HOST"]:
+                tour.pulumi("config", "set-all", "--path", *demo_republisher.CONFIG)
+                tour.show("up", "--yes", "--skip-preview", since="Resources:")
+                demo_republisher.replay(tour.pulumi("stack", "export"), tour.env)
+            else:
+                print(f"Skipped. {pubsub.HOW_TO_INSTALL}")
+        finally:
+            sandbox.down()
+    step("Done; the servers are stopped and their data is deleted")
+    print("To try it yourself: orgpipes init DIR, then orgpipes sandbox up in DIR.")
+
+
+def _reject_and_wait(channel: BlockingChannel) -> None:
+    channel.basic_publish("org.2.deliver", "petition.save-the-delta", b'{"actionId": 1}')
+    print("Published an action to org.2.deliver.")
+    deliveries = channel.consume("cus.2.deliver", inactivity_timeout=PATIENCE_SECONDS)
+    first, _, body = next(deliveries)
+    if first:
+        channel.basic_reject(first.delivery_tag, requeue=False)
+        print(f"cus.2.deliver got {body.decode()}, and rejected it.", flush=True)
+    rejected = time.monotonic()
+    again, properties, body = next(deliveries)
+    if not again:
+        raise Refusal(f"The message did not come back within {PATIENCE_SECONDS} s. Please report this.")
+    waited_in = properties.headers["x-death"][0]["queue"]
+    print(
+        f"cus.2.deliver got {body.decode()} again after {time.monotonic() - rejected:.1f} s in {waited_in}."
+    )
+    channel.close()  # unacked, so it goes back to its queue
+
+
+def _flip_flag(tour: Tour, channel: BlockingChannel) -> None:
+    update = "UPDATE orgs SET custom_action_deliver = false WHERE id = 2"
+    print(f"$ psql -c {shlex.quote(update)}")
+    with psycopg.connect(tour.env["DATABASE_URL"], hostaddr="127.0.0.1", sslmode="disable") as database:
+        database.execute(update)
+    time.sleep(2)  # the preview quotes the broker's statistics, which lag
+    tour.show("preview", "--diff", "--suppress-outputs")
+    tour.show("up", "--yes", "--skip-preview", since="Resources:")
+    depth = channel.queue_declare("cus.2.deliver", passive=True).method.message_count
+    print(f"Only the route went. Messages still in cus.2.deliver: {depth}.")

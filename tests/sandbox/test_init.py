@@ -1,0 +1,130 @@
+"""`orgpipes init`, and the workflows that it writes."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from orgpipes.sandbox.programs import install
+from orgpipes.templates.scaffold import requirement_for
+from tests.support.site import ROOT
+
+ORGPIPES = Path(sys.executable).with_name("orgpipes")
+
+
+def init(folder):
+    return subprocess.run([ORGPIPES, "init", folder], capture_output=True, text=True)
+
+
+@pytest.fixture(scope="module")
+def written(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("init") / "new" / "project"
+    assert init(folder).returncode == 0
+    return folder
+
+
+def workflow(folder, name):
+    return yaml.safe_load((folder / f".github/workflows/{name}.yml").read_text())
+
+
+def test_a_new_project_runs_the_same_program_as_the_checkout(written):
+    assert {str(path.relative_to(written)) for path in written.rglob("*") if path.is_file()} == {
+        *("Pulumi.yaml", "__main__.py", ".gitignore", "requirements.txt", ".github/actions/setup/action.yml"),
+        *(f".github/workflows/{name}.yml" for name in ("deploy", "image", "preview", "verify")),
+    }
+    for name in ("Pulumi.yaml", "__main__.py"):
+        assert (written / name).read_text() == (ROOT / name).read_text()
+
+
+def test_existing_files_are_kept_and_missing_ones_written(tmp_path):
+    (tmp_path / "Pulumi.yaml").write_text("name: mine")
+    (tmp_path / "requirements.txt").symlink_to(tmp_path / "elsewhere")
+    report = [line.split() for line in init(tmp_path).stdout.splitlines()]
+    assert [name for outcome, name in report if outcome == "kept"] == ["Pulumi.yaml", "requirements.txt"]
+    assert (tmp_path / "Pulumi.yaml").read_text() == "name: mine"
+    assert (tmp_path / "__main__.py").exists() and not (tmp_path / "elsewhere").exists()
+
+
+def test_a_file_in_place_of_the_folder_is_refused(tmp_path):
+    (tmp_path / "file").touch()
+    done = init(tmp_path / "file")
+    assert (done.returncode, done.stderr) == (
+        2,
+        f"error: Cannot write {tmp_path}/file: File exists. Name another folder.\n",
+    )
+
+
+@pytest.mark.parametrize(
+    ("origin", "expected"),
+    [
+        ({"url": "file:///o.whl", "archive_info": {}}, "file:///o.whl"),
+        ({"url": "file:///src", "dir_info": {"editable": True}}, "file:///src"),
+        (
+            {
+                "url": "ssh://git@example.org/o.git",
+                "vcs_info": {"vcs": "git", "requested_revision": "main", "commit_id": "abc123"},
+                "subdirectory": "tool",
+            },
+            "git+ssh://git@example.org/o.git@abc123#subdirectory=tool",
+        ),
+    ],
+)
+def test_the_requirement_names_the_installed_source(origin, expected):
+    assert requirement_for(origin) == f"orgpipes @ {expected}"
+
+
+def test_actionlint_and_shellcheck_accept_every_workflow(written):
+    programs = install("actionlint", "shellcheck") / "bin"
+    (written / ".git").mkdir(exist_ok=True)  # how actionlint finds the project, and so its local action
+    for project in (written, ROOT):
+        files = sorted(project.glob(".github/workflows/*.yml"))
+        command = [programs / "actionlint", "-shellcheck", programs / "shellcheck", *files]
+        done = subprocess.run(command, cwd=project, capture_output=True, text=True)
+        assert (done.returncode, done.stdout + done.stderr) == (0, "")
+
+
+def test_only_the_deploy_gets_write_credentials_and_only_the_image_may_commit(written):
+    found = {}
+    for name in ("preview", "verify", "deploy", "image"):
+        assert workflow(written, name)["permissions"] == {}
+        job = workflow(written, name)["jobs"][name]
+        found[name] = job["environment"], job["permissions"]
+    read = {"contents": "read", "id-token": "write"}
+    assert found == {
+        "preview": ("orgpipes-read", read),
+        "verify": ("orgpipes-read", read),
+        "deploy": ("orgpipes-deploy", read),
+        "image": ("orgpipes-image", {"contents": "write", "id-token": "write"}),
+    }
+    assert workflow(written, "deploy")["concurrency"] == {"group": "deploy", "cancel-in-progress": False}
+
+
+def test_the_manual_names_every_variable_and_secret_of_the_workflows(written):
+    text = "".join(path.read_text() for path in written.glob(".github/workflows/*.yml"))
+    manual = (ROOT / "docs/ci.md").read_text()
+    assert {
+        name for name in re.findall(r"(?:vars|secrets)\.(\w+)", text) if f"`{name}`" not in manual
+    } == set()
+
+
+def test_the_workflows_commands_preview_deploy_and_verify_a_site(written, site, tmp_path):
+    def step(name, **env):
+        summary = tmp_path / f"{name}.md"
+        script = workflow(written, name)["jobs"][name]["steps"][-1]["run"]
+        env |= {"STACK": "dev", "GITHUB_STEP_SUMMARY": os.fspath(summary)}
+        done = site.run("bash", "-eo", "pipefail", "-c", script, env=env, check=False)
+        return done.returncode, summary.read_text() if summary.exists() else done.stdout + done.stderr
+
+    site.add_org(7, custom_action_deliver=True)
+    code, summary = step("preview")
+    assert code == 0 and "cus.7.deliver" in summary
+    digest = re.search(r"Plan digest: \W*([0-9a-f]+)", summary)[1]
+    assert step("deploy", EXPECT="0" * len(digest))[0] != 0
+    assert site.routes() == set()
+    assert step("deploy", EXPECT=digest)[0] == 0
+    assert site.routes() == {("org.7.deliver", "cus.7.deliver")}
+    assert step("verify")[0] == 0
