@@ -24,13 +24,13 @@ jobs:
       ORGPIPES_SANDBOX_RABBITMQ: ${{ matrix.rabbitmq }}
       ORGPIPES_SANDBOX_QUEUE_TYPE: ${{ matrix.queue-type }}
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v5
         with:
           persist-credentials: false
-      - uses: actions/setup-python@v5
+      - uses: actions/setup-python@v6
         with:
           python-version: ${{ matrix.python }}
-      - uses: google-github-actions/setup-gcloud@v2
+      - uses: google-github-actions/setup-gcloud@v3
         with:
           install_components: pubsub-emulator
       - uses: pulumi/actions@v6

@@ -78,22 +78,22 @@ def run() -> None:
     print("To try it yourself: orgpipes init DIR, then orgpipes sandbox up in DIR.")
 
 
+def _receive(channel: BlockingChannel) -> tuple[int, str]:
+    method, _, body = next(channel.consume("cus.2.deliver", inactivity_timeout=PATIENCE_SECONDS))
+    if not (method and method.delivery_tag and body):
+        raise Refusal(f"No message reached cus.2.deliver within {PATIENCE_SECONDS} s. Please report this.")
+    return method.delivery_tag, body.decode()
+
+
 def _reject_and_wait(channel: BlockingChannel) -> None:
     channel.basic_publish("org.2.deliver", "petition.save-the-delta", b'{"actionId": 1}')
     print("Published an action to org.2.deliver.")
-    deliveries = channel.consume("cus.2.deliver", inactivity_timeout=PATIENCE_SECONDS)
-    first, _, body = next(deliveries)
-    if first:
-        channel.basic_reject(first.delivery_tag, requeue=False)
-        print(f"cus.2.deliver got {body.decode()}, and rejected it.", flush=True)
+    tag, body = _receive(channel)
+    channel.basic_reject(tag, requeue=False)
     rejected = time.monotonic()
-    again, properties, body = next(deliveries)
-    if not again:
-        raise Refusal(f"The message did not come back within {PATIENCE_SECONDS} s. Please report this.")
-    waited_in = properties.headers["x-death"][0]["queue"]
-    print(
-        f"cus.2.deliver got {body.decode()} again after {time.monotonic() - rejected:.1f} s in {waited_in}."
-    )
+    print(f"cus.2.deliver got {body}, and rejected it into org.2.fail.", flush=True)
+    _, body = _receive(channel)
+    print(f"cus.2.deliver got {body} again after {time.monotonic() - rejected:.1f} s.")
     channel.close()  # unacked, so it goes back to its queue
 
 

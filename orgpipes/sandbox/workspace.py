@@ -67,10 +67,6 @@ class Sandbox:
 
         tools = engine.prepare(self.state / "engine", pulumi)
         _say(f"Pulumi {tools.version()}. RabbitMQ plugin: {tools.plugin}. Google Cloud plugin: offline.")
-        try:
-            engine.select_dev_stack(self.project, os.environ | tools.env(self.state))
-        except Refusal as refusal:
-            raise Refusal(f"{refusal}\nIf Pulumi.dev.yaml is a real stack's, use another folder.") from None
 
         _say("Starting Postgres and RabbitMQ")
         started = servers.start(processes, rabbitmq, queue_type)
@@ -81,6 +77,11 @@ class Sandbox:
         env = started.env("proca", "proca")
         _say(f"Postgres on 127.0.0.1:{started.postgres.port}, with {len(proca.SAMPLE_ORGS)} orgs.")
         _say(f"RabbitMQ {started.rabbitmq.version()} at {env['RABBITMQ_ENDPOINT']}, with the vhost proca.")
+
+        try:
+            engine.select_dev_stack(self.project, os.environ | tools.env(self.state))
+        except Refusal as refusal:
+            raise Refusal(f"{refusal}\nIf Pulumi.dev.yaml is a real stack's, use another folder.") from None
 
         if jar := pubsub.find():
             env["PUBSUB_EMULATOR_HOST"] = pubsub.start(processes, jar)

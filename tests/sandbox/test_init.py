@@ -1,6 +1,5 @@
 """`orgpipes init`, and the workflows that it writes."""
 
-import os
 import re
 import subprocess
 import sys
@@ -112,10 +111,18 @@ def test_the_manual_names_every_variable_and_secret_of_the_workflows(written):
 
 
 def test_the_workflows_commands_preview_deploy_and_verify_a_site(written, site, tmp_path):
+    logins = {"orgpipes-read": ("monitoring", ""), "orgpipes-deploy": ("policymaker,monitoring", ".*")}
+    for name, (tags, may) in logins.items():  # as the manual describes them
+        site.api.put(f"users/{name}", json={"password": "secret", "tags": tags}).raise_for_status()
+        permissions = dict.fromkeys(("configure", "write", "read"), may)
+        site.api.put(f"permissions/{site.vhost}/{name}", json=permissions).raise_for_status()
+
     def step(name, **env):
         summary = tmp_path / f"{name}.md"
-        script = workflow(written, name)["jobs"][name]["steps"][-1]["run"]
-        env |= {"STACK": "dev", "GITHUB_STEP_SUMMARY": os.fspath(summary)}
+        job = workflow(written, name)["jobs"][name]
+        script = job["steps"][-1]["run"]
+        env |= {"RABBITMQ_USERNAME": job["environment"], "RABBITMQ_PASSWORD": "secret", "AMQP_URL": None}
+        env |= {"STACK": "dev", "GITHUB_STEP_SUMMARY": str(summary)}
         done = site.run("bash", "-eo", "pipefail", "-c", script, env=env, check=False)
         return done.returncode, summary.read_text() if summary.exists() else done.stdout + done.stderr
 

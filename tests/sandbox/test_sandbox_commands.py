@@ -1,6 +1,5 @@
 """`orgpipes sandbox`, as a user runs it."""
 
-import json
 import os
 import site as python_site
 import subprocess
@@ -91,7 +90,7 @@ def test_a_wheel_deploys_to_its_sandbox_in_an_odd_folder_and_leaves_nothing(inst
 
         sandbox("up")
         assert queues() == set()
-        assert not json.loads(shell("pulumi stack export"))["deployment"].get("resources")
+        assert "urn:" not in shell("pulumi stack export")
     finally:
         sandbox("down")
     assert list(theirs.iterdir()) == []

@@ -87,7 +87,7 @@ class Project:
         return self.pulumi("up", "--yes", "--skip-preview", *args, **options)
 
     def state(self):
-        return json.loads(self.pulumi("stack", "export").stdout)["deployment"].get("resources", [])
+        return (json.loads(self.pulumi("stack", "export").stdout)["deployment"] or {}).get("resources", [])
 
     def outputs(self):
         return json.loads(self.pulumi("stack", "output", "--json", "--show-secrets").stdout)
