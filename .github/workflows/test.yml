@@ -33,7 +33,7 @@ jobs:
       - uses: google-github-actions/setup-gcloud@v3
         with:
           install_components: pubsub-emulator
-      - uses: pulumi/actions@v6
+      - uses: pulumi/actions@v7
       - name: Install the official plugin
         run: |
           pulumi plugin install resource rabbitmq "$(sed -n 's/^pulumi.rabbitmq==//p' constraints.txt)"

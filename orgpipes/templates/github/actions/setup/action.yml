@@ -18,7 +18,7 @@ runs:
         cache: pip
     - run: python -m pip install -r requirements.txt
       shell: bash
-    - uses: pulumi/actions@v6 # with no command, it only installs the engine
+    - uses: pulumi/actions@v7 # with no command, it only installs the engine
     - uses: actions/cache@v5
       with:
         path: ~/.pulumi/plugins
