@@ -61,7 +61,7 @@ def _read(name: str, stream: Any) -> Iterator[tuple[str, Message | Malformed]]:
                 raise record
             found = messages_in(record.encode() if isinstance(record, str) else encode(record))
         except UnicodeEncodeError:
-            found = [Malformed("not UTF-8 text; save the file as UTF-8, or unpack it")]
+            found = [Malformed("not UTF-8 text; save the file as UTF-8")]
         except Malformed as fault:
             found = [fault]
         for each in found:

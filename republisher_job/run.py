@@ -55,7 +55,7 @@ def run(settings: Settings) -> int:
             for topic in () if settings.dry_run else (*output_topics(settings), settings.errors_topic):
                 pulls.check(settings.path("topics", topic))
         except Abandoned:
-            return None
+            return
         except Exception as error:
             stop.request("error", 0, error)
         drain = Drain(settings, pulls, publishes, leases, ledger, pace, stop)

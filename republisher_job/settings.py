@@ -30,18 +30,19 @@ class Refusal(Exception):
     """The command cannot run. The message names the cause and the way out."""
 
 
-def _name(text: str) -> str:
-    if not re.fullmatch(r"(projects/[^/\s]+/(topics|subscriptions)/)?[A-Za-z][\w.~+%-]{2,254}", text, re.A):
-        raise ValueError("give a Pub/Sub name, or a full projects/... path")
-    return text
+def _name_of(kind: str, template: bool = False) -> AfterValidator:
+    def check(text: str) -> str:
+        filled = PLACEHOLDER.sub("xxx", text) if template else text
+        if not re.fullmatch(rf"(projects/[^/\s]+/{kind}s/)?[A-Za-z][\w.~+%-]{{2,254}}", filled, re.ASCII):
+            raise ValueError(f"give the name or the full projects/... path of a {kind}")
+        return text
+
+    return AfterValidator(check)
 
 
-def _name_template(text: str) -> str:
-    _name(PLACEHOLDER.sub("xxx", text))
-    return text
-
-
-Name = Annotated[str, AfterValidator(_name)]
+Topic = Annotated[str, _name_of("topic")]
+TopicTemplate = Annotated[str, _name_of("topic", template=True)]
+Subscription = Annotated[str, _name_of("subscription")]
 Text = Annotated[str, Field(min_length=1)]
 
 
@@ -49,13 +50,11 @@ class Settings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     """Constructing one never reads the environment; `from_env` does. Field `x` is REPUBLISHER_X."""
 
     project: str = ""  # GOOGLE_CLOUD_PROJECT; only `inspect` can do without
-    subscription: Name = "event-pers.republisher"
-    input_topic: Name = "event-pers.republisher"  # where `submit` publishes
-    topic_name: Annotated[str, AfterValidator(_name_template)] = (
-        "event-pers.push.request-publisher.tx.default"  # may hold {mode} and {group}
-    )
-    allowed_topics: tuple[Name, ...] = ()  # all that a topic_name template may become
-    errors_topic: Name = "event-pers.errors"
+    subscription: Subscription = "event-pers.republisher"
+    input_topic: Topic = "event-pers.republisher"  # where `submit` publishes
+    topic_name: TopicTemplate = "event-pers.push.request-publisher.tx.default"  # may hold {mode} and {group}
+    allowed_topics: tuple[Topic, ...] = ()  # all that a topic_name template may become
+    errors_topic: Topic = "event-pers.errors"
 
     contact_id_field: Text = "contactId"
     failures_field: Text = "failures"

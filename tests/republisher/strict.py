@@ -1,0 +1,108 @@
+"""A gRPC layer in front of the emulator that enforces Pub/Sub's real limits and injects faults.
+
+It shares no code or constant with the job.
+"""
+
+import time
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+from google.pubsub_v1 import types
+
+UNLIMITED = [("grpc.max_receive_message_length", -1), ("grpc.max_send_message_length", -1)]
+PADDING = "~" * 200  # real ack ids are this long, and the emulator's are short
+REQUESTS = {
+    "Publish": types.PublishRequest,
+    "Pull": types.PullRequest,
+    "Acknowledge": types.AcknowledgeRequest,
+    "ModifyAckDeadline": types.ModifyAckDeadlineRequest,
+}
+
+
+class Fault(Exception):
+    """Raised by a hook, with the name of the status to answer."""
+
+
+def broken_limit(method, request, size):
+    if method == "Publish":
+        if size > 10_000_000 or len(request.messages) > 1000:
+            return "request too large"
+        if len({message.ordering_key for message in request.messages}) > 1:
+            return "several ordering keys"
+        for message in request.messages:
+            if len(message.attributes) > 100 or not (message.data or message.attributes):
+                return "too many attributes, or an empty message"
+            for key, value in message.attributes.items():
+                if key.lower().startswith("goog") or not 0 < len(key.encode()) <= 256:
+                    return "bad attribute key"
+                if len(value.encode()) > 1024:
+                    return "attribute value too long"
+    elif size > 512_000:
+        return "request too large"
+    if method == "ModifyAckDeadline" and not 0 <= request.ack_deadline_seconds <= 600:
+        return "bad deadline"
+    return None
+
+
+class Strict(grpc.GenericRpcHandler):
+    """`hooks[method](request, forward)` stands in for a call. It returns the reply's bytes or raises Fault."""
+
+    def __init__(self, emulator):
+        self.hooks = {}
+        self.calls = defaultdict(list)  # the requests that reached the emulator
+        self.violations = []
+        self.closing = False
+        self._upstream = grpc.insecure_channel(emulator, UNLIMITED)
+        self._server = grpc.server(ThreadPoolExecutor(32), [self], options=UNLIMITED)
+        self.host = f"127.0.0.1:{self._server.add_insecure_port('127.0.0.1:0')}"
+        self._server.start()
+
+    def close(self):
+        self.closing = True
+        self._server.stop(None)
+        self._upstream.close()
+
+    def hang(self, until=lambda: False):
+        while not (self.closing or until()):
+            time.sleep(0.02)
+
+    def service(self, details):
+        return grpc.unary_unary_rpc_method_handler(lambda raw, call: self._serve(details.method, raw, call))
+
+    def _serve(self, path, raw, call):
+        method = path.rsplit("/", 1)[1]
+        if method not in REQUESTS:  # the job's roles allow nothing else
+            self.violations.append(method)
+            call.abort(grpc.StatusCode.PERMISSION_DENIED, method)
+        request = REQUESTS[method].pb().FromString(raw)
+        if limit := broken_limit(method, request, len(raw)):
+            self.violations.append(limit)
+            call.abort(grpc.StatusCode.INVALID_ARGUMENT, limit)
+        hook = self.hooks.get(method, lambda _, forward: forward())
+        try:
+            return hook(request, lambda: self._forward(path, method, request, call))
+        except Fault as fault:
+            call.abort(grpc.StatusCode[str(fault)], "injected")
+        except grpc.RpcError as error:
+            call.abort(error.code(), error.details())
+
+    def _forward(self, path, method, request, call):
+        send = self._upstream.unary_unary(path)
+        if method != "Pull":
+            if method != "Publish":
+                request.ack_ids[:] = [ack_id.removesuffix(PADDING) for ack_id in request.ack_ids]
+            reply = send(request.SerializeToString())
+            self.calls[method].append(request)
+            return reply
+        # An idle pull waits out its deadline, as the real service's may.
+        request.return_immediately = True
+        while call.is_active():
+            reply = types.PullResponse.pb().FromString(send(request.SerializeToString()))
+            if reply.received_messages:
+                self.calls["delivered"] += [each.message.message_id for each in reply.received_messages]
+                for each in reply.received_messages:
+                    each.ack_id += PADDING
+                return reply.SerializeToString()
+            time.sleep(0.05)
+        return b""

@@ -1,0 +1,218 @@
+import json
+from pathlib import Path
+
+import pytest
+from google.pubsub_v1 import types
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from republisher_job.contract import Reject, Republish, Skip, decide
+from republisher_job.message import Message, frames, request_head, with_reason
+from republisher_job.settings import Settings
+from tests.republisher.strict import broken_limit
+from tests.republisher.world import results
+
+CASES = json.loads(Path(__file__).with_name("cases.json").read_text())
+seeded = settings(derandomize=True, deadline=None, database=None, max_examples=60)
+
+
+def judge(data, attributes=None, **options):
+    data = data.encode() if isinstance(data, str) else data
+    return decide(Message(data, attributes or {}), Settings(project="p", **options))
+
+
+def bodies(decision):
+    return [data.decode() for data, _ in decision.outputs()]
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
+def test_case(case):
+    decision = judge(case["data"], case["attributes"])
+    assert type(decision) is {"republish": Republish, "skip": Skip, "reject": Reject}[case["outcome"]]
+    if case["outcome"] == "republish":
+        assert list(decision.outputs()) == [(o.encode(), case["output_attributes"]) for o in case["outputs"]]
+
+
+NO_ID = "contact 1 has no contactId that is a whole number or a string"
+BAD_FAILURE = "failure 1 is neither an id nor an object with contactId"
+
+
+@pytest.mark.parametrize(
+    ("data", "reason"),
+    [
+        (b"", "not JSON: input data was truncated"),
+        (b"[]", "the message is not an object"),
+        (b'{"a":"\xff"}', "not UTF-8 text (byte 6)"),
+        (b'{"a":NaN}', "not JSON: invalid character (byte 5)"),
+        (b"[" * 1_000_000, "nested deeper than 100 levels"),
+        (b'{"originalRequest":null}', "no originalRequest"),
+        (b'{"originalRequest":{"data":{}}}', "originalRequest.data is not a list"),
+        (b'{"originalRequest":{"data":[null]}}', "a contact is not an object"),
+        (b'{"originalRequest":{"data":[]},"data":[1]}', "data is not an object"),
+        (b'{"originalRequest":{"data":[]},"data":{"failures":[1],"failures":[]}}', "data repeats a key"),
+        (b'{"originalRequest":{"data":[{"contactId":1,"contactId":2}]}}', "a contact repeats a key"),
+        (
+            b'{"originalRequest":{"data":[{"contactId":1,"contact_id":2}]}}',
+            "one object spells contactId in two ways",
+        ),
+        *[(results([bad]), NO_ID) for bad in (True, 1.5, 1.0, None, "", [1])],
+        *[(results([1], [bad]), BAD_FAILURE) for bad in (True, 1.0, None, {"id": 1})],
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_malformed_input_is_rejected_with_its_reason(data, reason):
+    assert judge(data).reason == reason
+
+
+def test_nesting_is_allowed_up_to_the_limit_and_brackets_in_strings_do_not_count():
+    def nested(levels):
+        return '{"originalRequest":{"s":"\\\\","t":"\\"%s","data":[{"contactId":1}],"x":%s}}' % (  # noqa: UP031
+            "[" * 200,
+            "[" * levels + "]" * levels,
+        )
+
+    assert isinstance(judge(nested(98)), Republish)
+    assert judge(nested(99)).reason == "nested deeper than 100 levels"
+
+
+def test_a_contact_overrides_a_shared_field_and_only_for_itself():
+    data = '{"originalRequest":{"lang":"en","data":[{"contactId":1},{"contactId":2,"lang":"fr"}],"n":1e3}}'
+    assert bodies(judge(data)) == [
+        '{"lang":"en","n":1e3,"contactId":1}',
+        '{"lang":"fr","n":1e3,"contactId":2}',
+    ]
+
+
+def test_an_escaped_id_is_the_same_contact_and_a_padded_one_is_not():
+    data = (
+        '{"originalRequest":{"data":[{"contactId":"\\u0037"},{"contactId":"007"}]},"data":{"failures":[7]}}'
+    )
+    assert bodies(judge(data)) == ['{"contactId":"007"}']
+
+
+@pytest.mark.parametrize(
+    ("data", "warning"),
+    [
+        ({"failures": [9]}, "1 of 1 failures match no contact"),
+        ({"errors": [1]}, "data has no failures key, so failed contacts may be let through"),
+    ],
+)
+def test_signs_of_a_wrong_schema_warn_and_strict_rejects_them(data, warning):
+    message = json.dumps({"originalRequest": {"data": [{"contactId": 1}]}, "data": data})
+    assert judge(message).warnings == (warning,)
+    assert judge(message, strict=True).reason == warning
+
+
+def test_the_id_and_failures_fields_can_be_renamed():
+    data = '{"originalRequest":{"data":[{"UID":1},{"UID":2}]},"data":{"failed_ids":[{"uid":1}]}}'
+    assert bodies(judge(data, contact_id_field="uid", failures_field="failedIds")) == ['{"UID":2}']
+
+
+@pytest.mark.parametrize(
+    ("template", "output"),
+    [
+        ('{"...": "$request", "data": ["$contact"]}', '{"c":1.50,"data":[{"contactId":1,"f":{"a":2}}]}'),
+        ('{"id": "$contact.contact_id", "a": "$contact.f.a", "v": 2.0}', '{"id":1,"a":2,"v":2.0}'),
+        ('{"...1": "$contact.f", "...2": "$request", "price": "$$5"}', '{"a":2,"c":1.50,"price":"$5"}'),
+    ],
+)
+def test_a_template_reshapes_the_output(template, output):
+    data = '{"originalRequest":{"c":1.50,"data":[{"contactId":1,"f":{"a":2}}]}}'
+    assert bodies(judge(data, output_template=template)) == [output]
+
+
+def test_a_field_that_only_the_last_contact_lacks_rejects_the_whole_input():
+    data = '{"originalRequest":{"data":[{"contactId":1,"to":"a"},{"contactId":2}]}}'
+    assert (
+        judge(data, output_template='{"to":"$contact.to"}').reason == "the template's $contact.to is missing"
+    )
+
+
+def test_an_output_that_pub_sub_would_refuse_rejects_the_whole_input():
+    data = json.dumps(
+        {"originalRequest": {"data": [{"contactId": 1}, {"contactId": 2, "x": "x" * 5_000_000}]}}
+    )
+    assert judge(data, output_template='{"a":"$contact","b":"$contact"}').reason == (
+        "Pub/Sub would refuse an output with more than 10,000,000 bytes"
+    )
+    full = {f"k{n}": "v" for n in range(100)}
+    assert isinstance(judge(results([1]), full), Republish)
+    assert judge(results([1]), full, dedup_attribute="key").reason == (
+        "Pub/Sub would refuse an output with more than 100 attributes"
+    )
+
+
+def test_the_dedup_key_follows_the_request_and_the_contact_but_not_layout_or_failures():
+    def keys(data):
+        return [attributes["key"] for _, attributes in judge(data, dedup_attribute="key").outputs()]
+
+    one, two = keys(results([1, 2], campaign=7))
+    assert one != two
+    assert keys('{"originalRequest": {"data": [{"contactId": 1}, {"contactId": 2}], "campaign": 7}}') == [
+        one,
+        two,
+    ]
+    assert keys(results([1, 2], [1], campaign=7)) == [two]
+    assert not {one, two} & set(keys(results([1, 2], campaign=8)))
+
+
+def test_the_topic_follows_the_attributes_within_the_allowed_list():
+    routed = {"topic_name": "out.{mode}.{group}", "allowed_topics": ("out.tx.a",)}
+    assert judge(results([1]), {"mode": "tx", "group": "a"}, **routed).topic == "out.tx.a"
+    assert judge(results([1]), {"mode": "tx"}, **routed).reason == "no group attribute to choose the topic by"
+    assert judge(results([1]), {"mode": "tx", "group": "b"}, **routed).reason == (
+        "its attributes choose out.tx.b, which is not in REPUBLISHER_ALLOWED_TOPICS"
+    )
+
+
+values = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text(),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(), inner, max_size=3),
+    max_leaves=5,
+)
+extras = st.dictionaries(st.sampled_from(["a", "b", "é", '"', "\u2028"]), values, max_size=3)
+
+
+@seeded
+@given(extras, st.lists(st.tuples(st.integers(), extras, st.booleans()), max_size=5), st.booleans())
+def test_exactly_the_contacts_that_did_not_fail_come_out_whole_and_in_order(shared, people, pretty):
+    contacts = [{"contactId": number} | more for number, more, _ in people]
+    failed = [number for number, _, fails in people if fails]
+    message = {"originalRequest": shared | {"data": contacts}, "data": {"failures": list(map(str, failed))}}
+    decision = judge(json.dumps(message, indent=2 if pretty else None, ensure_ascii=pretty))
+    outputs = [] if isinstance(decision, Skip) else list(map(json.loads, bodies(decision)))
+    assert outputs == [shared | contact for contact in contacts if contact["contactId"] not in failed]
+    assert decision.dropped == len(contacts) - len(outputs)
+
+
+@seeded
+@given(st.integers(0, 90), st.integers(0, 4), st.binary(max_size=3))
+def test_a_damaged_input_gets_a_decision_whose_outputs_are_json(at, cut, noise):
+    data = results([1, 2], [2], a="b")
+    decision = judge(data[:at] + noise + data[at + cut :])
+    if isinstance(decision, Republish):
+        assert all("contactId".lower() in body.lower().replace("_", "") for body in bodies(decision))
+        assert len([json.loads(body) for body in bodies(decision)]) == decision.kept
+    else:
+        assert isinstance(decision, Skip) or decision.reason
+
+
+@seeded
+@given(
+    st.lists(st.integers(0, 20_000), max_size=3), st.dictionaries(st.text(), st.text(), max_size=3), st.text()
+)
+def test_protobuf_reads_our_publish_request_back(sizes, attributes, key):
+    raw = request_head("t") + b"".join(frames([(b"x" * size, attributes) for size in sizes], key))
+    messages = [{"data": b"x" * size, "attributes": attributes, "ordering_key": key} for size in sizes]
+    assert types.PublishRequest.deserialize(raw) == types.PublishRequest(topic="t", messages=messages)
+
+
+@pytest.mark.parametrize("size", [0, 9_980_000, 9_989_000, 9_999_900])
+def test_an_error_message_always_fits_and_keeps_its_bytes(size):
+    attributes = {f"k{n}": "v" * 100 for n in range(99)} | {"mode": "tx"}
+    noted = with_reason(Message(b"x" * size, attributes), "é" * 900, "projects/p/topics/errors")
+    raw = request_head("projects/p/topics/errors") + next(frames([(noted.data, noted.attributes)], ""))
+    assert broken_limit("Publish", types.PublishRequest.pb().FromString(raw), len(raw)) is None
+    assert len(noted.data) == size
+    assert noted.attributes["republisher_error"].startswith("éééé")
+    assert size == 9_999_900 or noted.attributes["mode"] == "tx"

@@ -1,0 +1,215 @@
+"""Whatever fails, after a rerun every eligible contact has arrived and no failed contact has."""
+
+import itertools
+import json
+import signal
+import threading
+import time
+
+import pytest
+from google.pubsub_v1 import types
+
+from tests.republisher.strict import Fault
+from tests.republisher.world import ERRORS, INPUT, OUTPUT, eventually, results
+
+ELIGIBLE = [number for number in range(90) if number % 3]
+
+
+@pytest.fixture
+def backlog(world):
+    """Thirty inputs of three contacts, of whom the first failed."""
+    world.put(*(results([n, n + 1, n + 2], [n]) for n in range(0, 90, 3)))
+    return world
+
+
+def after(good, then):
+    """Lets the start-up checks and `good` calls through, and hands the rest to `then`."""
+    calls = itertools.count()
+
+    def hook(request, forward):
+        empty = not (getattr(request, "messages", None) or getattr(request, "ack_ids", None))
+        return forward() if empty or next(calls) < good else then(forward)
+
+    return hook
+
+
+def fail(status):
+    def raising(*_):
+        raise Fault(status)
+
+    return raising
+
+
+def rerun(world, **variables):
+    world.layer.hooks.clear()
+    assert world.run(**variables).code == 0
+    return world.contacts()
+
+
+def test_passing_failures_of_every_call_are_retried(backlog):
+    def flaky(*statuses):
+        remaining = list(statuses)
+        return lambda _, forward: fail(remaining.pop())() if remaining else forward()
+
+    publish = flaky("UNAVAILABLE", "RESOURCE_EXHAUSTED", "DEADLINE_EXCEEDED")
+    ack = flaky("UNAVAILABLE", "INTERNAL")
+    backlog.layer.hooks = {
+        "Publish": after(1, lambda forward: publish(None, forward)),
+        "Acknowledge": after(1, lambda forward: ack(None, forward)),
+        "Pull": flaky("UNAVAILABLE", "ABORTED"),
+    }
+    job = backlog.run()
+    assert (job.code, job.counts) == (0, {"republished": 30})
+    assert backlog.contacts() == ELIGIBLE
+
+
+@pytest.mark.parametrize(
+    "outcome",
+    [fail("FAILED_PRECONDITION"), lambda _: types.PublishResponse.serialize({"message_ids": ["1"]})],
+    ids=["refused", "confirmed in part"],
+)
+def test_an_input_whose_publish_fails_is_not_acked(backlog, outcome):
+    backlog.layer.hooks["Publish"] = after(2, outcome)
+    job = backlog.run()
+    assert (job.code, job.summary["republished"], backlog.acked()) == (1, 10, 10)
+    assert job.summary["released"] > 0
+    assert rerun(backlog, **outwait(job)) == ELIGIBLE
+
+
+def outwait(job):
+    """A pull that is cancelled as it is answered leaves leases that nobody holds, so count, don't idle."""
+    return {"idle_seconds": 30, "max_inputs": 30 - job.summary["republished"]}
+
+
+def test_an_input_is_not_acked_when_only_its_first_request_went_through(world):
+    world.put(results(range(1500)))
+    world.layer.hooks["Publish"] = after(1, fail("FAILED_PRECONDITION"))
+    job = world.run()
+    assert (job.code, job.counts, job.summary["published"]) == (1, {"released": 1}, 1000)
+    assert set(rerun(world, idle_seconds=30, max_inputs=1)) == set(range(1500))
+
+
+def test_a_duplicate_or_a_malformed_input_is_not_acked_until_it_is_safe_elsewhere(world):
+    world.put(*[results([1])] * 9, b"junk")
+    world.layer.hooks["Publish"] = after(0, lambda _: time.sleep(0.5) or fail("FAILED_PRECONDITION")())
+    job = world.run()
+    assert (job.code, list(job.counts), world.acked()) == (1, ["released"], 0)
+    assert rerun(world, idle_seconds=30, max_inputs=10) == [1]
+    assert [message.data for message in world.take(ERRORS)] == [b"junk"]
+
+
+def test_a_failed_ack_fails_the_run_and_the_rerun_sends_those_inputs_again(backlog):
+    backlog.layer.hooks["Acknowledge"] = after(1, fail("FAILED_PRECONDITION"))
+    job = backlog.run()
+    assert (job.code, job.summary["republished"]) == (1, 5)
+    arrived = rerun(backlog, **outwait(job))
+    assert sorted(set(arrived)) == ELIGIBLE
+    assert len(arrived) > len(ELIGIBLE)
+
+
+def test_an_input_that_returns_after_a_lost_ack_is_not_sent_again(world):
+    def lose_the_first(request, forward):
+        if not request.ack_ids:
+            return forward()
+        del world.layer.hooks["Acknowledge"]
+        ack_ids = [ack_id.rstrip("~") for ack_id in request.ack_ids]
+        world.subscriber.modify_ack_deadline(
+            subscription=request.subscription, ack_ids=ack_ids, ack_deadline_seconds=0
+        )
+        return b""
+
+    world.put(results([1, 2]))
+    world.layer.hooks["Acknowledge"] = lose_the_first
+    assert world.run("--max-inputs=2", idle_seconds=30).counts == {"republished": 1, "duplicate": 1}
+    assert world.contacts() == [1, 2]
+
+
+def test_empty_pulls_before_the_messages_do_not_end_the_run(backlog):
+    replies = [lambda: b"", fail("DEADLINE_EXCEEDED")] * 3
+    backlog.layer.hooks["Pull"] = lambda _, forward: (replies.pop() if replies else forward)()
+    assert backlog.run("--max-inputs=30", idle_seconds=60).counts == {"republished": 30}
+    assert backlog.contacts() == ELIGIBLE
+
+
+def test_a_service_that_stays_down_is_a_failure_and_never_an_empty_subscription(
+    backlog, command, monkeypatch
+):
+    monkeypatch.setattr("republisher_job.pubsub.RETRY_PAUSES", (0.1, 0.1))
+    backlog.layer.hooks["Pull"] = fail("UNAVAILABLE")
+    done = command(environ=backlog.environ(idle_seconds=0.01))
+    assert (done.code, json.loads(done.out)["work_may_remain"]) == (1, True)
+    assert "failed with UNAVAILABLE" in done.err
+
+
+def test_leases_outlast_a_slow_publish_and_progress_shows_meanwhile(world):
+    world.put(results([1]), attributes={"mode": "tx"})
+    world.put(results([2]), attributes={"mode": "bulk"})
+    world.layer.hooks["Publish"] = after(
+        0, lambda forward: time.sleep(12) or forward()
+    )  # the deadline is 10 s
+    job = world.run("--where=mode=tx")
+    assert (job.code, job.counts) == (0, {"republished": 1, "filtered": 1})
+    assert len(world.layer.calls["delivered"]) == 2
+    assert job.events("progress")[0]["taken"] == 2
+
+
+def test_sigterm_finishes_what_it_can_and_releases_the_rest(backlog):
+    waiting, signalled = [], threading.Event()
+
+    def one_slow_one_stuck(forward):
+        waiting.append(forward)
+        backlog.layer.hang(until=lambda: signalled.is_set() and waiting[0] is forward)
+        return forward()
+
+    backlog.layer.hooks["Publish"] = after(0, one_slow_one_stuck)
+    job = backlog.start()
+    eventually(lambda: len(waiting) == 2)
+    job.process.send_signal(signal.SIGTERM)
+    sent = time.monotonic()
+    time.sleep(0.3)
+    signalled.set()
+    job.finish()
+    assert time.monotonic() - sent < 10  # Cloud Run's limit; the job's own timers make about 5.5 s
+    assert (job.code, job.counts, job.summary["ended_by"]) == (1, {"republished": 5, "released": 5}, "signal")
+    assert rerun(backlog) == ELIGIBLE  # with an idle time too short to outwait a lease
+
+
+def test_a_run_straight_after_sigkill_finds_the_leased_inputs(backlog):
+    backlog.layer.hooks["Publish"] = after(2, lambda _: backlog.layer.hang())
+    job = backlog.start()
+    eventually(
+        lambda: len(backlog.layer.calls["delivered"]) == 20 and backlog.layer.calls["ModifyAckDeadline"]
+    )
+    job.process.kill()
+    job.process.wait()
+    assert rerun(backlog, idle_seconds=30, max_inputs=20) == ELIGIBLE  # 30 is the default
+
+
+def test_the_run_stops_before_the_task_timeout_and_says_that_work_may_remain(backlog):
+    job = backlog.run(timeout_seconds=4, contacts_per_second=5)
+    assert (job.summary["ended_by"], job.summary["work_may_remain"]) == ("timeout", True)
+    assert "work may remain" in job.summary["message"]
+    assert sorted(set(rerun(backlog, **outwait(job)))) == ELIGIBLE
+
+
+@pytest.mark.parametrize(
+    ("variable", "kind"),
+    [("subscription", "subscription"), ("topic_name", "topic"), ("errors_topic", "topic")],
+)
+def test_a_missing_resource_is_named_before_any_input_is_taken(backlog, command, variable, kind):
+    done = command(environ=backlog.environ(**{variable: "nowhere"}))
+    assert done.code == 2
+    assert (
+        f"{kind}s/nowhere does not exist. Create it, or correct the project or the {kind}'s name." in done.err
+    )
+    assert backlog.layer.calls["delivered"] == []
+
+
+@pytest.mark.parametrize(
+    ("method", "place", "role"), [("Publish", OUTPUT, "publisher"), ("Pull", INPUT, "subscriber")]
+)
+def test_a_missing_permission_names_the_role(backlog, command, method, place, role):
+    backlog.layer.hooks[method] = fail("PERMISSION_DENIED")
+    done = command(environ=backlog.environ())
+    assert done.code == 2
+    assert f"/{place}. Grant this account roles/pubsub.{role} on it." in done.err

@@ -1,0 +1,223 @@
+"""Every shape that an operator may have in hand gives the same outputs."""
+
+import base64
+import codecs
+import csv
+import gzip
+import io
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import fastavro
+import pytest
+
+from republisher_job.jsonstream import split_json
+from tests.republisher.world import results
+
+# Its base64 needs both of the letters that differ between the two alphabets.
+PAYLOAD = (
+    '{"originalRequest":{"t":"é???>>>\u2028","data":[{"contactId":1,"p":19.90},{"contactId":2}]},'
+    '"data":{"failures":[2]}}'
+)
+DATA = '{"t":"é???>>>\\u2028","contactId":1,"p":19.90}'
+ATTRIBUTES = {"group": "007", "mode": "no"}
+STANDARD = base64.b64encode(PAYLOAD.encode()).decode()
+URL_SAFE = base64.urlsafe_b64encode(PAYLOAD.encode()).decode()
+PRETTY = PAYLOAD.replace('{"', '{\n  "').replace(',"', ',\n  "').replace("]}", "]\n  }") + "\n"
+PULLED = {"data": URL_SAFE, "attributes": ATTRIBUTES | {"googclient_deliveryattempt": "2"}, "messageId": "9"}
+ROW = {"subscription_name": "s", "message_id": "9", "attributes": json.dumps(ATTRIBUTES)}
+
+
+def table(*rows, **dialect):
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n", **dialect).writerows(rows)
+    return text.getvalue()
+
+
+def avro(*rows):
+    kinds = {
+        "data": "bytes",
+        "subscription_name": "string",
+        "attributes": {"type": "map", "values": "string"},
+    }
+    kinds["publish_time"] = {"type": "long", "logicalType": "timestamp-micros"}
+    schema = {
+        "type": "record",
+        "name": "M",
+        "fields": [{"name": name, "type": kinds[name]} for name in rows[0]],
+    }
+    fastavro.writer(written := io.BytesIO(), schema, rows)
+    return written.getvalue()
+
+
+WITH_ATTRIBUTES = {
+    "gcloud json": json.dumps([{"ackId": "a", "message": PULLED}], indent=2),
+    "gcloud yaml": f"---\nackId: a\nmessage:\n  attributes:\n    group: 007\n    mode: no\n  data: {URL_SAFE}\n",
+    "rest pull": json.dumps({"receivedMessages": [{"ackId": "a", "message": PULLED | {"data": STANDARD}}]})
+    + "\n{}",
+    "push body": json.dumps({"message": PULLED, "subscription": "s"}),
+    "bigquery text": json.dumps(ROW | {"data": PAYLOAD}) + "\n",
+    "bigquery base64": json.dumps([ROW | {"data": STANDARD}]),
+    "bigquery json": f'{{"data":{PAYLOAD},"attributes":{json.dumps(ATTRIBUTES)}}}',
+    "bigquery csv": table([*ROW, "data"], [*ROW.values(), PAYLOAD]),
+    "re-saved csv": "sep=;\n"
+    + table(["Data", "Attributes", ""], [PRETTY, ROW["attributes"], ""], [""] * 3, delimiter=";"),
+    "go message": json.dumps({"ID": "9", "Data": STANDARD, "Attributes": ATTRIBUTES, "OrderingKey": ""}),
+    "log object": f'[{{"jsonPayload":{{"message":"failed","attributes":{json.dumps(ATTRIBUTES)},"results":{PAYLOAD}}}}}]',
+    "log of a go message": json.dumps({"jsonPayload": {"msg": {"Data": STANDARD, "Attributes": ATTRIBUTES}}}),
+}
+WITHOUT = {
+    "compact": PAYLOAD,
+    "pretty": PRETTY,
+    "array": f"[\n{PRETTY}]",
+    "one a line": f"{PAYLOAD}\n{results([]).decode()}\n",
+    "csv of one column": table(["data"], [STANDARD]),
+    "log text": json.dumps({"textPayload": f'gave up {{id 4}} {{"try":3}} payload="{PAYLOAD}" err=timeout'}),
+    "log text quoted by go": json.dumps(
+        {"textPayload": f"level=ERROR payload={json.dumps(PAYLOAD, ensure_ascii=False)}"}
+    ),
+    "log string field": json.dumps({"jsonPayload": {"context": [{"body": PRETTY}]}}),
+}
+SAVED = {
+    "clean": str.encode,
+    "windows": lambda text: codecs.BOM_UTF8 + f"\n{text}\n\n".replace("\n", "\r\n").encode(),
+    "powershell": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+}
+
+
+def line(attributes="{}"):
+    return f'{{"data":{DATA},"attributes":{attributes}}}\n'
+
+
+@pytest.mark.parametrize("saved", SAVED)
+@pytest.mark.parametrize("shape", WITH_ATTRIBUTES | WITHOUT)
+def test_every_shape_however_saved_gives_the_same_output(command, shape, saved):
+    assert {"-", "_"} <= set(URL_SAFE)
+    Path("in").write_bytes(SAVED[saved]((WITH_ATTRIBUTES | WITHOUT)[shape]))
+    done = command("inspect", "in")
+    assert (done.code, done.out) == (0, line("{}" if shape in WITHOUT else '{"group":"007","mode":"no"}'))
+    assert ("Supply them with --attribute NAME=VALUE." in done.err) == (shape in WITHOUT)
+
+
+def test_avro_is_read_with_or_without_metadata(command):
+    assert command("inspect", "-", stdin=avro({"data": PAYLOAD.encode()})).out == line()
+    metadata = {"subscription_name": "s", "publish_time": 1, "attributes": {"a": "b", "ordering_key": "k"}}
+    assert command("inspect", "-", stdin=avro({"data": PAYLOAD.encode(), **metadata})).out == line(
+        '{"a":"b"},"orderingKey":"k"'
+    )
+
+
+def test_supplied_attributes_fill_gaps_and_choose_the_topic(command):
+    done = command(
+        *("inspect", "-", "--attribute", "mode=tx", "--attribute=lang=en", "--topic-name=out.{mode}.{lang}"),
+        stdin=WITH_ATTRIBUTES["push body"].encode(),
+        environ={"REPUBLISHER_ALLOWED_TOPICS": "out.no.en"},
+    )
+    assert done.out == line('{"group":"007","lang":"en","mode":"no"},"topic":"out.no.en"')
+
+
+def test_folders_are_read_in_order_and_the_summary_adds_up(command):
+    Path("in/deeper").mkdir(parents=True)
+    Path("in/.DS_Store").write_bytes(b"\0")
+    Path("in/a").write_bytes(b"\n".join([results([1, 2], [2]), results([3], [3]), b'{"errors":[]}']))
+    Path("in/deeper/b").write_bytes(results([1, 2], [2]) + results([4], [5]))
+    done = command("inspect", "in", "--attribute=a=b")
+    assert done.code == 1
+    assert [json.loads(text)["data"] for text in done.out.splitlines()] == [
+        {"contactId": 1},
+        {"contactId": 4},
+    ]
+    assert done.err.splitlines() == [
+        "in/a:3: no originalRequest",
+        "in/deeper/b:1: warning: 1 of 1 failures match no contact",
+        "Inputs: 5 read (2 to republish, 1 no work, 1 duplicate, 1 malformed)."
+        " Contacts: 2 kept, 2 dropped as failed.",
+    ]
+
+
+def test_whole_numbers_that_a_log_stored_as_doubles_are_ids_again(command):
+    entry = b'{"jsonPayload":{"originalRequest":{"data":[{"contactId":1.0},{"contactId":1.2e+07}]},"data":{"failures":[1.0]}}}'
+    assert command("inspect", "-", stdin=entry).out == '{"data":{"contactId":12000000},"attributes":{}}\n'
+
+
+def test_a_log_entry_with_rounded_ids_is_refused_but_the_same_ids_in_text_are_exact(command):
+    payload = results([9007199254740993])
+    done = command("inspect", "-", stdin=b'{"jsonPayload":%s}' % payload)
+    assert (done.code, done.out) == (1, "")
+    assert "Cloud Logging has already rounded" in done.err
+    as_text = json.dumps({"jsonPayload": {"body": payload.decode()}}).encode()
+    assert "9007199254740993" in command("inspect", "-", stdin=as_text).out
+
+
+GOOD = results([1]).decode()
+
+
+@pytest.mark.parametrize(
+    ("content", "fault"),
+    [
+        (f'\n{{"originalRequest":{{"data":[\n{GOOD}\n', "2: not JSON: expecting ',' delimiter on line 4"),
+        (f'[\n  {{\n    "a": oops,\n    "b": {{\n    }}\n  }},\n  {GOOD}\n]', "2: not JSON: expecting value on line 3"),
+        (f"2026-03-01 export begins\n{GOOD}", "1: not a JSON object, nor CSV under a header with a data column"),
+        (f"[{GOOD},", "1: the array that opens here never closes, so the file may be cut short"),
+        (f"[7,{GOOD}]", "1: the record is not an object"),
+        (f'{GOOD}\n{{"a":"\udce9"}}', "2: not UTF-8 text; save the file as UTF-8"),
+        (f'{GOOD}\n{{"a":{"[" * 100_000}', "2: nested deeper than 100 levels"),
+        (f'{GOOD}\n{{"data":"not base64!"}}', "2: data is neither a JSON object nor base64"),
+        (f'{GOOD}\n{{"message":{{"attributes":{{}}}}}}', "2: the message has no data"),
+        (f'{GOOD}\n{{"data":{GOOD},"attributes":{{"a":1}}}}', "2: attributes is not a JSON object of strings"),
+        (f'{GOOD}\n{{"data":{GOOD},"attributes":{{"a":"{"v" * 1025}"}}}}', "2: Pub/Sub would refuse an attribute value over 1,024 bytes"),
+        (f"{GOOD}\n{json.dumps({'textPayload': GOOD[:-9]})}", "2: the log entry holds no complete JSON with an originalRequest"),
+        (table(["id", "data"], [1, GOOD], [2]), "3: the row has 1 cells and the header has 2"),
+        (f"message:\n  data: '{GOOD}'\n---\nmessage: [", "4: not valid YAML in UTF-8"),
+        (f"message:\n  data: '{GOOD}'\n---\na: {'[' * 200}", "4: nested deeper than 100 levels, or uses YAML aliases"),
+        (f"message:\n  data: '{GOOD}'\n---\njsonPayload: {{}}", "4: only `gcloud pubsub subscriptions pull` is read as YAML; export this with --format=json"),
+    ],
+    ids=lambda value: value[3:40] if value[1] == ":" else "",
+)  # fmt: skip
+def test_a_bad_record_is_named_by_its_line_and_hides_no_good_one(command, content, fault):
+    done = command("inspect", "-", "--attribute=a=b", stdin=content.encode(errors="surrogateescape"))
+    assert (done.code, done.out) == (1, '{"data":{"contactId":1},"attributes":{"a":"b"}}\n')
+    assert done.err.splitlines()[:-1] == [f"stdin:{fault}"]
+
+
+@pytest.mark.parametrize(
+    ("make", "fault"),
+    [
+        (lambda: results([1], text="x" * 10_000_000), "Pub/Sub would refuse more than 10,000,000 bytes"),
+        (lambda: b'{"a":"' + b"x" * 33_000_000, "a record is longer than 32,000,000 characters"),
+        (lambda: b"data\n" + b"x" * 33_000_000, "a record is longer than 32,000,000 characters"),
+        (lambda: b"message:\n  data: " + b"x" * 33_000_000, "a record is longer than 32,000,000 characters"),
+        (lambda: gzip.compress(results([1])), "not a text or Avro file; unpack it"),
+        (lambda: avro({"data": results([1])})[:-30], "the Avro file cannot be read from here on"),
+    ],
+)
+def test_oversized_packed_or_damaged_files_are_refused(command, make, fault):
+    done = command("inspect", "-", stdin=make())
+    assert (done.code, done.out) == (1, "")
+    assert fault in done.err
+
+
+def test_a_missing_file_is_named_without_its_control_characters(command):
+    done = command("inspect", "\x1b[2Jgone")
+    assert (done.code, done.err) == (2, "Cannot read \\x1b[2Jgone: No such file or directory.\n")
+
+
+@pytest.mark.parametrize("chunk", [1, 2, 7, 64])
+def test_records_and_lines_do_not_depend_on_where_reads_end(chunk):
+    first, last = '{"a": [true, -1.5e3, "\\ud83d\\ude00 ]}"],\n "b": null}', '{"c": false}'
+    text = io.StringIO(f'[\n  {first},\n  {{\n    "bad": ?\n  }},\n\n  {last}\n]\n')
+    found = [(line, str(record)) for line, record in split_json("", lambda _: text.read(chunk))]
+    assert found == [(2, first), (4, "not JSON: expecting value on line 5"), (8, last)]
+
+
+def test_inspect_prints_before_its_input_ends_and_loads_no_client():
+    script = "import sys; sys.modules['grpc'] = None; from republisher_job.cli import main; main()"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen([sys.executable, "-c", script, "inspect", "-"], **pipes) as process:
+        process.stdin.write(b"[" + results([1]) + b" " * 70_000)
+        process.stdin.flush()
+        assert process.stdout.readline() == b'{"data":{"contactId":1},"attributes":{}}\n'
+        process.stdin.write(b"]")
+    assert process.returncode == 0

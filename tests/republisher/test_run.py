@@ -1,0 +1,208 @@
+"""The job as a process, against the emulator behind the strict layer."""
+
+import json
+import os
+import pty
+import subprocess
+import sys
+import threading
+import time
+from datetime import UTC, datetime
+from pathlib import Path
+
+from tests.republisher.world import ERRORS, INPUT, OUTPUT, eventually, results
+
+CASES = json.loads(Path(__file__).with_name("cases.json").read_text())
+
+
+def seen(messages):
+    return sorted((message.data.decode(), sorted(message.attributes.items())) for message in messages)
+
+
+def test_every_case_ends_in_its_topic_and_is_acked(world):
+    for case in CASES:
+        world.put(case["data"].encode(), attributes=case["attributes"])
+    job = world.run("run", CLOUD_RUN_EXECUTION="republisher-x7")
+
+    assert (job.code, job.counts) == (0, {"republished": 8, "no_work": 2, "malformed": 6})
+    assert seen(world.take(OUTPUT)) == sorted(
+        (output, sorted(case["output_attributes"].items()))
+        for case in CASES
+        for output in case.get("outputs", [])
+    )
+    errors = world.take(ERRORS)
+    assert sorted(m.data.decode() for m in errors) == sorted(
+        c["data"] for c in CASES if c["outcome"] == "reject"
+    )
+    assert all(message.attributes["republisher_error"] for message in errors)
+    assert world.acked() == 16
+    assert [job.summary[name] for name in ("kept", "dropped", "published", "ended_by")] == [9, 6, 9, "idle"]
+    assert job.events("input")[0]["execution"] == "republisher-x7"
+    assert sorted(line["message_id"] for line in job.events("input")) == sorted(
+        world.layer.calls["delivered"]
+    )
+    assert "example.org" not in job.text
+    assert "9007199254740993" not in job.text
+
+
+def test_identical_inputs_are_sent_once_and_other_attributes_make_another_input(world):
+    world.put(*[results([1])] * 12, json.dumps(json.loads(results([1])), indent=2).encode())
+    world.put(results([1]), attributes={"mode": "bulk"})
+    world.put(results([1]), ordering_key="k")
+    job = world.run(dedup_attribute="key")
+    assert job.counts == {"republished": 3, "duplicate": 12}
+    outputs = world.take(OUTPUT)
+    assert sorted((m.attributes.get("mode", ""), m.ordering_key) for m in outputs) == [
+        ("", ""),
+        ("", "k"),
+        ("bulk", ""),
+    ]
+    assert len({message.attributes["key"] for message in outputs}) == 1
+
+
+def test_requests_are_split_by_count_and_by_bytes(world):
+    world.put(results(range(2500)), results(range(3000, 3025), text="x" * 1_000_000))
+    assert world.run("--max-inputs=2").code == 0
+    assert world.contacts() == [*range(2500), *range(3000, 3025)]
+
+
+def test_the_error_path_carries_a_10_mb_body_with_100_attributes(world):
+    attributes = {f"key{n:02}": "v" for n in range(99)} | {"long": "v" * 1024}
+    body = b"{" + b"x" * 9_997_400
+    world.put(body, attributes=attributes)
+    assert world.run("--max-inputs=1").counts == {"malformed": 1}
+    (message,) = world.take(ERRORS)
+    assert message.data == body
+    del attributes["long"]
+    reason = "not JSON: expected '\"' (byte 1); attributes dropped to fit: long"
+    assert dict(message.attributes) == attributes | {"republisher_error": reason}
+
+
+def test_outputs_follow_their_attributes_and_never_reach_an_unlisted_topic(world):
+    for number, group in enumerate("abc"):
+        world.create(f"out.tx.{group}")
+        world.put(results([number]), attributes={"mode": "tx", "group": group})
+    world.run("--max-inputs=3", topic_name="out.{mode}.{group}", allowed_topics="out.tx.a, out.tx.b")
+    assert [world.contacts(f"out.tx.{group}") for group in "abc"] == [[0], [1], []]
+    assert [message.data for message in world.take(ERRORS)] == [results([2])]
+
+
+def test_a_run_of_malformed_inputs_stops_the_job_and_all_can_be_replayed_once_it_is_fixed(world):
+    world.put(*(results([number]) for number in range(60)))
+    job = world.run(contact_id_field="uid")
+    assert (job.code, job.summary["malformed"], job.summary["ended_by"]) == (1, 20, "malformed")
+    assert "has no uid" in job.events("error")[0]["message"]
+
+    again = world.run(f"--subscription={ERRORS}", contact_id_field="uid")
+    assert again.counts == {"still_malformed": 20}
+    assert world.run(f"--subscription={ERRORS}", "--max-inputs=20").counts == {"republished": 20}
+    assert world.run("--max-inputs=40").counts == {"republished": 40}
+    assert seen(world.take(OUTPUT)) == sorted((f'{{"contactId":{number}}}', []) for number in range(60))
+
+
+def test_a_dry_run_takes_each_input_once_sends_nothing_and_leaves_them_for_a_real_run(world):
+    # More ack ids than one request may hold.
+    world.put(*(results([number, -1], [-1]) for number in range(2500)), b"junk")
+    dry = world.run("--dry-run", max_outstanding_messages=500)
+    assert (dry.code, dry.counts) == (0, {"previewed": 2501})
+    assert [dry.summary[name] for name in ("kept", "dropped", "published", "would_reject")] == [
+        2500,
+        2500,
+        0,
+        1,
+    ]
+    assert len(world.layer.calls["delivered"]) == 2501
+    assert (world.layer.calls["Publish"], world.acked()) == ([], 0)
+
+    assert world.run(max_outstanding_messages=500).counts == {"republished": 2500, "malformed": 1}
+    assert world.contacts() == list(range(2500))
+
+
+def test_a_dry_run_says_that_it_uses_up_delivery_attempts(world):
+    world.create("dead")
+    world.create(
+        "guarded", dead_letter_policy={"dead_letter_topic": world.topic("dead"), "max_delivery_attempts": 5}
+    )
+    world.put(results([1]), topic="guarded")
+    for attempt in 1, 2:
+        (warning,) = world.run("--subscription", "guarded", "--dry-run", "--max-inputs=1").events("attempts")
+        assert (warning["severity"], warning["delivery_attempt"]) == ("WARNING", attempt)
+        assert "dead-letter topic" in warning["message"]
+
+
+def test_filters_replay_only_what_matches_and_leave_the_rest(world):
+    def instant():
+        time.sleep(1.1)  # the emulator may stamp whole seconds
+        return datetime.now(UTC).replace(microsecond=0).isoformat()
+
+    world.put(results([1]), attributes={"mode": "tx", "group": "a"})
+    after = instant()
+    for number, mode, group in (2, "tx", "a"), (3, "tx", "b"), (4, "tx", "c"), (5, "bulk", "a"):
+        world.put(results([number]), attributes={"mode": mode, "group": group})
+    before = instant()
+    world.put(results([6]), attributes={"mode": "tx", "group": "a"})
+
+    job = world.run("--published-after", after, published_before=before, where="mode=tx,group=a,group=b")
+    assert (job.code, job.counts) == (0, {"republished": 2, "filtered": 4})
+    assert world.contacts() == [2, 3]
+    assert sorted(message.data for message in world.take(INPUT)) == [results([n]) for n in (1, 4, 5, 6)]
+
+
+def test_max_inputs_holds_for_the_whole_execution_and_takes_no_more(world):
+    world.put(*(results([number]) for number in range(30)))
+    tasks = [world.start(max_inputs=13, CLOUD_RUN_TASK_COUNT=2, CLOUD_RUN_TASK_INDEX=n) for n in (0, 1)]
+    assert [task.finish().counts for task in tasks] == [{"republished": 13}, {}]
+    assert tasks[0].summary["work_may_remain"] is True
+    assert (len(world.contacts()), len(world.layer.calls["delivered"]), len(world.take(INPUT))) == (
+        13,
+        13,
+        17,
+    )
+
+
+def test_tasks_share_the_subscription_and_the_rate_limit(world):
+    times = []
+
+    def stamp(request, forward):
+        times.extend([time.monotonic()] * len(request.messages))
+        return forward()
+
+    world.layer.hooks["Publish"] = stamp
+    world.put(*(results(range(n, n + 10)) for n in range(0, 600, 10)))
+    tasks = [
+        world.start(contacts_per_second=200, CLOUD_RUN_TASK_COUNT=2, CLOUD_RUN_TASK_INDEX=n) for n in (0, 1)
+    ]
+    assert sum(task.finish().summary["republished"] for task in tasks) == 60
+    assert world.contacts() == list(range(600))
+    assert times[-1] - times[0] > 2  # 3 s at the limit; 1.5 s if each task took all of it
+
+
+def test_no_more_inputs_are_held_than_max_outstanding_messages(world):
+    go = threading.Event()
+
+    def held_up(request, forward):
+        world.layer.hang(until=lambda: go.is_set() or not request.messages)
+        return forward()
+
+    world.layer.hooks["Publish"] = held_up
+    world.put(*(results([number]) for number in range(40)))
+    job = world.start(max_outstanding_messages=13, subscription_num_goroutines=2)
+    eventually(lambda: len(world.layer.calls["delivered"]) >= 13)
+    time.sleep(0.5)
+    assert len(world.layer.calls["delivered"]) == 13
+    go.set()
+    assert job.finish().counts == {"republished": 40}
+
+
+def test_a_terminal_gets_text_with_no_control_characters(world):
+    world.put(results([1]), attributes={"mode": "\x1b[2J"})
+    ours, theirs = pty.openpty()
+    environ = world.environ(topic_name="out.{mode}", allowed_topics=OUTPUT, max_inputs=1)
+    subprocess.run(
+        [sys.executable, "-m", "republisher_job"], env=environ, stdout=theirs, check=True, timeout=120
+    )
+    audit, summary = os.read(ours, 4096).decode().splitlines()
+    os.close(ours)
+    os.close(theirs)
+    assert "malformed: 0 kept, 0 dropped; its attributes choose out.\\x1b[2J, which" in audit
+    assert summary[9:].startswith("WARNING Inputs: 1 taken (1 malformed). Contacts: 0 kept")

@@ -1,0 +1,83 @@
+import json
+from datetime import UTC, datetime
+
+import pytest
+
+from republisher_job.plan import plan_for
+from republisher_job.settings import Settings
+
+
+def test_settings_survive_the_trip_through_variables():
+    settings = Settings(
+        project="p",
+        topic_name="out.{mode}",
+        allowed_topics=("out.tx", "projects/other/topics/out.bulk"),
+        output_template='{"a": "$contact"}',
+        where=("mode=tx",),
+        published_after=datetime(2026, 3, 1, tzinfo=UTC),
+        idle_seconds=0.5,
+        strict=True,
+    )
+    assert settings.to_env()["REPUBLISHER_ALLOWED_TOPICS"] == "out.tx,projects/other/topics/out.bulk"
+    assert Settings.from_env(settings.to_env()) == settings
+
+
+def test_a_flag_wins_over_its_variable_and_an_emptied_variable_is_unset():
+    environ = {"REPUBLISHER_MAX_INPUTS": "5", "REPUBLISHER_DRY_RUN": " True ", "REPUBLISHER_WHERE": ""}
+    settings = Settings.from_env(environ, max_inputs=7, dry_run=None)
+    assert (settings.max_inputs, settings.dry_run, settings.where) == (7, True, ())
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        (
+            "REPUBLISHER_DRYRUN",
+            "true",
+            "REPUBLISHER_DRYRUN is not a setting. Did you mean REPUBLISHER_DRY_RUN?",
+        ),
+        ("GOOGLE_CLOUD_PROJECT", "", "No project. Set GOOGLE_CLOUD_PROJECT or pass --project."),
+        ("REPUBLISHER_MAX_OUTSTANDING_MESSAGES", "0", "is '0': Input should be greater than or equal to 1."),
+        ("REPUBLISHER_CONTACTS_PER_SECOND", "nan", "Input should be a finite number."),
+        ("REPUBLISHER_PUBLISHED_AFTER", "20260301", "such as 2026-03-01T09:30:00Z."),
+        ("REPUBLISHER_PUBLISHED_AFTER", "2026-03-01 09:30", "such as 2026-03-01T09:30:00Z."),
+        ("REPUBLISHER_WHERE", "mode", "write NAME=VALUE."),
+        ("REPUBLISHER_TOPIC_NAME", "out.{mode}", "list its topics in REPUBLISHER_ALLOWED_TOPICS."),
+        ("REPUBLISHER_SUBSCRIPTION", "projects/p/topics/dead", "path of a subscription."),
+        ("REPUBLISHER_ERRORS_TOPIC", "two words", "path of a topic."),
+        ("REPUBLISHER_OUTPUT_TEMPLATE", '{"a":"$contcat"}', "write $$ for a dollar sign."),
+        ("REPUBLISHER_DEDUP_ATTRIBUTE", "Google-key", "that Google does not reserve."),
+    ],
+)
+def test_a_bad_setting_is_refused_with_the_way_out(command, name, value, message):
+    done = command(environ={"GOOGLE_CLOUD_PROJECT": "p", name: value})
+    assert done.code == 2
+    assert json.loads(done.err)["message"].endswith(message)
+
+
+def test_missing_credentials_are_refused_with_the_way_out(command, monkeypatch):
+    monkeypatch.delenv("PUBSUB_EMULATOR_HOST")
+    # A named file that is missing ends Google's search before any connection is made.
+    done = command(environ={"GOOGLE_CLOUD_PROJECT": "p", "GOOGLE_APPLICATION_CREDENTIALS": "missing.json"})
+    assert done.code == 2
+    assert "gcloud auth application-default login" in done.err
+
+
+@pytest.mark.parametrize(
+    ("held", "goroutines", "pulls"),
+    [(10, 10, (5, 5)), (10, 1, (10,)), (1, 10, (1,)), (100, 3, (33, 33, 34)), (1000, 10, (100,) * 10)],
+)
+def test_outstanding_inputs_are_shared_among_at_most_that_many_threads(held, goroutines, pulls):
+    settings = Settings(max_outstanding_messages=held, subscription_num_goroutines=goroutines)
+    assert plan_for(settings, 0, 1).pulls == pulls
+
+
+def test_the_rate_is_divided_among_the_tasks_that_work():
+    assert plan_for(Settings(contacts_per_second=100), 3, 4).contacts_per_second == 25
+    filtered = Settings(contacts_per_second=100, where=("mode=tx",))
+    assert (plan_for(filtered, 0, 4).contacts_per_second, plan_for(filtered, 3, 4).pulls) == (100, ())
+
+
+def test_a_default_run_outwaits_its_own_leases_and_stops_a_minute_early():
+    plan = plan_for(Settings(timeout_seconds=3600), 0, 1)
+    assert (Settings().idle_seconds, plan.lease_seconds, plan.stop_after_seconds) == (30, 15, 3540)

@@ -1,0 +1,122 @@
+"""One test's own project on the emulator. It is read back with Google's client, not through the layer."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from uuid import uuid4
+
+import grpc
+from google.pubsub_v1 import PublisherClient, PullRequest, SubscriberClient
+from google.pubsub_v1.services.publisher.transports import PublisherGrpcTransport
+from google.pubsub_v1.services.subscriber.transports import SubscriberGrpcTransport
+
+from tests.republisher.strict import UNLIMITED, Strict
+
+INPUT = "event-pers.republisher"
+OUTPUT = "event-pers.push.request-publisher.tx.default"
+ERRORS = "event-pers.errors"
+OUTCOMES = "republished no_work duplicate malformed filtered previewed still_malformed released".split()  # noqa: SIM905
+
+
+def results(contacts, failures=(), **shared):
+    request = shared | {"data": [{"contactId": contact} for contact in contacts]}
+    message = {"success": True, "originalRequest": request, "data": {"failures": list(failures)}}
+    return json.dumps(message, separators=(",", ":")).encode()
+
+
+def eventually(condition, seconds=90):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+class Job:
+    def __init__(self, command, environ, folder):
+        self._paths = [folder / f"{uuid4().hex}.{name}" for name in ("out", "err")]
+        with self._paths[0].open("w") as out, self._paths[1].open("w") as err:
+            self.process = subprocess.Popen(command, env=environ, stdout=out, stderr=err)
+
+    @property
+    def text(self):
+        return "".join(path.read_text() for path in self._paths)
+
+    def events(self, name):
+        return [entry for entry in map(json.loads, self.text.splitlines()) if entry["event"] == name]
+
+    def finish(self):
+        """Whatever happened, the counts add up and each input has one audit line."""
+        self.code = self.process.wait(120)
+        (self.summary,) = self.events("summary")
+        self.counts = {outcome: self.summary[outcome] for outcome in OUTCOMES if self.summary[outcome]}
+        assert self.summary["taken"] == sum(self.counts.values()) == len(self.events("input"))
+        return self
+
+
+class World:
+    def __init__(self, emulator, folder):
+        self.project, self.folder, self.jobs = f"p{uuid4().hex}", folder, []
+        self.layer = Strict(emulator)
+        self._channel = grpc.insecure_channel(emulator, UNLIMITED)
+        self.publisher = PublisherClient(transport=PublisherGrpcTransport(channel=self._channel))
+        self.subscriber = SubscriberClient(transport=SubscriberGrpcTransport(channel=self._channel))
+        for name in INPUT, OUTPUT, ERRORS:
+            self.create(name)
+
+    def close(self):
+        for job in self.jobs:
+            job.process.kill()
+            job.process.wait()
+        self.layer.close()
+        self._channel.close()
+
+    def topic(self, name):
+        return f"projects/{self.project}/topics/{name}"
+
+    def subscription(self, name):
+        return f"projects/{self.project}/subscriptions/{name}"
+
+    def create(self, name, **options):
+        self.publisher.create_topic(name=self.topic(name))
+        self.subscriber.create_subscription(
+            {"name": self.subscription(name), "topic": self.topic(name), **options}
+        )
+
+    def put(self, *bodies, topic=INPUT, **message):
+        for start in range(0, len(bodies), 1000):
+            messages = [{"data": data, **message} for data in bodies[start : start + 1000]]
+            self.publisher.publish(topic=self.topic(topic), messages=messages)
+
+    def take(self, name):
+        """Everything that the subscription will hand over now."""
+        messages, path = [], self.subscription(name)
+        request = {"subscription": path, "max_messages": 1000, "return_immediately": True}
+        while received := self.subscriber.transport.pull(PullRequest(request)).received_messages:
+            self.subscriber.acknowledge(subscription=path, ack_ids=[each.ack_id for each in received])
+            messages += [each.message for each in received]
+        return messages
+
+    def contacts(self, name=OUTPUT):
+        return sorted(json.loads(message.data)["contactId"] for message in self.take(name))
+
+    def acked(self):
+        return sum(len(request.ack_ids) for request in self.layer.calls["Acknowledge"])
+
+    def environ(self, **variables):
+        """A lower-case name stands for its REPUBLISHER_ variable."""
+        named = {
+            name if name.isupper() else f"REPUBLISHER_{name.upper()}": str(value)
+            for name, value in ({"idle_seconds": 1} | variables).items()
+        }
+        places = {"PUBSUB_EMULATOR_HOST": self.layer.host, "GOOGLE_CLOUD_PROJECT": self.project}
+        return os.environ | {"NO_GCE_CHECK": "true"} | places | named
+
+    def start(self, *arguments, **variables):
+        command = [sys.executable, "-m", "republisher_job", *arguments]
+        self.jobs.append(Job(command, self.environ(**variables), self.folder))
+        return self.jobs[-1]
+
+    def run(self, *arguments, **variables):
+        return self.start(*arguments, **variables).finish()
