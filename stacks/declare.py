@@ -46,6 +46,7 @@ def _topology(declaration: Declaration, config: Config) -> list[pulumi.Resource]
     shared = Shared(component_name(None), SharedArgs(settings.vhost, declaration.shared, settings.protect))
     resources = list(shared.resources)
     for org, topology in declaration.orgs.items():
-        password = settings.client_password(org) if topology.logins else None
-        resources += Org(component_name(org), OrgArgs(org, topology, shared, password)).resources
+        password = settings.client_password(org) if topology.logins else ""
+        args = OrgArgs(org, topology, settings.vhost, shared.ready, password)
+        resources += Org(component_name(org), args).resources
     return resources

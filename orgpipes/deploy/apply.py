@@ -1,5 +1,6 @@
 """Carries out a plan and its runs."""
 
+import re
 import sys
 
 from orgpipes.broker import repair
@@ -15,6 +16,10 @@ from orgpipes.settings.config import Config
 # killed run needs no checkpoints to recover; Google Cloud's cannot.
 _NO_CHECKPOINTS = {"PULUMI_EXPERIMENTAL": "true", "PULUMI_SKIP_CHECKPOINTS": "true"}
 _CHECKPOINTS = {"PULUMI_SKIP_CHECKPOINTS": ""}
+# Pulumi's log also lists what stays the same, and what is under way.
+_NOISE = re.compile(
+    r"(@ \w+\.*|    \w+:\w+:\w+ \S+( -> \S+)?( running)?| [-+~] .*ing \(0s\)(\[retain\])?) *\n"
+)
 _LOCKED = ("stack is currently locked", "Another update is currently in progress")
 
 
@@ -48,7 +53,8 @@ def _up(run: Run, engine: Engine, place: str) -> bool:
         locked = False
         for line in process.stdout or ():
             locked |= any(sign in line for sign in _LOCKED)
-            sys.stderr.write(line)
+            if not _NOISE.fullmatch(line):
+                sys.stderr.write(line)
     if process.returncode and locked:
         raise Refusal(
             "The stack is locked by the run named above. If that is still going, wait for it. "

@@ -8,7 +8,7 @@ from orgpipes.deploy import outputs as out
 from orgpipes.deploy.handover import Declaration
 from orgpipes.deploy.plan import Plan
 from orgpipes.deploy.state import State
-from orgpipes.deploy.urns import REPUBLISHER, component_name, urns
+from orgpipes.deploy.urns import REPUBLISHER, SHARED, component_name, urns
 from orgpipes.settings.config import Config
 from orgpipes.topology.values import Topology
 
@@ -72,13 +72,11 @@ def _topology_runs(
         outputs = {key: value for key, value in outputs.items() if key not in names}
         outputs |= {name: wanted[name] for name in names & wanted.keys()}
         aimed = [urn for org in batch for urn in (*targets(org), *state.urns.get(org, ()))] + targets(None)
-        # Shared objects can go only once no later batch depends on them.
-        if last:
-            aimed += state.urns.get(None, ())
         if last or everyone:
             outputs.pop(out.TOPOLOGY_STAMP, None)
-        if last and stamp:
-            outputs[out.TOPOLOGY_STAMP] = stamp
+        if last:
+            # A pattern takes in shared objects that are going, and keeps the list from being empty.
+            aimed.append(f"{prefix}{SHARED}**")
+            outputs |= {out.TOPOLOGY_STAMP: stamp} if stamp else {}
         declared = {org: plan.declared[org] for org in batch if org in plan.declared}
-        root = f"{prefix}pulumi:pulumi:Stack::*"
-        yield Run(Declaration(shared, declared, False, outputs), list(dict.fromkeys(aimed)) or [root], batch)
+        yield Run(Declaration(shared, declared, False, outputs), list(dict.fromkeys(aimed)), batch)

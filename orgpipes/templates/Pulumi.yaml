@@ -4,16 +4,15 @@ runtime:
   name: python
   options:
     toolchain: pip
+# No key is marked `secret`: current engines would then refuse its empty default.
 config:
   databaseUrl:
-    description: Proca's Postgres. Empty means the DATABASE_URL variable.
+    description: Proca's Postgres; set it with --secret. Empty means the DATABASE_URL variable.
     type: string
-    secret: true
     default: ""
   amqpUrl:
-    description: The broker, for commands that move or count messages. Empty means the AMQP_URL variable.
+    description: The broker, for commands that move messages; set it with --secret. Empty means the AMQP_URL variable.
     type: string
-    secret: true
     default: ""
   vhost:
     description: The virtual host that Proca uses.
@@ -52,9 +51,8 @@ config:
     description: Settings by org id, with retryDelaySeconds, extraQueues, client and clientPasswordVersion.
     default: {}
   clientSecret:
-    description: The random secret from which the passwords of external clients are derived.
+    description: The random secret from which the passwords of external clients are derived; set it with --secret.
     type: string
-    secret: true
     default: ""
   republisher:
     description: The Pub/Sub topics and the Cloud Run job. Empty means that they are not declared.
