@@ -1,6 +1,7 @@
 """Real servers, started by the first test that asks. Each xdist worker has its own."""
 
 import os
+import signal
 from contextlib import ExitStack
 
 import pytest
@@ -20,6 +21,7 @@ os.environ.update(
     PULUMI_BACKEND_URL="file:///nonexistent",
     PUBSUB_EMULATOR_HOST="127.0.0.1:1",  # a closed port, until a test names the emulator
 )
+signal.signal(signal.SIGTERM, signal.default_int_handler)  # so a cancelled run still stops its servers
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,7 @@
 """A tour of the product on throwaway servers."""
 
 import os
+import re
 import shlex
 import tempfile
 import time
@@ -18,6 +19,7 @@ from orgpipes.templates import scaffold
 
 DELAY_SECONDS = 3
 PATIENCE_SECONDS = 120
+NOISE = re.compile(r"@ |    \w+:\w+:\w+ ")  # progress dots and unchanged resources
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ class Tour:
         output = self.pulumi(*args)
         lines = output[max(output.rfind(f"\n{since}"), 0) if since else 0 :].splitlines()
         for line in lines:
-            if line.strip() and not line.lstrip().startswith(("@ ", "[urn=", "[provider=")):
+            if line.strip() and not NOISE.match(line):
                 print(line, flush=True)
 
 
@@ -103,7 +105,7 @@ def _flip_flag(tour: Tour, channel: BlockingChannel) -> None:
     with psycopg.connect(tour.env["DATABASE_URL"], hostaddr="127.0.0.1", sslmode="disable") as database:
         database.execute(update)
     time.sleep(2)  # the preview quotes the broker's statistics, which lag
-    tour.show("preview", "--diff", "--suppress-outputs")
+    tour.show("preview", "--suppress-outputs")
     tour.show("up", "--yes", "--skip-preview", since="Resources:")
     depth = channel.queue_declare("cus.2.deliver", passive=True).method.message_count
     print(f"Only the route went. Messages still in cus.2.deliver: {depth}.")

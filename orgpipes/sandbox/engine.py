@@ -56,8 +56,10 @@ class Engine:
             (state / folder).mkdir(parents=True, exist_ok=True)
         if not (state / "pulumi/plugins").exists():
             (state / "pulumi/plugins").symlink_to(self.folder / "plugins")
-        # A plugin on PATH would win over those of PULUMI_HOME, and the choice is already made.
-        rivals = any(shutil.which(f"pulumi-resource-{name}") for name in PLUGINS)
+        # A plugin on PATH would win over the engine's own and those chosen here.
+        rivals = any(
+            map(shutil.which, ["pulumi-language-python", *(f"pulumi-resource-{p}" for p in PLUGINS)])
+        )
         path = [str(self.folder / "bin"), str(Path(sys.executable).parent), *os.get_exec_path()]
         no_proxy = ["127.0.0.1", "localhost", *os.environ.get("no_proxy", "").split(",")]
         no_proxy += os.environ.get("NO_PROXY", "").split(",")

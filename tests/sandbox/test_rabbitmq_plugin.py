@@ -17,7 +17,6 @@ for name, (kind, inputs, options) in json.loads(pathlib.Path("resources.json").r
 
 def apply(site, resources, *flags, **options):
     """Run `up`, and return the steps taken for each resource that had any."""
-    (site.dir / "Pulumi.yaml").write_text("{name: orgpipes, runtime: python}")
     (site.dir / "__main__.py").write_text(PROGRAM)
     (site.dir / "resources.json").write_text(json.dumps(resources))
     steps = {}
