@@ -1,0 +1,130 @@
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from orgpipes.cli.options import Stack
+from orgpipes.errors import Refusal
+
+if TYPE_CHECKING:
+    from orgpipes.retries.tally import Action
+
+app = typer.Typer(help="Failed messages: count, release or park them.", no_args_is_help=True)
+
+Orgs = Annotated[list[int] | None, typer.Option(metavar="N", help="Only this org. May be repeated.")]
+Origins = Annotated[
+    list[str] | None,
+    typer.Option(metavar="NAME", help="Only those that failed in this queue. May be repeated."),
+]
+Older = Annotated[str | None, typer.Option(metavar="AGE", help="Only those older than this, such as 7d.")]
+Newer = Annotated[str | None, typer.Option(metavar="AGE", help="Only those no older than this, such as 90m.")]
+Retried = Annotated[int | None, typer.Option(metavar="N", min=0, help="Only those with more than N retries.")]
+Apply = Annotated[bool, typer.Option("--apply", help="Do it, rather than only report.")]
+Format = Annotated[Literal["text", "json"], typer.Option()]
+
+
+@app.command("list")
+def list_(
+    org: Orgs = None,
+    detail: Annotated[
+        bool, typer.Option("--detail", help="Read them, to count by queue and retries.")
+    ] = False,
+    format: Format = "text",
+    stack: Stack = None,
+) -> None:
+    """Count each org's waiting and parked messages."""
+    from orgpipes.retries import report
+    from orgpipes.retries.desk import open_desk
+    from orgpipes.retries.message import holders
+    from orgpipes.retries.selection import Selection
+    from orgpipes.retries.tally import tally
+
+    with open_desk(stack) as desk:
+        depths = [report.Depth(n, *map(desk.depth, holders(n))) for n in desk.orgs(org)]
+        queues = [(depth.org, queue) for depth in depths for queue in holders(depth.org)] if detail else []
+        outcome = tally(desk, queues, Selection(time.time()), "list", apply=False)
+    print(report.listing(depths, outcome, format))
+    raise typer.Exit(1 if outcome.unread else 0)
+
+
+@app.command()
+def release(
+    org: Orgs = None,
+    queue: Origins = None,
+    older_than: Older = None,
+    newer_than: Newer = None,
+    retried_more_than: Retried = None,
+    parked: Annotated[
+        bool, typer.Option("--parked", help="The parked messages, not the waiting ones.")
+    ] = False,
+    apply: Apply = False,
+    format: Format = "text",
+    stack: Stack = None,
+) -> None:
+    """Send messages back to their own queues now. Only reports unless given --apply."""
+    _move("release", parked, org, queue, older_than, newer_than, retried_more_than, apply, format, stack)
+
+
+@app.command()
+def park(
+    org: Orgs = None,
+    queue: Origins = None,
+    older_than: Older = None,
+    newer_than: Newer = None,
+    retried_more_than: Retried = None,
+    apply: Apply = False,
+    format: Format = "text",
+    stack: Stack = None,
+) -> None:
+    """Set waiting messages aside in org.N.parked. Only reports unless given --apply."""
+    if not (org or queue or older_than or newer_than) and retried_more_than is None:
+        raise Refusal("Say what to park: --org, --queue, --older-than, --newer-than or --retried-more-than.")
+    _move("park", False, org, queue, older_than, newer_than, retried_more_than, apply, format, stack)
+
+
+@app.command()
+def restore(
+    file: Annotated[Path, typer.Argument(help="Written by `orgpipes prune --save`.")],
+    apply: Apply = False,
+    stack: Stack = None,
+) -> None:
+    """Put saved messages in their orgs' parking queues. Only reports unless given --apply."""
+    from orgpipes.checks.finding import count
+    from orgpipes.retries import archive
+    from orgpipes.retries.desk import open_desk
+
+    with open_desk(stack) as desk:
+        orgs = archive.restore(file, desk, apply)
+    for org, number in sorted(orgs.items()):
+        print(f"Org {org}: {'parked' if apply else 'would park'} {count(number, 'message')}.")
+    print(
+        "Next: orgpipes retries release --parked" if apply else "Nothing was changed; add --apply to do it."
+    )
+
+
+def _move(
+    action: "Action",
+    from_parking: bool,
+    orgs: list[int] | None,
+    origins: list[str] | None,
+    older_than: str | None,
+    newer_than: str | None,
+    retried_more_than: int | None,
+    apply: bool,
+    format: str,
+    stack: str | None,
+) -> None:
+    from orgpipes.retries import report
+    from orgpipes.retries.desk import open_desk
+    from orgpipes.retries.message import holders
+    from orgpipes.retries.selection import Selection, seconds
+    from orgpipes.retries.tally import tally
+
+    ages = seconds(older_than), seconds(newer_than)
+    selection = Selection(time.time(), tuple(origins or ()), *ages, retried_more_than)
+    with open_desk(stack) as desk:
+        queues = [(org, holders(org)[from_parking]) for org in desk.orgs(orgs)]
+        outcome = tally(desk, queues, selection, action, apply)
+    print(report.moves(outcome, action, apply, format))
+    raise typer.Exit(1 if outcome.unread or (apply and any(group.stays for group in outcome.groups)) else 0)

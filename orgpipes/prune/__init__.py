@@ -1,0 +1,1 @@
+"""Deletes retired queues and exchanges, once they are shown to be idle."""

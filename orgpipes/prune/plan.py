@@ -1,0 +1,123 @@
+"""Which objects are retired, and what still needs each of them. Pure."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from orgpipes.broker.snapshot import Live
+from orgpipes.checks.drift import unwanted
+from orgpipes.retries.message import holders, parked
+from orgpipes.settings.stack import Settings
+from orgpipes.topology import names, routes
+from orgpipes.topology.fleet import Fleet
+from orgpipes.topology.values import Binding
+
+
+class Thing(NamedTuple):
+    kind: str
+    name: str
+
+
+class Tie(NamedTuple):
+    """A binding of any kind."""
+
+    source: str
+    destination: Thing
+    key: str
+
+    @property
+    def is_circuit(self) -> bool:
+        """It only carries the org's own failed messages, so it may go with its queue."""
+        (kind, name), org = self.destination, names.org_of(self.destination.name)
+        if kind != "queue" or org is None:
+            return False
+        return (self.source, self.key) == (names.retry(org), name) or self.source == name in holders(org)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    org: int
+    kind: str
+    name: str
+    kept: str  # the reason; empty where it can go
+
+
+def retired(live: Live, fleet: Fleet) -> dict[int, list[Thing]]:
+    """By org, each before the objects that it leans on."""
+    found: dict[int, list[Thing]] = defaultdict(list)
+    for org in sorted(
+        {org for name in (*live.queues, *live.exchanges) if (org := names.org_of(name)) is not None}
+    ):
+        wanted = {queue.name for queue in fleet.orgs[org].queues} if org in fleet.orgs else set()
+        queues = sorted({route.binding(org).destination for route in routes.ROUTES} - wanted)
+        exchanges = []
+        if org not in fleet.orgs:
+            queues += [parked(org), names.fail(org)]
+            exchanges = [exchange.name for exchange in routes.exchanges(org)]
+        found[org] += [Thing("queue", name) for name in queues if name in live.queues]
+        found[org] += [Thing("exchange", name) for name in exchanges if name in live.exchanges]
+    return found
+
+
+def plan(
+    live: Live, ties: Iterable[Tie], fleet: Fleet, settings: Settings, busy: Mapping[str, str]
+) -> list[Verdict]:
+    """`busy` gives a reason for each queue that is not idle."""
+    routed = {
+        route: f"{route.name} is still bound. If the database is right, first run: orgpipes deploy"
+        for route in unwanted(fleet, live, settings)
+        if isinstance(route, Binding)
+    }
+    by_org = {names.org_of(route.source): why for route, why in routed.items()}
+    needs = _needs(live, ties, routed)
+    verdicts = []
+    for org, things in retired(live, fleet).items():
+        gone: set[Thing] = set()
+        # An org that is still routed may be alive, and the database out of date.
+        held = "" if org in fleet.orgs else by_org.get(org, "")
+        for thing in things:
+            users = needs[thing]
+            if thing == ("queue", names.fail(org)):
+                users = (
+                    users | needs[Thing("exchange", thing.name)] | needs[Thing("exchange", names.retry(org))]
+                )
+            reasons = (why for user, why in users.items() if user not in gone and user != thing)
+            kept = next(reasons, "") or (busy.get(thing.name, "") if thing.kind == "queue" else "")
+            if not routes.is_table_queue(thing.name):
+                stayed = (
+                    other.name for other in things if routes.is_table_queue(other.name) and other not in gone
+                )
+                kept = next((f"{name} is kept" for name in stayed), kept)
+            verdicts.append(Verdict(org, *thing, held or kept))
+            if not (held or kept):
+                gone.add(thing)
+    return verdicts
+
+
+def _needs(
+    live: Live, ties: Iterable[Tie], routed: Mapping[Binding, str]
+) -> defaultdict[Thing, dict[Thing, str]]:
+    """For each object, the others that it must outlive, and why."""
+    needs: defaultdict[Thing, dict[Thing, str]] = defaultdict(dict)
+    for tie in ties:
+        source = Thing("exchange", tie.source)
+        needs[source][tie.destination] = f"{tie.destination.name} is bound to it"
+        if not tie.is_circuit:
+            why = routed.get(Binding(tie.source, tie.destination.name, tie.key))
+            needs[tie.destination][source] = why or f"it has a hand-made binding from {tie.source}"
+    settings = [(Thing("queue", name), queue.traits) for name, queue in live.queues.items()]
+    settings += [(Thing("exchange", name), exchange.traits) for name, exchange in live.exchanges.items()]
+    settings += [(Thing("policy", policy.name), policy.definition) for policy in live.policies]
+    for user, pairs in settings:
+        for key, exchange in pairs:
+            if key.endswith(("dead-letter-exchange", "alternate-exchange")):
+                needs[Thing("exchange", exchange)][user] = (
+                    f"the {user.kind} {user.name} sends messages through it"
+                )
+                org = names.org_of(user.name)
+                if org is not None and routes.is_table_queue(user.name) and exchange != names.fail(org):
+                    needs[user][Thing("exchange", exchange)] = (
+                        f"its messages may be waiting behind {exchange}"
+                    )
+    return needs

@@ -1,0 +1,49 @@
+"""What a queue's arguments and policies would do to the messages that we put, or put back, in it. Pure."""
+
+from orgpipes.broker.snapshot import Live, LiveQueue
+from orgpipes.checks.policies import strongest
+from orgpipes.retries.message import Message
+
+SPARE_LOOKS = 3  # for runs that are killed before they reach a worn message
+
+
+def delivery_limit(live: Live, name: str) -> int | None:
+    """A quorum queue gives up on a message that is put back more often than this, even by a mere look."""
+    if live.queues[name].type != "quorum":
+        return None
+    limits = [int(value) for _, key, value in _rules(live, name) if key == "delivery-limit"]
+    if not limits and not live.version.startswith("3."):
+        return 20
+    return min((limit for limit in limits if limit >= 0), default=None)
+
+
+def looks(message: Message, limit: int) -> int:
+    """How often this queue has taken the message back.
+
+    At the first look RabbitMQ 4 gives its failures in the work queue instead. A true count that happens to
+    equal those is one higher at the next look, which the spare looks allow for.
+    """
+    carried = message.deliveries > limit or message.deliveries == message.retries
+    return 0 if carried and limit > SPARE_LOOKS else message.deliveries
+
+
+def is_worn(message: Message, limit: int) -> bool:
+    return looks(message, limit) >= max(limit - SPARE_LOOKS, limit // 2)
+
+
+def discards(live: Live, name: str) -> str | None:
+    """The setting, if any, by which this queue would drop messages that sit in it."""
+    rules = _rules(live, name)
+    harmful = ["expires", "message-ttl"]
+    if not any(key == "overflow" and value == "reject-publish" for _, key, value in rules):
+        harmful += ["max-length", "max-length-bytes"]
+    return next((f"{key} from {source}" for source, key, _ in rules if key in harmful), None)
+
+
+def _rules(live: Live, name: str) -> list[tuple[str, str, str]]:
+    traits = live.queues.get(name, LiveQueue()).traits
+    rules = [("its arguments", key.removeprefix("x-"), value) for key, value in traits]
+    for kind, policies in (("policy", live.policies), ("operator policy", live.operator_policies)):
+        for policy in strongest(policies, name, live):
+            rules += [(f"the {kind} {policy.name!r}", *pair) for pair in policy.definition]
+    return rules

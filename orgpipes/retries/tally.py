@@ -1,0 +1,67 @@
+"""Lists or moves the selected messages, and counts what became of them."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
+
+from orgpipes.broker.amqp import NO_QUEUE
+from orgpipes.retries.desk import Desk, Unreadable
+from orgpipes.retries.message import Message
+from orgpipes.retries.selection import Selection
+from orgpipes.topology import names
+from orgpipes.topology.values import Binding
+
+Action = Literal["list", "release", "park"]
+
+
+@dataclass
+class Group:
+    org: int
+    queue: str
+    origin: str
+    stays: str  # why these cannot be moved
+    retries: int
+    messages: int = 0
+    oldest_seconds: int | None = None
+
+
+@dataclass(frozen=True)
+class Outcome:
+    groups: list[Group]
+    unread: list[str]  # a reason for each queue that was passed over
+
+
+def tally(
+    desk: Desk, queues: Iterable[tuple[int, str]], selection: Selection, action: Action, apply: bool
+) -> Outcome:
+    groups: dict[tuple[int, str, str, str, int], Group] = {}
+    unread = []
+
+    def move(org: int, chosen: list[Message]) -> list[str]:
+        if apply:
+            return (desk.release if action == "release" else desk.park)(org, chosen)
+        if action == "park":
+            desk.check_parking(org)
+            return [""] * len(chosen)
+        ways = (Binding(names.retry(org), message.origin, message.origin) for message in chosen)
+        return ["" if way in desk.live.bindings else NO_QUEUE for way in ways]
+
+    def handle(org: int, batch: list[Message]) -> list[Message]:
+        chosen, moved = [message for message in batch if message in selection], []
+        for message, stays in zip(chosen, move(org, chosen) if chosen else (), strict=True):
+            key = (org, message.queue, str(message.origin), stays, message.retries)
+            group = groups.setdefault(key, Group(*key))
+            group.messages += 1
+            if (age := selection.age(message)) is not None:
+                group.oldest_seconds = max(group.oldest_seconds or 0, int(age))
+            if apply and not stays:
+                moved.append(message)
+        return moved
+
+    for org, queue in queues:
+        try:
+            desk.sift(org, queue, partial(handle, org))
+        except Unreadable as error:
+            unread.append(str(error))
+    return Outcome([groups[key] for key in sorted(groups)], unread)

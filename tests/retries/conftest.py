@@ -1,0 +1,103 @@
+import json
+import time
+from datetime import UTC, datetime, timedelta
+
+import pika
+import pytest
+
+from tests.support.proca import declare
+from tests.support.site import eventually
+
+
+class Broker:
+    """A site's vhost, seen through a client of the tests' own."""
+
+    def __init__(self, site):
+        self.site, self.channel = site, site.channel()
+
+    def org(self, org, *queues):
+        declare(self.channel, org, *(("deliver", queue) for queue in queues or ["cus.N.deliver"]))
+
+    def unroute(self, org):
+        """What a deploy does to an org whose flags are off."""
+        for source, queue, key in self.site.bindings():
+            if source in (f"org.{org}.deliver", f"org.{org}.event"):
+                self.channel.queue_unbind(queue, source, key)
+
+    def put(self, queue, *bodies, **properties):
+        for body in bodies:
+            self.channel.basic_publish("", queue, body, pika.BasicProperties(delivery_mode=2, **properties))
+
+    def reject(self, queue, number=1):
+        """Rejects the first messages, and waits until the fail queue has them."""
+        fail = f"org.{queue.split('.')[1]}.fail"
+        before = self.site.depth(fail)
+        for _ in range(number):
+            self.channel.basic_reject(self.get(queue)[0].delivery_tag, requeue=False)
+        self.expect(fail, before + number)
+
+    def fail(self, queue, *bodies, **properties):
+        self.put(queue, *bodies, **properties)
+        self.reject(queue, len(bodies))
+
+    def plant(self, queue, *bodies, retries=1, days=0):
+        """Waiting messages with a past that would take too long to live through."""
+        then = datetime.now(UTC) - timedelta(days=days)
+        death = {"queue": queue, "reason": "rejected", "count": retries, "time": then}
+        death |= {"exchange": "", "routing-keys": ["petition.delta"]}
+        properties = pika.BasicProperties(delivery_mode=2, headers={"x-death": [death]})
+        fail = f"org.{queue.split('.')[1]}.fail"
+        before, unconfirmed = self.site.depth(fail), self.channel.connection.channel()
+        for body in bodies:
+            unconfirmed.basic_publish(fail, queue, body, properties)
+        self.expect(fail, before + len(bodies))
+
+    def get(self, queue):
+        return eventually(lambda: (got := self.channel.basic_get(queue))[0] and got, timeout=60)
+
+    def expect(self, queue, depth):
+        eventually(lambda: self.site.depth(queue) == depth, timeout=60)
+
+    def drain(self, queue, number):
+        """The bodies, in order, of a queue that must hold exactly that many."""
+        self.expect(queue, number)
+        bodies = []
+        with self.channel.connection.channel() as channel:
+            for _, _, body in channel.consume(queue, auto_ack=True, inactivity_timeout=60) if number else ():
+                bodies.append(body.decode())
+                if len(bodies) == number:
+                    break
+        return bodies
+
+    def policy(self, pattern, definition, name="test"):
+        body = {"pattern": pattern, "definition": definition, "apply-to": "queues"}
+        self.site.api.put(f"policies/{self.site.vhost}/{name}", json=body).raise_for_status()
+
+    def delay(self, org, milliseconds):
+        """Waits for the queue to take the policy up, which a quorum queue does in its own time."""
+        self.policy(rf"^org\.{org}\.fail$", {"message-ttl": milliseconds})
+        url = f"queues/{self.site.vhost}/org.{org}.fail"
+        wanted = {"message-ttl": milliseconds}
+        eventually(lambda: self.site.api.get(url).json().get("effective_policy_definition") == wanted, 60)
+        time.sleep(0.2)
+
+    def names(self, kind):
+        rows = self.site.api.get(f"{kind}/{self.site.vhost}").raise_for_status().json()
+        return {row["name"] for row in rows if row["name"][:4] in ("org.", "cus.", "wrk.")}
+
+    def retries(self, *arguments, code=0):
+        done = self.site.orgpipes("retries", *arguments, "--format", "json", check=False)
+        assert done.returncode == code, done.stdout + done.stderr
+        return json.loads(done.stdout)
+
+
+@pytest.fixture
+def broker(site):
+    return Broker(site)
+
+
+@pytest.fixture
+def quorum(site):
+    """Whatever the other tests run on, here the vhost's queues are quorum queues."""
+    site.api.put(f"vhosts/{site.vhost}", json={"default_queue_type": "quorum"}).raise_for_status()
+    return Broker(site)

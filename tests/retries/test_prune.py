@@ -1,0 +1,267 @@
+import json
+import os
+import resource
+import subprocess
+import sys
+from pathlib import Path
+
+import pika
+import pytest
+
+from orgpipes.prune import idle, run
+from orgpipes.retries.archive import Archive
+from orgpipes.settings.config import parse
+
+STAGES = ("confirm.supporter", "confirm.action", "deliver", "event", "fail", "retry")
+
+
+def retire(broker, org, *queues, in_database=True):
+    broker.org(org, *queues)
+    broker.unroute(org)
+    if in_database:
+        broker.site.add_org(org)
+
+
+def reasons(done):
+    return dict(
+        line.split(" ", 2)[2].split(": ", 1) for line in done.stdout.splitlines() if line[:5] == "keep "
+    )
+
+
+def in_process(site, archive=None, orgs=()):
+    config = parse("orgpipes", {"orgpipes:vhost": site.vhost}, site.env)
+    return run.prune(config, orgs, archive, apply=True)
+
+
+def test_prune_reports_first_and_then_deletes_only_what_is_retired(site, broker):
+    site.add_org(1, custom_action_deliver=True)
+    broker.org(1, "cus.N.deliver", "wrk.N.sqs")
+    broker.channel.queue_unbind("wrk.1.sqs", "org.1.deliver", "#")
+    broker.fail("cus.1.deliver", "a", "b")
+    retire(broker, 11, in_database=False)
+    others = {"wrk.1.mtt", "org.11.mtt.fail", "cus.11.confirmed", "cus.011.deliver"}
+    for name in others:
+        broker.channel.queue_declare(name, durable=True)
+    before = broker.names("queues"), broker.names("exchanges")
+
+    report = site.orgpipes("prune").stdout.splitlines()
+    assert report[:2] == ["would delete queue wrk.1.sqs", "would delete queue cus.11.deliver"]
+    assert report[-1] == "Would delete 9 and keep 0. Nothing was changed; add --apply to do it."
+    assert (broker.names("queues"), broker.names("exchanges")) == before
+
+    assert site.orgpipes("prune", "--apply").stdout.endswith("Deleted 9, kept 0.\n")
+    assert broker.names("queues") == {"cus.1.deliver", "org.1.fail"} | others
+    assert broker.names("exchanges") == {f"org.1.{stage}" for stage in STAGES}
+    assert broker.drain("org.1.fail", 2) == ["a", "b"]
+
+
+@pytest.mark.parametrize("kind", ["broker", "quorum"])
+def test_a_queue_that_is_not_idle_is_kept(site, kind, request):
+    broker = request.getfixturevalue(kind)
+    for org in range(1, 9):
+        retire(broker, org, in_database=org != 7)
+    broker.put("cus.1.deliver", "ready")
+    site.channel().basic_consume("cus.2.deliver", lambda *_: None)
+    broker.fail("cus.3.deliver", "waiting")
+    broker.fail("cus.4.deliver", "parked")
+    broker.retries("park", "--org", 4, "--apply")
+    holder = site.channel()
+    broker.fail("cus.6.deliver", "held from the fail queue")
+    assert holder.basic_get("org.6.fail")[0]
+    broker.fail("cus.7.deliver", "waiting, org gone")
+    broker.put("cus.5.deliver", "unacked")
+    assert holder.basic_get("cus.5.deliver")[0]  # no consumer, and too recent for the statistics
+
+    done = site.orgpipes("prune", "--apply", check=False)
+
+    kept = {name: why for name, why in reasons(done).items() if name.startswith("cus.")}
+    # Some versions count whoever holds a quorum queue's message as a consumer.
+    assert kept.pop("cus.5.deliver") in ("a client holds unacked messages from it", "it has 1 consumer")
+    assert kept.pop("cus.6.deliver") in (
+        "a client holds unacked messages from org.6.fail",
+        "org.6.fail has 1 consumer",
+    )
+    assert kept == {
+        "cus.1.deliver": "it holds 1 message; to save them, use --org 1 --save FILE",
+        "cus.2.deliver": "it has 1 consumer",
+        "cus.3.deliver": "org.3.fail holds 1 message for it",
+        "cus.4.deliver": "org.4.parked holds 1 message for it",
+        "cus.7.deliver": "org.7.fail holds 1 message for it",
+    }
+    assert (done.returncode, done.stdout.splitlines()[-1]) == (1, "Deleted 1, kept 14.")
+    assert "cus.8.deliver" not in broker.names("queues")
+    holder.close()
+    assert broker.drain("cus.5.deliver", 1) == ["unacked"]
+    assert broker.drain("org.7.fail", 1) == ["waiting, org gone"]
+
+
+def test_whatever_a_hand_made_object_leans_on_is_kept(site, broker):
+    site.add_org(9)
+    for org in (1, 2, 3):
+        retire(broker, org, in_database=False)
+    channel = broker.channel
+    channel.queue_declare("cus.1.confirmed", durable=True, arguments={"x-dead-letter-exchange": "org.1.fail"})
+    channel.queue_bind("cus.1.confirmed", "org.1.deliver", "#")
+    channel.exchange_bind("org.2.event", "amq.topic", "#")
+    channel.exchange_declare("audit", "fanout", arguments={"alternate-exchange": "org.2.deliver"})
+    broker.policy("^elsewhere$", {"dead-letter-exchange": "org.2.retry"})
+    channel.queue_bind("cus.3.deliver", "amq.headers", "", arguments={"org": 3})
+
+    done = site.orgpipes("prune", "--apply", check=False)
+
+    assert reasons(done)["cus.3.deliver"] == "it has a hand-made binding from amq.headers"
+    assert broker.names("queues") == {"cus.1.confirmed", "cus.3.deliver"} | {
+        f"org.{n}.fail" for n in (1, 2, 3)
+    }
+    assert broker.names("exchanges") == {
+        *("org.1.deliver", "org.1.fail", "org.1.retry"),
+        *("org.2.deliver", "org.2.event", "org.2.fail", "org.2.retry"),
+        *(f"org.3.{stage}" for stage in STAGES),
+    }
+
+
+def test_a_stale_database_deletes_nothing(site, broker):
+    site.add_org(1)
+    for org in (2, 3, 4, 5):
+        broker.org(org)
+    before = broker.names("queues"), broker.names("exchanges")
+
+    routed = site.orgpipes("prune", "--apply", check=False)
+    for org in (2, 3, 4, 5):
+        broker.unroute(org)
+    unrouted = site.orgpipes("prune", "--apply", check=False)
+
+    assert routed.returncode == 1
+    assert "is still bound. If the database is right" in reasons(routed)["org.2.confirm.action"]
+    assert (unrouted.returncode, "ORGPIPES_ALLOW_REMOVAL=4" in unrouted.stderr) == (2, True)
+    assert (broker.names("queues"), broker.names("exchanges")) == before
+    site.orgpipes("prune", "--apply", env={"ORGPIPES_ALLOW_REMOVAL": "4"})
+    assert broker.names("queues") | broker.names("exchanges") == set()
+
+
+def test_what_comes_back_to_life_during_a_run_is_kept(site, broker, monkeypatch):
+    for org in range(1, 7):
+        retire(broker, org)
+    watch = idle.watch
+
+    def watch_and_turn_a_flag_on(*arguments):
+        busy = watch(*arguments)
+        site.set_org(2, custom_action_deliver=True)
+        return busy
+
+    monkeypatch.setattr(idle, "watch", watch_and_turn_a_flag_on)
+    verdicts = in_process(site)
+    assert next(verdicts).name == "cus.1.deliver"  # the plan is now final
+    broker.channel.queue_bind("cus.3.deliver", "org.3.deliver", "#")
+    broker.put("cus.4.deliver", "late")
+    broker.channel.basic_consume("cus.5.deliver", lambda *_: None)
+
+    assert {verdict.name: verdict.kept for verdict in verdicts} == {
+        "cus.3.deliver": "it was just bound to org.3.deliver",
+        "cus.4.deliver": "a message arrived for it just now",
+        "cus.5.deliver": "it came into use just now",
+        "cus.6.deliver": "",
+    }
+    assert "cus.2.deliver" in broker.names("queues")
+    assert broker.drain("cus.4.deliver", 1) == ["late"]
+
+
+def test_without_fresh_statistics_nothing_is_deleted(site, broker, monkeypatch):
+    retire(broker, 1)
+    monkeypatch.setattr(idle, "_statistics", lambda *_: idle.defaultdict(idle.Counter))
+
+    (verdict,) = in_process(site)
+
+    assert verdict.kept.startswith("the broker gave no fresh statistics for cus.1.deliver")
+    assert "cus.1.deliver" in broker.names("queues")
+
+
+def test_an_org_is_offboarded_to_a_file_and_its_messages_can_come_back(site, broker):
+    site.add_org(1)
+    retire(broker, 2, "cus.N.deliver", "wrk.N.sqs", in_database=False)
+    retire(broker, 3, in_database=False)
+    broker.fail("cus.2.deliver", "parked")
+    broker.retries("park", "--org", 2, "--apply")
+    broker.fail("wrk.2.sqs", b"\xff waiting", message_id="m", headers={"n": 7})
+    broker.put("cus.2.deliver", "réady")
+    file = site.dir / "org-2.jsonl"
+
+    assert (
+        "would save and delete queue org.2.fail" in site.orgpipes("prune", "--org", 2, "--save", file).stdout
+    )
+    assert not file.exists()
+    assert "Saved 3 messages" in site.orgpipes("prune", "--org", 2, "--save", file, "--apply").stdout
+
+    assert broker.names("queues") == {"cus.3.deliver", "org.3.fail"}
+    assert broker.names("exchanges") == {f"org.3.{stage}" for stage in STAGES}
+    assert file.stat().st_mode & 0o777 == 0o600
+    saved = [json.loads(line) for line in file.read_text().splitlines()]
+    assert [(m["queue"], m["origin"], m.get("body"), m.get("body_base64")) for m in saved] == [
+        ("org.2.fail", "wrk.2.sqs", None, "/yB3YWl0aW5n"),
+        ("org.2.parked", "cus.2.deliver", "parked", None),
+        ("cus.2.deliver", "cus.2.deliver", "réady", None),
+    ]
+    assert saved[0]["properties"]["message_id"] == "m"
+
+    broker.org(2, "cus.N.deliver", "wrk.N.sqs")
+    file.write_bytes(b"\xef\xbb\xbf" + file.read_bytes().replace(b"\n", b"\r\n\r\n"))  # as an editor may
+    assert "would park 3 messages" in site.orgpipes("retries", "restore", file).stdout
+    site.orgpipes("retries", "restore", file, "--apply")
+    broker.retries("release", "--org", 2, "--parked", "--apply")
+    assert broker.drain("cus.2.deliver", 2) == ["parked", "réady"]
+    _, properties, body = broker.get("wrk.2.sqs")
+    assert (body, properties.message_id, properties.headers["n"]) == (b"\xff waiting", "m", 7)
+
+
+def test_saving_takes_only_the_retired_queues_messages_and_syncs_before_it_acks(site, broker, monkeypatch):
+    site.add_org(1, custom_action_deliver=True)
+    broker.org(1, "cus.N.deliver", "wrk.N.sqs")
+    broker.channel.queue_unbind("wrk.1.sqs", "org.1.deliver", "#")
+    broker.fail("cus.1.deliver", "wanted")
+    broker.fail("wrk.1.sqs", "retired")
+
+    def broken_disk(_):
+        raise OSError(5, "Input/output error")
+
+    with monkeypatch.context() as patch, pytest.raises(run.Refusal, match="Input/output error"):
+        patch.setattr(os, "fsync", broken_disk)
+        list(in_process(site, Archive(site.dir / "first", site.vhost), [1]))
+    broker.expect("org.1.fail", 2)
+
+    site.orgpipes("prune", "--org", 1, "--save", "second", "--apply")
+    assert json.loads((site.dir / "second").read_text())["body"] == "retired"
+    assert "wrk.1.sqs" not in broker.names("queues")
+    assert broker.drain("org.1.fail", 1) == ["wanted"]
+
+
+def test_a_file_that_exists_or_cannot_grow_costs_no_message(site, broker):
+    retire(broker, 1)
+    bodies = [f"{n:2000}" for n in range(1200)]
+    unconfirmed = broker.channel.connection.channel()
+    for body in bodies:
+        unconfirmed.basic_publish("", "cus.1.deliver", body, pika.BasicProperties(delivery_mode=2))
+    broker.expect("cus.1.deliver", 1200)
+    command = [Path(sys.executable).with_name("orgpipes"), "prune", "--org", "1", "--save", "out", "--apply"]
+
+    full = subprocess.run(
+        command,
+        cwd=site.dir,
+        env=site.env,
+        capture_output=True,
+        text=True,
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (1_600_000, 1_600_000)),
+    )
+    content = (site.dir / "out").read_text()
+    again = site.run(*command, check=False)
+    torn = site.orgpipes("retries", "restore", "out", "--apply", check=False)
+
+    assert (full.returncode, "Cannot write out: File too large" in full.stderr) == (2, True)
+    assert (again.returncode, "out exists" in again.stderr) == (2, True)
+    assert (torn.returncode, f"line {len(content.splitlines())}, is not a message" in torn.stderr) == (
+        2,
+        True,
+    )
+    assert "org.1.parked" not in broker.names("queues")
+    assert (site.dir / "out").read_text() == content
+    saved = [json.loads(line)["body"] for line in content.splitlines()[:-1]]
+    assert {*saved, *broker.drain("cus.1.deliver", site.depth("cus.1.deliver"))} == set(bodies)
