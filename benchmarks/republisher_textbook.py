@@ -6,7 +6,7 @@ import threading
 import time
 from typing import Any
 
-from google.cloud import pubsub_v1  # type: ignore[attr-defined]
+from google.cloud import pubsub_v1  # type: ignore[import-untyped]
 
 
 def main(subscription: str, topic: str, inputs: int) -> None:

@@ -4,12 +4,23 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from hashlib import sha256
+from itertools import groupby
 
 import msgspec
 from msgspec import Raw
 
 from republisher_job.message import Attributes, Message, Output, original, refusal
-from republisher_job.rawjson import Fields, Malformed, compact, encode, fields, items, pick, spelling
+from republisher_job.rawjson import (
+    Fields,
+    Malformed,
+    compact,
+    each_fields,
+    encode,
+    fields,
+    items,
+    pick,
+    spelling,
+)
 from republisher_job.settings import PLACEHOLDER, Settings
 from republisher_job.template import compile_template
 
@@ -91,7 +102,7 @@ def _failures(results: Fields, settings: Settings) -> tuple[set[bytes], tuple[st
         found: Raw | None = failure
         if bytes(failure).startswith(b"{"):
             found = pick(fields(failure, f"failure {number}"), settings.contact_id_field)
-        if not (contact_id := _id(found)):
+        if not (contact_id := found and _id(found)):
             raise Malformed(
                 f"failure {number} is neither an id nor an object with {settings.contact_id_field}"
             )
@@ -101,30 +112,26 @@ def _failures(results: Fields, settings: Settings) -> tuple[set[bytes], tuple[st
 
 def _sift(
     contacts: list[Raw], failed: set[bytes], shared: Fields, id_field: str
-) -> tuple[list[bytes], set[bytes], bool]:
+) -> tuple[list[Raw], set[bytes], bool]:
     """The contacts to keep, the failures that matched, and whether any contact overrides a shared field."""
-    kept, matched, overlap = [], set(), False
-    layout: Fields = {}
-    id_key = None
-    for number, contact in enumerate(contacts, 1):
-        entry = fields(contact, "a contact")
-        if entry.keys() != layout.keys():  # contacts mostly share their keys, so search them once
-            layout, id_key = entry, spelling(entry, id_field)
-            overlap = overlap or not entry.keys().isdisjoint(shared.keys())
-        if id_key is None or not (contact_id := _id(entry[id_key])):
-            raise Malformed(f"contact {number} has no {id_field} that is a whole number or a string")
-        if contact_id in failed:
-            matched.add(contact_id)
-        else:
-            kept.append(bytes(contact))
-    return kept, matched, overlap
+    ids: list[bytes | None] = []
+    overlap = False
+    # Neighbours mostly have the same keys, so each run of them is searched once.
+    for keys, entries in groupby(each_fields(contacts, "a contact"), dict.keys):
+        id_key = spelling(keys, id_field)
+        ids += [None] if id_key is None else [_id(entry[id_key]) for entry in entries]
+        overlap = overlap or not keys.isdisjoint(shared.keys())
+    if None in ids:
+        raise Malformed(f"contact {ids.index(None) + 1} has no {id_field} that is a whole number or a string")
+    kept = [contact for contact, contact_id in zip(contacts, ids, strict=True) if contact_id not in failed]
+    return kept, failed.intersection(ids), overlap
 
 
-def _id(raw: Raw | None) -> bytes | None:
-    text = b"" if raw is None else bytes(raw)
-    if text.removeprefix(b"-").isdigit():
+def _id(raw: Raw) -> bytes | None:
+    text = bytes(raw)
+    if text.isdigit() or text.removeprefix(b"-").isdigit():
         return text
-    return msgspec.json.decode(text, type=str).encode() if text.startswith(b'"') else None
+    return (text.startswith(b'"') and msgspec.json.decode(text, type=str).encode()) or None
 
 
 def _topic(attributes: Attributes, settings: Settings) -> str:
@@ -137,25 +144,25 @@ def _topic(attributes: Attributes, settings: Settings) -> str:
     return topic
 
 
-def _renderer(shared: Fields, overlap: bool, template: str | None) -> Callable[[bytes], bytes]:
+def _renderer(shared: Fields, overlap: bool, template: str | None) -> Callable[[Raw], bytes]:
     request = encode(shared)
     if template:
         render = _template(template)
-        return lambda contact: bytes(render({"request": Raw(request), "contact": Raw(contact)}))
+        return lambda contact: bytes(render({"request": Raw(request), "contact": contact}))
     if overlap or not shared:
         return lambda contact: encode(shared | fields(contact, "a contact"))
     head = request[:-1] + b","
-    return lambda contact: head + contact[1:]
+    return lambda contact: head + memoryview(contact)[1:]
 
 
-def _labeller(request: Raw, attributes: Attributes, name: str | None) -> Callable[[bytes], Attributes]:
+def _labeller(request: Raw, attributes: Attributes, name: str | None) -> Callable[[Raw], Attributes]:
     if name is None:
         return lambda _: attributes
     content = sha256(_sorted(request)).digest()
     return lambda contact: {**attributes, name: sha256(content + _sorted(contact)).hexdigest()[:32]}
 
 
-def _sorted(raw: Raw | bytes) -> bytes:
+def _sorted(raw: Raw) -> bytes:
     """Logs and BigQuery reorder keys, which must not change a deduplication key."""
     try:
         return msgspec.json.encode(_values(raw), order="sorted")

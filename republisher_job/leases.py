@@ -8,8 +8,6 @@ from republisher_job.pubsub import Connection
 from republisher_job.settings import Refusal
 from republisher_job.stop import Abandoned, Failure
 
-RELEASE_SECONDS = 2
-
 
 class Leases:
     def __init__(self, connection: Connection, subscription: str, seconds: int) -> None:
@@ -38,10 +36,10 @@ class Leases:
             for message_id in message_ids:
                 del self._held[message_id]
 
-    def release(self) -> bool:
+    def release(self, patience: float) -> bool:
         """Hand back what is still held. If that fails, the leases lapse and the inputs return later."""
         self._ending.set()
-        self._keeper.join(RELEASE_SECONDS)
+        self._keeper.join(patience)
         return self._released
 
     def _keep(self) -> None:
@@ -61,7 +59,9 @@ class Leases:
             self._fresh.clear()
         try:
             self._connection.lease(self._subscription, ack_ids, seconds)
-        except (Abandoned, Failure, Refusal) as error:
+        except Abandoned:
+            return False
+        except (Failure, Refusal) as error:
             log("WARNING", "lease", f"Leases were not changed, so inputs may be delivered again. {error}")
             return False
         return True

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 MAX_REQUEST_BYTES = 10_000_000
 MAX_REQUEST_MESSAGES = 1000
@@ -78,14 +79,19 @@ def frames(outputs: Iterable[Output], ordering_key: str) -> Iterator[bytes]:
     for data, attributes in outputs:
         if attributes is not shared:
             shared, tail = attributes, _tail(attributes, ordering_key)
-        size = _varint(len(data))
-        yield b"".join((b"\x12", _varint(1 + len(size) + len(data) + len(tail)), b"\x0a", size, data, tail))
+        yield _lead(len(data), len(tail)) + data + tail
 
 
 def _spare_bytes(message: Message, topic_path: str) -> int:
-    size = 1 + len(_varint(len(message.data))) + len(message.data)
-    size += len(_tail(message.attributes, message.ordering_key))
-    return MAX_REQUEST_BYTES - len(request_head(topic_path)) - 1 - len(_varint(size)) - size
+    sizes = len(message.data), len(_tail(message.attributes, message.ordering_key))
+    return MAX_REQUEST_BYTES - len(request_head(topic_path)) - len(_lead(*sizes)) - sum(sizes)
+
+
+@lru_cache(4096)
+def _lead(data_size: int, tail_size: int) -> bytes:
+    """What comes before a message's data: field 2 of the request, then field 1 of the message."""
+    data_lead = b"\x0a" + _varint(data_size)
+    return b"\x12" + _varint(len(data_lead) + data_size + tail_size) + data_lead
 
 
 def _tail(attributes: Attributes, ordering_key: str) -> bytes:

@@ -45,12 +45,12 @@ def output_topics(settings: Settings) -> tuple[str, ...]:
 
 
 def selected(attributes: Attributes, published: datetime, settings: Settings) -> bool:
-    """Every name in `where` must match; a name given twice matches either value."""
+    """Every name in `where` must match; a name given twice matches either value, and * matches any."""
     wanted = defaultdict(set)
     for name, value in map(split_pair, settings.where):
         wanted[name].add(value)
     return (
-        all(attributes.get(name) in values for name, values in wanted.items())
+        all(name in attributes and values & {attributes[name], "*"} for name, values in wanted.items())
         and (settings.published_after is None or published >= settings.published_after)
         and (settings.published_before is None or published < settings.published_before)
     )

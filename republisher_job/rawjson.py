@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterable, Iterator
 from itertools import accumulate
 
 import msgspec
@@ -13,6 +14,7 @@ TOO_DEEP = f"nested deeper than {MAX_DEPTH} levels"
 Fields = dict[str, Raw]
 encode = msgspec.json.Encoder().encode
 _object = msgspec.json.Decoder(Fields).decode
+_objects = msgspec.json.Decoder(list[Fields]).decode
 _array = msgspec.json.Decoder(list[Raw]).decode
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # as signed bytes: one level in, one out
 _FILLER = bytes(set(range(256)) - set(b'[]{}"'))
@@ -53,6 +55,18 @@ def fields(raw: Raw | bytes, what: str) -> Fields:
     return found
 
 
+def each_fields(raws: list[Raw], what: str) -> Iterator[Fields]:
+    """`fields` for each, checked a thousand at a time, which is quicker and still small in memory."""
+    for start in range(0, len(raws), 1000):
+        batch = raws[start : start + 1000]
+        text = encode(batch)
+        try:
+            found = _objects(text)
+        except msgspec.ValidationError:
+            found = []
+        yield from found if len(encode(found)) == len(text) else (fields(raw, what) for raw in batch)
+
+
 def items(raw: Raw | None, what: str) -> list[Raw]:
     """Go writes an empty list as null, or leaves it out."""
     try:
@@ -69,7 +83,7 @@ def fold(key: str) -> str:
     return key.replace("_", "").lower()
 
 
-def spelling(found: Fields, name: str) -> str | None:
+def spelling(found: Iterable[str], name: str) -> str | None:
     """The key that spells `name` in any letter case, with or without underscores."""
     wanted = fold(name)
     keys = [key for key in found if fold(key) == wanted]

@@ -35,7 +35,7 @@ def inspect(names: list[str], supplied: Attributes, settings: Settings) -> int:
                 line = _CONTROLS.sub(lambda char: b"\\u%04x" % ord(char[0].decode()), line)
                 sys.stdout.buffer.write(line + b"\n")
             sys.stdout.buffer.flush()
-    return 1 if counts["malformed"] else 0
+    return 1 if counts["malformed"] or not counts["read"] else 0
 
 
 def submit(names: list[str], supplied: Attributes, settings: Settings, skip_bad: bool) -> int:
@@ -47,6 +47,8 @@ def submit(names: list[str], supplied: Attributes, settings: Settings, skip_bad:
         for message, _ in _judge(names, supplied, settings, counts):
             marshal.dump((message.data, dict(message.attributes), message.ordering_key), spool)
             total += 1
+        if not counts["read"]:
+            return 1
         if counts["malformed"] and not skip_bad:
             _say("Nothing was sent. Fix the records above, or pass --skip-bad to send the others.")
             return 1
@@ -115,6 +117,8 @@ def _judge(
         for warning in decision.warnings:
             _say(f"{place}: warning: {warning}")
         yield message, decision
+    if not counts["read"]:
+        _say("No messages were found. Check that the export finished.")
     if counts["bare"]:
         _say(f"Inputs with no attributes: {counts['bare']:,}. Supply them with --attribute NAME=VALUE.")
     _say(

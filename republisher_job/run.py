@@ -73,7 +73,7 @@ def run(settings: Settings) -> int:
     stop.abandoned.set()
     publishes.close()
     worker.join(0.5)  # for an ack that is on its way
-    if not leases.release():
+    if not leases.release(patience=2 if stop.reason == "signal" else 20):
         log("WARNING", "lease", f"Held inputs were not released; they return within {plan.lease_seconds} s.")
     settles.close()
     ledger.close_the_rest()

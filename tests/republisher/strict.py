@@ -46,7 +46,7 @@ def broken_limit(method, request, size):
 
 
 class Strict(grpc.GenericRpcHandler):
-    """`hooks[method](request, forward)` stands in for a call. It returns the reply's bytes or raises Fault."""
+    """`hooks[method](request, forward)` stands in for a call. It returns the reply or raises Fault."""
 
     def __init__(self, emulator):
         self.hooks = {}

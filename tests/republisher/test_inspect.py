@@ -1,5 +1,7 @@
 """Every shape that an operator may have in hand gives the same outputs."""
 
+# ruff: noqa: E501  (a sample record reads best on one line)
+
 import base64
 import codecs
 import csv
@@ -189,11 +191,12 @@ def test_a_bad_record_is_named_by_its_line_and_hides_no_good_one(command, conten
         (lambda: b'{"a":"' + b"x" * 33_000_000, "a record is longer than 32,000,000 characters"),
         (lambda: b"data\n" + b"x" * 33_000_000, "a record is longer than 32,000,000 characters"),
         (lambda: b"message:\n  data: " + b"x" * 33_000_000, "a record is longer than 32,000,000 characters"),
+        (lambda: b"", "No messages were found."),
         (lambda: gzip.compress(results([1])), "not a text or Avro file; unpack it"),
         (lambda: avro({"data": results([1])})[:-30], "the Avro file cannot be read from here on"),
     ],
 )
-def test_oversized_packed_or_damaged_files_are_refused(command, make, fault):
+def test_empty_oversized_packed_or_damaged_files_are_refused(command, make, fault):
     done = command("inspect", "-", stdin=make())
     assert (done.code, done.out) == (1, "")
     assert fault in done.err

@@ -93,10 +93,11 @@ def test_a_run_of_malformed_inputs_stops_the_job_and_all_can_be_replayed_once_it
     assert (job.code, job.summary["malformed"], job.summary["ended_by"]) == (1, 20, "malformed")
     assert "has no uid" in job.events("error")[0]["message"]
 
-    again = world.run(f"--subscription={ERRORS}", contact_id_field="uid")
-    assert again.counts == {"still_malformed": 20}
-    assert world.run(f"--subscription={ERRORS}", "--max-inputs=20").counts == {"republished": 20}
-    assert world.run("--max-inputs=40").counts == {"republished": 40}
+    world.put(b"another service's error", topic=ERRORS)
+    ours = f"--subscription={ERRORS}", "--where=republisher_error=*"
+    assert world.run(*ours, contact_id_field="uid").counts == {"still_malformed": 20, "filtered": 1}
+    assert world.run(*ours, "--max-inputs=20").summary["republished"] == 20
+    assert world.run("--max-inputs=40", idle_seconds=30).counts == {"republished": 40}
     assert seen(world.take(OUTPUT)) == sorted((f'{{"contactId":{number}}}', []) for number in range(60))
 
 

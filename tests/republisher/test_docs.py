@@ -1,0 +1,61 @@
+"""The pages' examples run, and their tables match the code."""
+
+import json
+import re
+import shlex
+from pathlib import Path
+
+import typer.main
+
+from republisher_job.cli import app
+from republisher_job.settings import Settings, variable
+from tests.republisher.world import OUTCOMES
+
+DOCS = Path(__file__).parents[2] / "docs"
+REFERENCE = (DOCS / "republisher.md").read_text()
+
+
+def follow(page, command, environ, project="my-project"):
+    """Runs each `$` line of the console blocks, and returns how many were `republisher` commands."""
+    blocks = "".join(re.findall(r"```console\n(.*?)```", page.replace("my-project", project), re.DOTALL))
+    ran = 0
+    for line, shown in re.findall(r"^\$ (.*)\n((?:[^$].*\n)*)", blocks, re.MULTILINE):
+        match shlex.split(line):
+            case ["cat", name]:
+                Path(name).write_text(shown)
+            case ["export", pair]:
+                environ.update([pair.split("=")])
+            case [_, *arguments]:
+                done = command(*arguments, environ=environ)
+                if arguments[0] == "run":
+                    assert json.loads(done.out.splitlines()[-1])["message"] + "\n" == shown
+                else:
+                    assert done.out + done.err == shown
+                ran += 1
+    return ran
+
+
+def rows(header):
+    table = REFERENCE[REFERENCE.index(header) :].split("\n\n")[0].splitlines()[2:]
+    return [[cell.strip(" `") for cell in row.split("|")[1:-1]] for row in table]
+
+
+def test_the_examples_of_the_reference_give_what_they_show(command):
+    assert follow(REFERENCE, command, {}) == 3
+
+
+def test_the_operators_page_replays_its_message(world, command):
+    assert follow((DOCS / "replay.md").read_text(), command, world.environ(), world.project) == 5
+    assert world.contacts() == [1]
+
+
+def test_the_table_has_every_variable_and_flag_with_its_default():
+    commands = typer.main.get_command(app).commands.values()
+    flags = {param.name: param.opts[0] for each in commands for param in each.params if param.name != "files"}
+    defaults = Settings().to_env()
+    expected = [[variable(f), flags.pop(f, ""), defaults.get(variable(f), "")] for f in Settings.model_fields]
+    assert [row[:3] for row in rows("| Variable |")] == expected + [["", flag, ""] for flag in flags.values()]
+
+
+def test_the_table_has_every_outcome():
+    assert [row[0] for row in rows("| Outcome |")] == OUTCOMES

@@ -1,0 +1,47 @@
+"""The Dockerfile's steps, followed in an empty environment. The image itself needs Docker to build."""
+
+import json
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+import pytest
+
+from tests.republisher.world import results
+
+CONTEXT = Path(__file__).parents[2] / "republisher_job"
+STEPS = [line.split(" ", 1) for line in (CONTEXT / "Dockerfile").read_text().splitlines() if line[0] != "#"]
+
+
+def test_the_image_is_pinned_and_not_root():
+    pins = [line for line in (CONTEXT / "requirements.txt").read_text().splitlines() if line[0] != "#"]
+    assert all("==" in pin and "/" not in pin and "pulumi" not in pin for pin in pins)
+    assert dict(STEPS)["USER"] == "65532:65532"
+
+
+def test_the_folder_and_its_requirements_are_enough_to_submit_and_run(world, tmp_path):
+    venv.create(tmp_path / "venv", symlinks=True)
+    python, app = str(tmp_path / "venv/bin/python"), tmp_path / "app"
+    for pattern, target in (rest.split() for step, rest in STEPS if step == "COPY"):
+        (app / target).mkdir(parents=True, exist_ok=True)
+        for source in CONTEXT.glob(pattern):
+            shutil.copy(source, app / target)
+    pip = [sys.executable, "-m", "pip", "--python", python]
+    install = [arg for arg in shlex.split(dict(STEPS)["RUN"])[1:] if arg != "--no-cache-dir"]
+    installed = subprocess.run(
+        [*pip, *install, "--no-compile", "--retries=1"], cwd=app, capture_output=True, text=True
+    )
+    if installed.returncode:
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(installed.stderr)
+    subprocess.run([*pip, "check"], check=True)
+
+    entrypoint, arguments = (json.loads(dict(STEPS)[step]) for step in ("ENTRYPOINT", "CMD"))
+    inside = {"cwd": app, "env": world.environ(PYTHONPATH="", max_inputs=1), "timeout": 120}
+    subprocess.run([python, *entrypoint[1:], "submit", "-"], input=results([1, 2], [2]), check=True, **inside)
+    subprocess.run([python, *entrypoint[1:], *arguments], check=True, **inside)
+    assert world.contacts() == [1]
+    assert subprocess.run([python, "-c", "import pulumi"], capture_output=True, **inside).returncode == 1
