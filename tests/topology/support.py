@@ -1,0 +1,107 @@
+"""Builders for the pure tests, and probes for the live ones."""
+
+import json
+import re
+
+import pika
+
+from orgpipes.broker.snapshot import Live, LiveExchange, LiveQueue
+from orgpipes.deploy.state import State
+from orgpipes.deploy.urns import urns
+from orgpipes.settings.config import parse
+from orgpipes.topology.fleet import fleet_for
+from orgpipes.topology.orgs import Database, Org
+from orgpipes.topology.values import Topology
+from tests.support.site import eventually
+
+PREFIX = "urn:pulumi:dev::orgpipes::"
+SECRET = "0123456789abcdef" * 2
+
+
+def config(environ=None, **keys):
+    text = {key: value if isinstance(value, str) else json.dumps(value) for key, value in keys.items()}
+    return parse("orgpipes", {k if ":" in k else f"orgpipes:{k}": v for k, v in text.items()}, environ or {})
+
+
+def delivering(ids):
+    return [Org(id=id, custom_action_deliver=True) for id in ids]
+
+
+def fleet(orgs, configured=None, placements=(), live=None):
+    return fleet_for(Database(orgs=orgs, placements=placements), (configured or config()).settings, live)
+
+
+def live_of(wanted, version="4.2.5", queues=None, policies=()):
+    """A broker that has all of a fleet."""
+    everything = Topology.of(wanted.values())
+    return Live(
+        version,
+        exchanges={exchange.name: LiveExchange(exchange.type) for exchange in everything.exchanges},
+        queues={queue.name: LiveQueue(queue.arguments) for queue in everything.queues} | (queues or {}),
+        bindings=frozenset(everything.circuit + everything.routes),
+        policies=(*everything.policies, *policies),
+    )
+
+
+def state_of(wanted, outputs=None):
+    """A stack that has all of a fleet."""
+    topologies = {None: wanted.shared, **wanted.orgs}
+    listed = {org: list(urns(PREFIX, org, topology)) for org, topology in topologies.items()}
+    return State(topologies, listed, outputs or {}, PREFIX, "proca", True)
+
+
+def publish(channel, exchange, *bodies, key="petition.save-the-delta"):
+    for body in bodies:
+        channel.basic_publish(exchange, key, body, pika.BasicProperties(delivery_mode=2))
+
+
+def take(channel, queue):
+    """Wait for a message and leave it unacked. Returns its tag and body."""
+    method, _, body = eventually(lambda: (got := channel.basic_get(queue))[0] and got)
+    return method.delivery_tag, body
+
+
+def reject(channel, queue):
+    tag, body = take(channel, queue)
+    channel.basic_reject(tag, requeue=False)
+    return body
+
+
+def drain(channel, queue):
+    bodies = []
+    while (got := channel.basic_get(queue, auto_ack=True))[0]:
+        bodies.append(got[2])
+    return bodies
+
+
+def counted(site, queue, messages, **more):
+    """Wait until the management API's statistics have caught up."""
+    wanted = {"messages": messages, **more}
+    eventually(lambda: wanted.items() <= site.api.get(f"queues/{site.vhost}/{queue}").json().items())
+
+
+def put_policy(site, name, pattern, priority, definition, kind="policies"):
+    policy = {"pattern": pattern, "priority": priority, "definition": definition, "apply-to": "queues"}
+    site.api.put(f"{kind}/{site.vhost}/{name}", json=policy).raise_for_status()
+
+
+def policies(site):
+    live = site.api.get(f"policies/{site.vhost}").json()
+    return {policy["name"]: (policy["pattern"], policy["definition"]) for policy in live}
+
+
+def findings(site, *args):
+    """What verify reports, as (code, object)."""
+    report = json.loads(site.orgpipes("verify", "--format", "json", *args, check=False).stdout)
+    return {(finding["code"], finding["object"]) for finding in report["findings"]}
+
+
+def changes(site, *args):
+    """The steps of a preview, as (operation, kind, name)."""
+    steps = json.loads(site.pulumi("preview", "--json", *args).stdout)["steps"]
+    named = ((step["op"], re.search(r"(\w+)::([^:]+)$", step["urn"])) for step in steps)
+    return {(op, *name.groups()) for op, name in named if op not in ("same", "refresh")}
+
+
+def text(done):
+    return done.stdout + done.stderr

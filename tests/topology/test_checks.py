@@ -1,0 +1,105 @@
+from dataclasses import replace
+
+import pytest
+
+from orgpipes.broker.snapshot import LiveQueue
+from orgpipes.checks.suite import audit
+from orgpipes.report import findings as report
+from orgpipes.topology.orgs import Org, Placement
+from orgpipes.topology.values import Binding, Policy
+from tests.topology.support import config, delivering, fleet, live_of
+
+FAIL = (("x-dead-letter-exchange", "org.1.retry"),)
+ONE = fleet(delivering([1]))
+
+
+def codes(live, wanted=ONE, configured=None):
+    return [finding.code for finding in audit(wanted, live, configured or config())]
+
+
+def rival(priority, pattern=".*", apply_to="all", **keys):
+    definition = tuple((key.replace("_", "-"), text) for key, text in keys.items())
+    return Policy("theirs", pattern, priority, definition, apply_to)
+
+
+def test_a_broker_that_has_the_fleet_has_no_findings():
+    assert codes(live_of(ONE)) == []
+
+
+@pytest.mark.parametrize(
+    ("policy", "expected"),
+    [
+        (rival(10, message_ttl="30000"), ["policy-outranks"]),
+        (rival(11, ha_mode="all"), ["policy-outranks", "policy-shadowed"]),
+        (rival(0, ha_mode="all"), ["policy-shadowed"]),
+        (rival(0, message_ttl="30000"), []),
+        (rival(0, message_ttl="1800000"), ["policy-delay-replaced"]),
+        (rival(99, "^cus", ha_mode="all"), []),
+        (rival(99, apply_to="exchanges", ha_mode="all"), []),
+        (rival(99, apply_to="quorum_queues", ha_mode="all"), []),
+        (rival(0, apply_to="classic_queues", ha_mode="all"), ["policy-shadowed"]),
+        (rival(0, r"^org\.[[:digit:]]+", ha_mode="all"), ["policy-shadowed"]),
+        (rival(0, r"^(?<id>org)", ha_mode="all"), ["policy-shadowed"]),
+    ],
+)
+def test_other_policies_on_a_fail_queue(policy, expected):
+    assert codes(live_of(ONE, policies=[policy])) == expected
+
+
+def test_the_remedy_for_a_shadowed_policy_carries_no_key_that_discards():
+    (finding,) = audit(ONE, live_of(ONE, policies=[rival(0, expires="60000", ha_mode="a b")]), config())
+    assert finding.remedy.endswith(
+        "pulumi config set --path 'retryPolicy.shadow[0]' expires && "
+        "pulumi config set --path retryPolicy.carry.ha-mode 'a b'"
+    )
+
+
+@pytest.mark.parametrize(
+    ("version", "allowed", "expected"),
+    [
+        ("3.13.0", "", ["broker-version"]),
+        ("3.13.2+1.gabc", "3.13.1", ["broker-version"]),
+        ("3.13.2", "3.13.2", []),
+        ("3.13.3", "", []),
+        ("3.13.10", "", []),
+    ],
+)
+def test_versions_that_drop_retries(version, allowed, expected):
+    configured = config({"ORGPIPES_ALLOW_BROKER_VERSION": allowed})
+    assert codes(live_of(ONE, version), configured=configured) == expected
+
+
+@pytest.mark.parametrize(
+    ("queue", "expected"),
+    [
+        (LiveQueue(FAIL, messages=3, idle_seconds=29, unshrunk_seconds=60), []),
+        (LiveQueue(FAIL, messages=3, idle_seconds=36), ["fail-queue-blocked"]),
+        (LiveQueue(FAIL, messages=3, unshrunk_seconds=75), ["fail-queue-stalled"]),
+        (LiveQueue(FAIL, messages=0, idle_seconds=999), []),
+        (LiveQueue(FAIL, messages=None, consumers=None), []),
+    ],
+)
+def test_a_fail_queue_is_stuck_only_after_its_delay(queue, expected):
+    assert codes(live_of(ONE, queues={"org.1.fail": queue})) == expected
+
+
+def test_a_hand_made_binding_counts_as_a_queue_for_confirmations():
+    page = Placement(
+        campaign_id=4, campaign_name="c", owner=1, org=1, supporter_confirm=False, action_confirm=True
+    )
+    wanted = fleet([Org(id=1)], placements=[page])
+    live = live_of(wanted)
+    assert codes(live, wanted) == ["unrouted-action-confirm"]
+    bound = replace(live, bindings=live.bindings | {Binding("org.1.confirm.action", "moderation", "#")})
+    assert codes(bound, wanted) == []
+
+
+def test_a_large_fleet_gets_a_summary_and_json_gets_everything():
+    wanted = fleet([Org(id=id, supporter_confirm=True) for id in range(1, 1001)])
+    found = audit(wanted, live_of(wanted), config())
+
+    lines = report.as_text(found).splitlines()
+    assert len(lines) == 7
+    assert lines[5].startswith("warning: [unrouted-supporter-confirm] and 995 more like it: org.6.confirm")
+    assert lines[6] == "Findings: warning 1,000."
+    assert report.as_json(found, 1000).count('"code"') == 1000

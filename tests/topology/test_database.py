@@ -1,0 +1,115 @@
+import socket
+from urllib.parse import urlsplit
+
+import pytest
+
+from orgpipes import proca
+from orgpipes.errors import Refusal
+from orgpipes.topology.orgs import Org
+from tests.topology.support import config
+
+
+def read(url):
+    return proca.read(config(databaseUrl=url).settings)
+
+
+def refusal(url):
+    with pytest.raises(Refusal) as caught:
+        read(url)
+    return str(caught.value)
+
+
+def reader(site, grants):
+    """The URL of a role with only these grants."""
+    role = f"reader_{site.database}"
+    site.sql(f"CREATE ROLE {role} LOGIN PASSWORD 'hunter2'")
+    site.sql(grants.replace("TO orgpipes", f"TO {role}"))
+    return f"postgres://{role}:hunter2@127.0.0.1:{urlsplit(site.env['DATABASE_URL']).port}/{site.database}"
+
+
+@pytest.mark.parametrize("schema", ["current", "2023"])
+def test_a_role_with_only_the_documented_columns_reads_both_schemas(make_site, schema):
+    site = make_site(schema)
+    site.add_org(1, "Acme", email="ses", push="sqs", action_schema_version=1)
+    site.add_org(2**40, "b", custom_event_deliver=True)
+    site.sql("UPDATE orgs SET event_backend_id = (SELECT id FROM services WHERE name = 'sqs') WHERE id > 1")
+    grants = (
+        proca.GRANTS.replace(", supporter_confirm, action_confirm", "") if schema == "2023" else proca.GRANTS
+    )
+
+    assert read(reader(site, grants)).orgs == (
+        Org(id=1, name="Acme", action_schema_version=1, has_email_backend=True, push_backend="sqs"),
+        Org(id=2**40, name="b", custom_event_deliver=True, event_backend="sqs"),
+    )
+
+
+def test_only_a_campaign_that_the_org_owns_turns_its_confirmation_on(site):
+    for id in (1, 2, 3):
+        site.add_org(id)
+    site.sql("INSERT INTO campaigns (id, org_id, supporter_confirm) VALUES (1, 1, true), (2, 1, true)")
+    site.sql("INSERT INTO campaigns (id, org_id, supporter_confirm) VALUES (3, 2, NULL), (4, NULL, true)")
+    site.sql("INSERT INTO action_pages (org_id, campaign_id) VALUES (3, 1), (3, 1), (3, 3), (NULL, 1)")
+
+    database = read(site.env["DATABASE_URL"])
+
+    assert [org.campaign_supporter_confirm for org in database.orgs] == [True, False, False]
+    assert [(page.campaign_id, page.owner, page.org) for page in database.placements] == [(1, 1, 3)]
+
+
+def test_an_ecto_url_works(site):
+    site.add_org(1)
+    address = site.env["DATABASE_URL"].partition("://")[2].partition("?")[0]
+    assert len(read(f" ecto://{address}?ssl=false&pool_size=10\n").orgs) == 1
+
+
+def test_a_missing_grant_on_a_newer_column_is_not_taken_for_the_old_schema(site):
+    site.add_org(1)
+    message = refusal(reader(site, proca.GRANTS.replace(", supporter_confirm, action_confirm", "")))
+    assert "permission denied for table campaigns" in message
+    assert "GRANT SELECT (id, name, org_id, supporter_confirm, action_confirm) ON campaigns" in message
+
+
+def test_orgs_hidden_by_row_security_are_not_taken_for_deleted(site):
+    site.add_org(1)
+    site.add_org(2)
+    site.sql("ALTER TABLE orgs ENABLE ROW LEVEL SECURITY; CREATE POLICY one ON orgs USING (id = 1)")
+    assert "row-level security" in refusal(reader(site, proca.GRANTS))
+
+
+def test_a_wrong_database_or_schema_is_named(site):
+    url = site.env["DATABASE_URL"]
+    assert "The database has no orgs" in refusal(url)
+    assert 'database "nope" does not exist' in refusal(url.replace(site.database, "nope"))
+    assert 'relation "campaigns" does not exist' in refusal(url.replace(site.database, "postgres"))
+    site.sql("ALTER TABLE orgs DROP custom_event_deliver")
+    assert "column o.custom_event_deliver does not exist" in refusal(url)
+
+
+def test_a_server_that_never_answers_is_given_up_on(monkeypatch):
+    monkeypatch.setattr(proca, "CONNECT_SECONDS", 2)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        assert "timeout expired" in refusal(f"postgres://u:p@127.0.0.1:{silent.getsockname()[1]}/d")
+
+
+def test_a_query_that_hangs_is_given_up_on(site, monkeypatch):
+    monkeypatch.setattr(proca, "READ_SECONDS", 1)
+    with site.servers.postgres.connect(site.database) as other, other.transaction():
+        other.execute("LOCK orgs")
+        assert "Postgres did not answer in 1 s" in refusal(site.env["DATABASE_URL"])
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "postgres://u:hunter2@127.0.0.1:1/d",
+        "postgres://u:x@hunter2@127.0.0.1:1/d",
+        "postgres://u:hunter2/x@127.0.0.1:1/d",
+        "postgres://u:1/hunter2@127.0.0.1:1/d",
+        "postgres://u:hunter2%zz@127.0.0.1:1/d",
+        "postgres://u:hunter2?x@127.0.0.1:1/d",
+        "mysql://u:hunter2@127.0.0.1:1/d",
+        "u:hunter2@127.0.0.1:1/d",
+    ],
+)
+def test_no_error_holds_the_password(url):
+    assert "hunter2" not in refusal(url)

@@ -1,0 +1,198 @@
+import os
+import random
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.support import proca
+from tests.support.site import eventually
+from tests.topology.support import drain, findings, publish, text
+
+ORGPIPES = Path(sys.executable).with_name("orgpipes")
+FLAGS = ("supporter_confirm", "custom_action_confirm", "custom_action_deliver", "custom_event_deliver")
+
+
+def stored(site):
+    """The state, without its times and its order."""
+    keys = ("id", "inputs", "outputs", "parent", "provider", "protect", "retainOnDelete", "ignoreChanges")
+    return {
+        resource["urn"]: ([resource.get(key) for key in keys], sorted(resource.get("dependencies", [])))
+        for resource in site.state()
+    }
+
+
+def wrap_pulumi(site, before_up):
+    """Make `pulumi up` run a shell command first: what happens between a deploy's snapshot and its run."""
+    real = site.run("sh", "-c", "command -v pulumi").stdout.strip()
+    script = site.dir / "wrapped/pulumi"
+    script.parent.mkdir(exist_ok=True)
+    script.write_text(
+        f"#!/bin/sh\nif [ $1 = up ]; then (export PATH='{site.env['PATH']}'; {before_up}) || exit; fi\n"
+        f"exec '{real}' \"$@\"\n"
+    )
+    script.chmod(0o755)
+    return {"PATH": f"{script.parent}:{site.env['PATH']}"}
+
+
+def sql_command(query):
+    code = "import sys, psycopg; psycopg.connect(sys.argv[1], autocommit=True).execute(sys.argv[2])"
+    return f'python -c "{code}" "$DATABASE_URL" "{query}"'
+
+
+@pytest.mark.parametrize("seed", [1, 2])
+def test_random_changes_leave_what_a_full_up_leaves(site, seed):
+    chance, orgs = random.Random(seed), [1, 11, 12]
+    for org in orgs:
+        site.add_org(org, custom_action_deliver=True)
+    for step in range(3):
+        site.orgpipes("deploy")
+        if step:
+            state, bindings = stored(site), site.bindings()
+            site.up("--expect-no-changes")
+            assert (stored(site), site.bindings()) == (state, bindings)
+            assert {code for code, _ in findings(site)} <= {"retired-queue", "unrouted-supporter-confirm"}
+        one, other, third = chance.sample(orgs, 3)
+        site.set_org(
+            one, email=chance.choice([None, "ses"]), **{flag: chance.random() < 0.5 for flag in FLAGS}
+        )
+        site.set_org(other, **chance.choice([{"name": f"new-{step}"}, {"push": "sqs"}, {"event": "webhook"}]))
+        site.configure(orgs={str(other): {"retryDelaySeconds": chance.choice([30, 60, 90])}})
+        if chance.random() < 0.7:
+            site.sql("DELETE FROM orgs WHERE id = %s", [third])
+            orgs[orgs.index(third)] = 20 + step
+            site.add_org(20 + step, push="webhook")
+
+
+def test_a_preview_changes_nothing_and_ties_the_deploy_to_what_was_reviewed(site):
+    site.add_org(1, "a|b", custom_action_deliver=True)
+    site.add_org(2)
+    site.orgpipes("deploy")
+    site.set_org(1, custom_action_deliver=False, push="sqs")
+    user = f"monitor-{site.vhost}"
+    site.api.put(f"users/{user}", json={"password": "p", "tags": "monitoring"}).raise_for_status()
+    nothing = {"configure": "^$", "write": "^$", "read": "^$"}
+    site.api.put(f"permissions/{site.vhost}/{user}", json=nothing).raise_for_status()
+    read_only = {"RABBITMQ_USERNAME": user, "RABBITMQ_PASSWORD": "p"}
+
+    summary = site.orgpipes("deploy", "--preview", "--format", "markdown", env=read_only).stdout
+
+    assert r"| org 1 (a\|b) | org.1.deliver -\> wrk.1.sqs | org.1.deliver -\> cus.1.deliver | " in summary
+    assert "Pulumi will run for the shared objects and 1 org." in summary
+    (digest,) = re.findall(r"Plan digest: (\w+)", summary)
+    site.set_org(2, push="sqs")
+    moved_on = site.orgpipes("deploy", "--expect", digest, check=False)
+    assert (moved_on.returncode, "has moved on" in moved_on.stderr) == (1, True)
+    assert site.routes() == {("org.1.deliver", "cus.1.deliver")}
+
+    site.set_org(2, push=None)
+    site.orgpipes("deploy", "--expect", digest)
+    assert site.routes() == {("org.1.deliver", "wrk.1.sqs")}
+    assert "Pulumi run" not in site.orgpipes("deploy", env=wrap_pulumi(site, "false")).stderr
+
+
+def test_routes_that_only_proca_knew_are_unbound_unless_wanted_by_then(site):
+    for org in (1, 2, 3):
+        site.add_org(org, custom_action_deliver=org == 3)
+    site.orgpipes("deploy")
+    channel = site.channel()
+    for org in (1, 2, 9):
+        proca.declare(channel, org, proca.DELIVER)
+    channel.queue_bind("cus.1.deliver", "org.1.confirm.action", "#")
+    publish(channel, "org.1.deliver", "kept")
+    site.set_org(3, custom_action_deliver=False)
+    flags_on = sql_command("UPDATE orgs SET custom_action_deliver = true WHERE id > 1")
+
+    site.orgpipes("deploy", env=wrap_pulumi(site, flags_on) | {"ORGPIPES_ALLOW_REMOVAL": "4"})
+
+    assert site.routes() == {
+        ("org.1.confirm.action", "cus.1.deliver"),
+        ("org.2.deliver", "cus.2.deliver"),
+        ("org.3.deliver", "cus.3.deliver"),
+    }
+    assert ("org.9.event", "system.deliver", "system.*") not in site.bindings()
+    assert drain(channel, "cus.1.deliver") == [b"kept"]
+
+
+def test_a_deploy_overtaken_by_another_is_put_right_by_the_next(site):
+    site.add_org(1)
+    site.add_org(2, custom_action_deliver=True)
+    site.orgpipes("deploy")
+    site.set_org(1, push="sqs")
+    overtake = sql_command("UPDATE orgs SET custom_event_deliver = true") + " && orgpipes deploy"
+
+    site.orgpipes("deploy", env=wrap_pulumi(site, overtake), check=False)
+    wanted = {
+        ("org.1.deliver", "wrk.1.sqs"),
+        ("org.1.event", "cus.1.deliver"),
+        ("org.2.deliver", "cus.2.deliver"),
+        ("org.2.event", "cus.2.deliver"),
+    }
+    assert site.routes() == wanted
+
+    site.orgpipes("deploy")
+    site.up("--expect-no-changes")
+    assert site.routes() == wanted
+
+
+def test_a_killed_deploy_leaves_a_lock_that_is_explained_and_the_next_converges(site):
+    site.add_org(1, custom_action_deliver=True)
+    site.orgpipes("deploy")
+    publish(site.channel(), "org.1.deliver", "kept")
+    for org in range(2, 30):
+        site.add_org(org, push="sqs")
+
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen([ORGPIPES, "deploy"], cwd=site.dir, env=site.env, **quiet) as deploy:
+        eventually(lambda: site.api.get(f"exchanges/{site.vhost}/org.2.deliver").is_success, timeout=120)
+        for process in [psutil.Process(deploy.pid), *psutil.Process(deploy.pid).children(recursive=True)]:
+            os.kill(process.pid, signal.SIGKILL)
+    site.sql("DELETE FROM orgs WHERE id > 3")
+
+    locked = site.orgpipes("deploy", check=False)
+    assert (locked.returncode, "pulumi cancel --yes" in locked.stderr) == (2, True)
+    site.pulumi("cancel", "--yes")
+    site.orgpipes("deploy", env={"ORGPIPES_ALLOW_REMOVAL": "26"})
+
+    site.up("--expect-no-changes")
+    assert site.routes() == {
+        ("org.1.deliver", "cus.1.deliver"),
+        ("org.2.deliver", "wrk.2.sqs"),
+        ("org.3.deliver", "wrk.3.sqs"),
+    }
+    assert site.depth("cus.1.deliver") == 1
+
+
+def test_a_partial_declaration_is_refused_outside_its_deploy(site):
+    site.add_org(1, custom_action_deliver=True)
+    partial = site.dir / "partial.json"
+    partial.write_text('{"shared": null, "orgs": {}, "republisher": false, "outputs": {}}')
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as bystander:
+        done = site.up(check=False, env={"ORGPIPES_HANDOVER": f"{bystander.pid}:{partial}"})
+    assert done.returncode
+    assert "`orgpipes deploy` did not start this run" in text(done)
+
+
+def test_the_republisher_is_deployed_apart_and_always_with_checkpoints(site, emulator):
+    site.add_org(1)
+    site.env["PUBSUB_EMULATOR_HOST"] = emulator
+    topics = {"errorsTopic": {"create": True}, "requestTopics": [{"create": True}]}
+    site.configure(republisher={"project": f"p-{site.vhost[5:]}", "region": "europe-west1", **topics})
+    log = site.dir / "runs"
+    env = wrap_pulumi(site, f"echo skip=$PULUMI_SKIP_CHECKPOINTS >> '{log}'") | {
+        "PULUMI_SKIP_CHECKPOINTS": "true"
+    }
+
+    site.orgpipes("deploy", env=env)
+    site.set_org(1, push="sqs")
+    site.orgpipes("deploy", env=env)
+
+    assert log.read_text().split() == ["skip=true", "skip=", "skip=true"]
+    state = stored(site)
+    site.up("--expect-no-changes")
+    assert stored(site) == state
+    assert "Nothing to change." in site.orgpipes("deploy").stdout

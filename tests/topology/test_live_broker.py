@@ -1,0 +1,194 @@
+"""A broker that Proca, and people, have been using for years."""
+
+import http.server
+import json
+import threading
+
+import httpx
+
+from tests.support import proca
+from tests.support.site import eventually
+from tests.topology.support import counted, drain, findings, policies, publish, put_policy, reject, take, text
+
+
+def test_adoption_changes_no_count_and_reports_the_blocked_fail_queue(site):
+    site.add_org(1, custom_action_deliver=True)
+    site.configure(retryDelaySeconds=1)
+    channel = site.channel()
+    proca.declare(channel, 1, proca.DELIVER)
+    for queue in ("cus.1.confirmed", "org.1.mtt.fail"):
+        channel.queue_declare(queue, durable=True)
+        channel.queue_bind(queue, "org.1.deliver", "#")
+    publish(channel, "org.1.deliver", "old", "new")
+    reject(channel, "cus.1.deliver")
+    counted(site, "org.1.fail", 1)
+    counted(site, "cus.1.deliver", 1, consumers=0)
+    bindings = site.bindings()
+
+    preview = text(site.pulumi("up", "--yes")).partition("Updating")[0]
+
+    assert "[fail-queue-blocked] org.1.fail holds 1 message" in preview
+    assert "[backlog-unread] cus.1.deliver holds 1 message and has no consumer" in preview
+    assert "Nothing to change." in site.orgpipes("deploy").stdout
+    stuck = {("fail-queue-blocked", "org.1.fail"), ("fail-queue-stalled", "org.1.fail")}
+    eventually(lambda: findings(site) & stuck, timeout=90)
+    assert site.bindings() == bindings
+    queues = ("cus.1.deliver", "org.1.fail", "cus.1.confirmed", "org.1.mtt.fail")
+    assert [site.depth(queue) for queue in queues] == [1, 1, 2, 2]
+
+    site.orgpipes("retries", "release", "--org", "1", "--apply")
+    assert reject(channel, "cus.1.deliver") == b"new"
+    assert {take(channel, "cus.1.deliver")[1] for _ in range(2)} == {b"old", b"new"}
+
+
+def test_the_printed_remedy_gets_past_another_policy(site):
+    site.add_org(1)
+    put_policy(site, "hosted", ".*", 50, {"queue-leader-locator": "balanced", "max-length": 5})
+    put_policy(site, "host-limit", ".*", 0, {"expires": 999_000}, "operator-policies")
+
+    stopped = site.up(check=False)
+    assert stopped.returncode
+    assert "[policy-outranks] policy hosted has priority 50 on org.1.fail" in text(stopped)
+    assert site.bindings() == set()
+
+    for finding in json.loads(site.orgpipes("verify", "--format", "json", check=False).stdout)["findings"]:
+        if finding["level"] == "stop":
+            site.run("sh", "-c", finding["remedy"][finding["remedy"].index("pulumi config") :])
+    assert "[operator-policy] operator policy host-limit sets expires" in text(site.up())
+    assert policies(site)["orgpipes-retry"][1] == {"message-ttl": 30_000, "queue-leader-locator": "balanced"}
+    eventually(
+        lambda: site.api.get(f"queues/{site.vhost}/org.1.fail").json().get("policy") == "orgpipes-retry"
+    )
+
+
+def test_a_conflict_holds_its_org_lets_the_others_deploy_and_fails_the_run(site):
+    site.add_org(1, custom_action_deliver=True)
+    site.add_org(2, custom_action_deliver=True)
+    site.up()
+    channel = site.channel()
+    channel.exchange_delete("org.1.event")
+    channel.exchange_declare("org.1.event", "fanout", durable=True)
+    arguments = {"x-dead-letter-exchange": "org.3.retry", "x-message-ttl": 30000}
+    channel.queue_declare("org.3.fail", durable=True, arguments=arguments)
+    site.add_org(3, custom_action_deliver=True)
+    for org in (1, 2):
+        site.set_org(org, custom_action_deliver=False, push="sqs")
+
+    failed = site.pulumi("up", "--yes", check=False)
+
+    assert failed.returncode
+    assert "[conflict] org.1.event is a fanout exchange" in text(failed)
+    assert "org.3.fail has x-dead-letter-exchange=org.3.retry, x-message-ttl=30000" in text(failed)
+    assert "Traceback" not in text(failed)
+    held = ("org.1.deliver", "cus.1.deliver")
+    assert site.routes() == {held, ("org.2.deliver", "wrk.2.sqs")}
+
+    site.set_org(2, custom_action_deliver=True, push=None)
+    assert site.orgpipes("deploy", check=False).returncode == 1
+    assert site.routes() == {held, ("org.2.deliver", "cus.2.deliver")}
+
+    channel.exchange_delete("org.1.event")
+    channel.queue_delete("org.3.fail")
+    site.up()
+    assert findings(site) == {("retired-queue", "cus.1.deliver"), ("retired-queue", "wrk.2.sqs")}
+
+
+def test_the_three_ways_that_proca_publishes_into_nothing(site):
+    site.add_org(1, email="ses", custom_action_confirm=True)
+    site.add_org(2, email="ses")
+    site.add_org(3, supporter_confirm=True)
+    site.sql("INSERT INTO campaigns VALUES (9, %s, 1, true, true)", ["a\x1b[2J\n<b>|@all"])
+    site.sql("INSERT INTO action_pages (org_id, campaign_id) VALUES (1, 9), (2, 9)")
+
+    preview = text(site.pulumi("preview"))
+
+    assert "[unrouted-action-confirm] org.2.confirm.action has no queue" in preview
+    assert "[unrouted-partner-confirm] org.2.confirm.supporter has no queue" in preview
+    assert "[unrouted-supporter-confirm] org.3.confirm.supporter has no queue" in preview
+    assert "confirm] org.1" not in preview
+    assert r"campaign 9 (a\x1b[2J\n<b>|@all)" in preview
+    assert r"\<b\>\|@&#8288;all" in site.orgpipes("verify", "--format", "markdown", check=False).stdout
+
+
+def test_verify_reports_what_was_done_by_hand_and_one_run_repairs_it(site):
+    site.add_org(1, custom_action_deliver=True, push="sqs")
+    site.up()
+    assert site.orgpipes("verify").stdout == "Findings: none.\n"
+    bindings, channel = site.bindings(), site.channel()
+
+    for repair in (lambda: site.orgpipes("deploy"), site.up, lambda: site.up("--refresh")):
+        channel.queue_delete("cus.1.deliver")
+        channel.exchange_delete("org.1.fail")
+        site.api.delete(f"policies/{site.vhost}/orgpipes-retry").raise_for_status()
+        assert findings(site) == {
+            ("missing-route", "org.1.deliver -> cus.1.deliver"),
+            ("missing-object", "queue cus.1.deliver"),
+            ("missing-object", "binding org.1.retry -> cus.1.deliver"),
+            ("missing-object", "exchange org.1.fail"),
+            ("missing-object", "binding org.1.fail -> org.1.fail"),
+            ("missing-object", "policy orgpipes-retry"),
+        }
+        repair()
+        assert site.bindings() == bindings
+        assert policies(site) == {"orgpipes-retry": (r"^org\.[0-9]+\.fail$", {"message-ttl": 30_000})}
+
+    site.set_org(1, push=None)
+    report = site.orgpipes("verify", "--format", "json", check=False)
+    assert report.returncode == 1
+    assert json.loads(report.stdout)["counts"] == {"stop": 0, "error": 0, "warning": 1, "note": 1}
+    assert findings(site) == {("extra-route", "org.1.deliver -> wrk.1.sqs"), ("retired-queue", "wrk.1.sqs")}
+    site.orgpipes("verify", "--ignore", "extra-route")
+
+
+def test_verify_only_reads_and_its_calls_do_not_grow_with_the_orgs(site):
+    calls = []
+
+    class Relay(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):  # any other method gets a 501
+            calls.append(self.path)
+            reply = httpx.get(site.env["RABBITMQ_ENDPOINT"] + self.path, headers=dict(self.headers))
+            self.send_response(reply.status_code)
+            self.end_headers()
+            self.wfile.write(reply.content)
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Relay) as relay:
+        threading.Thread(target=relay.serve_forever, daemon=True).start()
+        env, channel, counts = (
+            {"RABBITMQ_ENDPOINT": f"http://127.0.0.1:{relay.server_port}"},
+            site.channel(),
+            [],
+        )
+        for orgs in (range(1, 2), range(2, 21)):
+            for org in orgs:
+                site.add_org(org, custom_action_deliver=True)
+                proca.declare(channel, org, proca.DELIVER)
+                publish(channel, f"org.{org}.fail", "waiting")
+            assert site.orgpipes("verify", env=env, check=False).returncode == 1
+            counts.append(len(calls))
+        relay.shutdown()
+    assert counts == [8, 16]
+
+
+def test_backoff_follows_one_orgs_fail_queue_without_flapping(site):
+    site.add_org(1)
+    site.add_org(2)
+    site.configure(retryDelaySeconds=600, retryBackoff=[{"depth": 10, "delaySeconds": 1800}])
+    site.orgpipes("deploy")
+    channel, default = site.channel(), policies(site)
+
+    publish(channel, "org.1.fail", *["m"] * 10)
+    counted(site, "org.1.fail", 10)
+    site.orgpipes("deploy")
+    assert policies(site) == default | {
+        "orgpipes-retry-1800s": (r"^org\.(1)\.fail$", {"message-ttl": 1_800_000})
+    }
+
+    for _ in range(5):
+        channel.basic_get("org.1.fail", auto_ack=True)
+    counted(site, "org.1.fail", 5)
+    assert "Nothing to change." in site.orgpipes("deploy").stdout
+
+    drain(channel, "org.1.fail")
+    counted(site, "org.1.fail", 0)
+    site.up()
+    assert policies(site) == default

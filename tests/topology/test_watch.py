@@ -1,0 +1,63 @@
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from orgpipes.watch import Watcher
+from tests.support.site import eventually
+
+
+def runs(topologies, results=()):
+    """The seconds at which the command starts, given one poll a second."""
+    watcher, results, started = Watcher(topologies[0]), list(results), []
+    for now, topology in enumerate(topologies):
+        watcher = watcher.polled(topology)
+        if watcher.due(now):
+            started.append(now)
+            watcher = watcher.ran(results.pop(0) if results else True, now)
+    return started
+
+
+def test_a_burst_is_one_run_and_an_endless_one_still_runs():
+    assert runs([0, 0, 1, 2, 3, 3, 3, 3]) == [5]
+    assert runs(list(range(12))) == [5, 10]
+
+
+def test_a_failed_command_is_retried_ever_more_slowly_until_it_succeeds():
+    assert runs([0, *[1] * 20], [False, False, False]) == [2, 3, 5, 9]
+
+
+def test_watch_runs_for_topology_changes_only_and_outlives_an_outage(site):
+    site.add_org(1, email="ses")
+    calls, log = site.dir / "calls", site.dir / "log"
+    calls.touch()
+    command = ["sh", "-c", "echo run >> calls; test $(wc -l < calls) -gt 1"]  # fails the first time
+    watch = [Path(sys.executable).with_name("orgpipes"), "watch", "--interval", "0.1", "--", *command]
+
+    def allow_connections(allowed):
+        with site.servers.postgres.connect() as admin:
+            admin.execute(f"ALTER DATABASE {site.database} ALLOW_CONNECTIONS {allowed}")
+
+    with (
+        log.open("w") as errors,
+        subprocess.Popen(watch, cwd=site.dir, env=site.env, stderr=errors) as process,
+    ):
+        try:
+            eventually(lambda: "Watching" in log.read_text())
+            site.set_org(1, name="renamed", email="mailjet", action_schema_version=1)
+            time.sleep(1)
+            assert calls.read_text() == ""
+
+            site.sql("INSERT INTO campaigns (org_id, supporter_confirm) VALUES (1, true)")
+            eventually(lambda: "It succeeded" in log.read_text())
+            assert calls.read_text().split() == ["run"] * 2
+
+            with site.servers.postgres.connect(site.database) as held:
+                allow_connections(False)
+                eventually(lambda: "Still trying" in log.read_text())
+                held.execute("UPDATE orgs SET custom_action_deliver = true")
+            allow_connections(True)
+            eventually(lambda: log.read_text().count("It succeeded") == 2)
+            assert calls.read_text().split() == ["run"] * 3
+        finally:
+            process.terminate()
