@@ -1,5 +1,8 @@
 """Registers a declaration's components, and exports its outputs."""
 
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import pulumi
@@ -12,7 +15,9 @@ from orgpipes.settings.config import Config
 
 def declare(declaration: Declaration, config: Config) -> pulumi.Output[Any]:
     """Returns an output that resolves once every resource is in place."""
-    outputs, resources = dict(declaration.outputs), _topology(declaration, config)
+    outputs = dict(declaration.outputs)
+    with _no_stack_traces():
+        resources = _topology(declaration, config)
     passwords = {
         output["clientUsername"]: config.settings.client_password(org)
         for org, own in config.settings.orgs.items()
@@ -35,6 +40,16 @@ def declare(declaration: Declaration, config: Config) -> pulumi.Output[Any]:
         stamp = key in (out.TOPOLOGY_STAMP, out.REPUBLISHER_STAMP)
         pulumi.export(key, pulumi.Output.all(value, done).apply(lambda both: both[0]) if stamp else value)
     return done
+
+
+@contextmanager
+def _no_stack_traces() -> Iterator[None]:
+    """Pulumi stores the Python call stack with every resource, which more than doubles the state."""
+    sys.tracebacklimit = 1
+    try:
+        yield
+    finally:
+        del sys.tracebacklimit
 
 
 def _topology(declaration: Declaration, config: Config) -> list[pulumi.Resource]:

@@ -1,5 +1,6 @@
 """The Pulumi program. Every guard finishes before the first resource is registered."""
 
+import gc
 import os
 
 import pulumi
@@ -12,6 +13,7 @@ from stacks.declare import declare
 
 
 def run() -> None:
+    gc.disable()  # nearly all that the SDK allocates lives to the end, and collecting took half the CPU time
     try:
         config = parse(pulumi.get_project(), get_config_env() | CONFIG.get(), os.environ)
         if declaration := handed_over():

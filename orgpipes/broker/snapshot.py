@@ -49,6 +49,7 @@ class Live:
     policies: tuple[Policy, ...] = ()
     operator_policies: tuple[Policy, ...] = ()
     users: dict[str, LiveUser] = field(default_factory=dict)  # read only where the stack has a clientSecret
+    users_hidden: bool = False  # from all but administrators
 
     def has(self, value: Value) -> bool:
         """Exchanges and queues count by name alone: one that differs is a conflict, not a gap."""

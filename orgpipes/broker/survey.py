@@ -39,7 +39,7 @@ def survey(config: Config) -> Live:
     users = _users(api) if settings.client_secret else {}
     if api.vhost not in vhosts:
         if settings.manage_vhost:
-            return Live(overview["rabbitmq_version"], vhost_exists=False, users=users)
+            return Live(overview["rabbitmq_version"], vhost_exists=False, users=users or {})
         raise Refusal(
             f"The broker has no vhost {api.vhost!r} that the user {api.username!r} can see. "
             "Correct `vhost`, or have it created: pulumi config set manageVhost true"
@@ -78,7 +78,8 @@ def survey(config: Config) -> Live:
         other_sources=frozenset(other),
         policies=tuple(map(_policy, policies.result())),
         operator_policies=tuple(map(_policy, operator_policies.result())),
-        users=users,
+        users=users or {},
+        users_hidden=users is None,
     )
 
 
@@ -117,7 +118,10 @@ def _policy(row: Row) -> Policy:
     return Policy(row["name"], row["pattern"], row["priority"], pairs(row["definition"]), row["apply-to"])
 
 
-def _users(api: Management) -> dict[str, LiveUser]:
+def _users(api: Management) -> dict[str, LiveUser] | None:
+    users = api.call("GET", "users", allow=(401, 403))
+    if users is None:
+        return None
     permissions = {
         row["user"]: (row["configure"], row["write"], row["read"])
         for row in api.call("GET", "permissions")
@@ -130,5 +134,5 @@ def _users(api: Management) -> dict[str, LiveUser]:
             row["password_hash"],
             row["hashing_algorithm"].removeprefix("rabbit_password_hashing_"),
         )
-        for row in api.call("GET", "users")
+        for row in users
     }

@@ -16,12 +16,13 @@ _DEPLOY = "Run: orgpipes deploy"
 def missing(topology: Topology, org: int | None, live: Live, settings: Settings) -> list[Value]:
     """What is absent, or for a policy or a login, not as wanted."""
 
-    def wrong_password(value: Value) -> bool:
+    def present(value: Value) -> bool:
         if org is None or not isinstance(value, Login):
-            return False
-        return not live.users[value.name].has_password(settings.client_password(org))
+            return live.has(value)
+        password = settings.client_password(org)
+        return live.users_hidden or (live.has(value) and live.users[value.name].has_password(password))
 
-    return [value for value in topology if not live.has(value) or wrong_password(value)]
+    return [value for value in topology if not present(value)]
 
 
 def unwanted(fleet: Fleet, live: Live, settings: Settings) -> dict[Removable, int | None]:

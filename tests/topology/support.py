@@ -90,6 +90,14 @@ def policies(site):
     return {policy["name"]: (policy["pattern"], policy["definition"]) for policy in live}
 
 
+def monitor(site):
+    """The variables of a login that can change nothing."""
+    user, nothing = f"monitor-{site.vhost}", {"configure": "^$", "write": "^$", "read": "^$"}
+    site.api.put(f"users/{user}", json={"password": "p", "tags": "monitoring"}).raise_for_status()
+    site.api.put(f"permissions/{site.vhost}/{user}", json=nothing).raise_for_status()
+    return {"RABBITMQ_USERNAME": user, "RABBITMQ_PASSWORD": "p"}
+
+
 def findings(site, *args):
     """What verify reports, as (code, object)."""
     report = json.loads(site.orgpipes("verify", "--format", "json", *args, check=False).stdout)

@@ -6,7 +6,7 @@ import pika
 import pytest
 from pika.exceptions import ChannelClosedByBroker, ProbableAuthenticationError
 
-from tests.topology.support import SECRET, drain, publish, reject, text
+from tests.topology.support import SECRET, drain, monitor, publish, reject, text
 
 
 @contextmanager
@@ -47,7 +47,7 @@ def test_a_client_reads_only_its_orgs_custom_queues_and_goes_with_its_org(site):
             with pytest.raises(ChannelClosedByBroker, match="ACCESS_REFUSED"):
                 forbidden(channel)
     assert site.depth("org.1.fail") == 1
-    assert "Nothing to change." in site.orgpipes("deploy").stdout
+    assert "Nothing to change." in site.orgpipes("deploy", "--preview", env=monitor(site)).stdout
 
     site.pulumi("config", "set", "--path", "orgs.1.clientPasswordVersion", "2")
     site.orgpipes("deploy")

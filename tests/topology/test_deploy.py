@@ -11,7 +11,7 @@ import pytest
 
 from tests.support import proca
 from tests.support.site import eventually
-from tests.topology.support import drain, findings, publish, text
+from tests.topology.support import drain, findings, monitor, publish, text
 
 ORGPIPES = Path(sys.executable).with_name("orgpipes")
 FLAGS = ("supporter_confirm", "custom_action_confirm", "custom_action_deliver", "custom_event_deliver")
@@ -73,13 +73,8 @@ def test_a_preview_changes_nothing_and_ties_the_deploy_to_what_was_reviewed(site
     site.add_org(2)
     site.orgpipes("deploy")
     site.set_org(1, custom_action_deliver=False, push="sqs")
-    user = f"monitor-{site.vhost}"
-    site.api.put(f"users/{user}", json={"password": "p", "tags": "monitoring"}).raise_for_status()
-    nothing = {"configure": "^$", "write": "^$", "read": "^$"}
-    site.api.put(f"permissions/{site.vhost}/{user}", json=nothing).raise_for_status()
-    read_only = {"RABBITMQ_USERNAME": user, "RABBITMQ_PASSWORD": "p"}
 
-    summary = site.orgpipes("deploy", "--preview", "--format", "markdown", env=read_only).stdout
+    summary = site.orgpipes("deploy", "--preview", "--format", "markdown", env=monitor(site)).stdout
 
     assert r"| org 1 (a\|b) | org.1.deliver -\> wrk.1.sqs | org.1.deliver -\> cus.1.deliver | " in summary
     assert "Pulumi will run for the shared objects and 1 org." in summary
@@ -180,7 +175,7 @@ def test_a_partial_declaration_is_refused_outside_its_deploy(site):
 def test_the_republisher_is_deployed_apart_and_always_with_checkpoints(site, emulator):
     site.add_org(1)
     site.env["PUBSUB_EMULATOR_HOST"] = emulator
-    topics = {"errorsTopic": {"create": True}, "requestTopics": [{"create": True}]}
+    topics = {"errorsTopic": {"create": True}, "requestTopics": [{"name": "requests", "create": True}]}
     site.configure(republisher={"project": f"p-{site.vhost[5:]}", "region": "europe-west1", **topics})
     log = site.dir / "runs"
     env = wrap_pulumi(site, f"echo skip=$PULUMI_SKIP_CHECKPOINTS >> '{log}'") | {

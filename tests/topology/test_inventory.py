@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import gc
 import json
 import runpy
 
@@ -43,6 +44,7 @@ def register(site, monkeypatch, **keys):
         pulumi.runtime.set_all_config(text)
         await run_pulumi_func(lambda: runpy.run_path(str(ROOT / "__main__.py")) and None)
 
+    monkeypatch.setattr(gc, "disable", lambda: None)
     contextvars.Context().run(asyncio.run, main())
     return [request for request in monitor.requests if request.type != "pulumi:pulumi:Stack"]
 
@@ -96,4 +98,5 @@ def test_the_program_registers_exactly_this(site, monkeypatch):
     order = [request.name for request in requests if request.custom and request.type[-4:] != "User"]
     assert set(order[:4]) == {"vhost", "system.deliver", "orgpipes-retry", "orgpipes-retry-60s"}
     for request in requests:
+        assert not request.stackTrace.frames
         assert not any(needs.urns for needs in request.propertyDependencies.values()), "names must be literal"

@@ -1,0 +1,101 @@
+"""The manual's tables against the code, and its examples against real servers."""
+
+import json
+import re
+
+import pytest
+import yaml
+
+from orgpipes import proca
+from orgpipes.checks.finding import LEVELS
+from orgpipes.settings import config as config_module
+from orgpipes.settings.stack import OrgSettings, Settings
+from orgpipes.topology.routes import ROUTES
+from tests.support import proca as procas
+from tests.support.site import ROOT
+from tests.topology.support import config, publish, reject
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def page(name):
+    return (ROOT / "docs" / f"{name}.md").read_text()
+
+
+def table(name, header):
+    rows = page(name).partition(f"| {header} |")[2].partition("\n\n")[0].splitlines()[2:]
+    return [[cell.strip().strip("`") for cell in row.split("|")[1:-1]] for row in rows]
+
+
+def blocks(name, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page(name), re.DOTALL | re.MULTILINE)
+
+
+def test_the_route_table():
+    assert table("topology", "From | To") == [[f"org.N.{r.stage}", r.queue, r.reason] for r in ROUTES]
+
+
+def test_the_findings_table():
+    assert [tuple(row[:2]) for row in table("findings", "Code | Level")] == list(LEVELS.items())
+
+
+def test_the_config_table_and_pulumi_yaml():
+    defaults = {}
+    for key, value in Settings().model_dump(by_alias=True, mode="json").items():
+        if key == "orgs":
+            value = {f"N.{name}": v for name, v in OrgSettings().model_dump(by_alias=True).items()}
+        defaults |= {f"{key}.{k}": v for k, v in value.items()} if isinstance(value, dict) else {key: value}
+    spelled = [[key, "" if v in (None, "") else json.dumps(v).strip('"')] for key, v in defaults.items()]
+    assert [row[:2] for row in table("config", "Key | Default")] == spelled
+
+    declared = yaml.safe_load((ROOT / "Pulumi.yaml").read_text())["config"]
+    assert declared.keys() == {field.alias for field in Settings.model_fields.values()}
+    assert config(**{key: entry["default"] for key, entry in declared.items()}).settings == Settings()
+
+
+def test_the_variables_table_and_the_grants():
+    source = (ROOT / "orgpipes/settings/config.py").read_text()
+    documented = {variable: key for variable, key, _ in table("config", "Variable | Config key")}
+    assert documented.keys() == set(re.findall(r'"([A-Z]+_[A-Z_]+)"', source))
+    for key, variable in config_module._PROVIDER_VARIABLES.items():
+        assert documented[variable] == f"rabbitmq:{key}"
+    assert blocks("config", "sql") == [proca.GRANTS + "\n"]
+
+
+@pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
+def test_every_link_leads_somewhere(path):
+    for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", path.read_text()):
+        headings = re.findall(
+            r"^#+ (.*)", (path.parent / target if target else path).read_text(), re.MULTILINE
+        )
+        anchors = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+        assert not anchor or anchor in anchors
+
+
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"^\| \[.*?\]\(docs/(.*?)\)", PAGES[0].read_text(), re.MULTILINE)
+    assert sorted(listed) == [path.name for path in PAGES[1:]]
+
+
+def test_the_examples_run_on_a_broker_that_proca_built(site):
+    site.add_org(2, custom_action_deliver=True)
+    channel = site.channel()
+    procas.declare(channel, 2, procas.DELIVER)
+    publish(channel, "org.2.deliver", "signature")
+    reject(channel, "cus.2.deliver")
+    names = ("adoption", "topology", "deploy", "findings")
+    for name in names:
+        for example in blocks(name, "yaml"):
+            site.configure(yaml.safe_load(example)["config"])
+
+    with channel.connection.channel() as consumer:
+        for example in (example for name in names for example in blocks(name, "sh")):
+            site.run("sh", "-ec", example)
+            if "retries release" in example:
+                assert consumer.basic_get("cus.2.deliver", auto_ack=True)[2] == b"signature"
+
+    assert site.routes() == {
+        ("org.2.deliver", "cus.2.deliver"),
+        ("org.2.confirm.action", "wrk.2.email.confirm"),
+    }
+    assert list(site.outputs()["clientPasswords"]) == [f"{site.vhost}-org-2"]
