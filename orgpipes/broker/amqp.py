@@ -24,8 +24,6 @@ NO_QUEUE = "no queue to return to"
 REFUSED = "the queue refused it"
 OTHER_USER = "another user's user_id"
 
-pika.spec.props[Incoming.INDEX] = Incoming
-
 
 class Closed(Refusal):
     """The broker closed the channel, which puts back whatever was not acked."""
@@ -66,6 +64,7 @@ class Link:
 
     def __init__(self, settings: Settings, heartbeat: bool = False) -> None:
         """Only a link that is turned all the time can answer heartbeats."""
+        pika.spec.props[Incoming.INDEX] = Incoming  # pika's one way to choose the decoder
         self._parameters = parameters_for(settings)
         if not heartbeat:
             self._parameters.heartbeat = 0

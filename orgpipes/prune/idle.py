@@ -17,6 +17,7 @@ from orgpipes.retries.message import Message, holders
 
 STATISTICS_SECONDS = 150  # two rounds on a broker that collects once a minute
 SENTRIES = 3  # more than reading a queue takes, so that the trace of an earlier read cannot pass for them
+_SAVE = "; see --org {} --save FILE"
 _UNACKED = ("messages_unacknowledged", "message_bytes_unacknowledged")
 
 Rows = Mapping[str, Counter[str]]
@@ -33,7 +34,7 @@ def consumed(desk: Desk, queues: Mapping[str, int]) -> dict[str, str]:
 
 def filled(desk: Desk, queues: Mapping[str, int]) -> dict[str, str]:
     return {
-        name: f"it holds {count(ready, 'message')}; to save them, use --org {org} --save FILE"
+        name: f"it holds {count(ready, 'message')}{_SAVE.format(org)}"
         for name, org in queues.items()
         if (ready := desk.depth(name))
     }
@@ -88,7 +89,7 @@ def _waiting(desk: Desk, org: int, names: list[str]) -> dict[str, str]:
     except Unreadable as error:
         return dict.fromkeys(names, f"messages may be waiting for it, and {error}")
     return {
-        origin: f"{place} holds {count(number, 'message')} for it"
+        origin: f"{place} holds {count(number, 'message')} for it{_SAVE.format(org)}"
         for (origin, place), number in found.items()
         if origin in names
     }

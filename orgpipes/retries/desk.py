@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import compress
 
-from orgpipes.broker.amqp import Link
+from orgpipes.broker.amqp import NO_QUEUE, Link
 from orgpipes.broker.snapshot import Live
 from orgpipes.broker.survey import survey
 from orgpipes.engine import Engine
@@ -17,6 +17,7 @@ from orgpipes.settings.config import Config
 from orgpipes.settings.stack import Settings
 from orgpipes.topology import names
 
+_CLASSIC = {"x-queue-type": "classic"}
 # RabbitMQ 3.13 has no "unlimited".
 _QUORUM = {"x-queue-type": "quorum", "x-delivery-limit": 1_000_000_000}
 
@@ -29,6 +30,7 @@ class Desk:
     def __init__(self, settings: Settings, live: Live, link: Link) -> None:
         self.settings, self.live, self.link = settings, live, link
         self._parking: set[int] = set()
+        self._netted: set[str] = set()
 
     def orgs(self, only: Sequence[int] | None) -> list[int]:
         named = ((names.org_of(name), name) for name in self.live.queues)
@@ -52,7 +54,7 @@ class Desk:
             raise Unreadable(f"{queue} has a consumer, perhaps another run. Wait for it to end, or close it.")
         limit = limits.delivery_limit(self.live, queue)
         read, looks, told = 0, 0, time.monotonic()
-        with Link(self.settings, heartbeat=True) as reader:
+        with self._net(org, queue), Link(self.settings, heartbeat=True) as reader:
             for batch in reader.batches(queue, depth):
                 done = handle(batch)
                 reader.ack(done)
@@ -75,16 +77,18 @@ class Desk:
 
     def release(self, org: int, messages: Sequence[Message]) -> list[str]:
         """By the way that the broker would send them, so none can reach another org's queue."""
-        return self.link.publish(names.retry(org), messages)
+        # The net must not pass for a message's own queue.
+        sent = iter(
+            self.link.publish(names.retry(org), [m for m in messages if m.origin not in self._netted])
+        )
+        return [NO_QUEUE if message.origin in self._netted else next(sent) for message in messages]
 
     def park(self, org: int, messages: Sequence[Message]) -> list[str]:
         name = parked(org)
         if org not in self._parking:
             self.check_parking(org)
             if name not in self.live.queues:
-                arguments = (
-                    _QUORUM if self.live.default_queue_type == "quorum" else {"x-queue-type": "classic"}
-                )
+                arguments = _QUORUM if self.live.default_queue_type == "quorum" else _CLASSIC
                 self.link.ask("queue_declare", name, durable=True, arguments=arguments)
             # Auto-delete: the exchange goes when the queue does.
             self.link.ask("exchange_declare", name, "fanout", durable=True, auto_delete=True)
@@ -99,6 +103,29 @@ class Desk:
                 f"{name} would discard parked messages: it gets {setting}. Lift that, for instance with a "
                 r"stronger policy on ^org\.[0-9]+\.parked$, and run again."
             )
+
+    @contextmanager
+    def _net(self, org: int, queue: str) -> Iterator[None]:
+        """Taking a blocked queue's head sends on the overdue messages behind it, unseen, and the broker drops
+        those with no queue to return to. Catch them, and park them."""
+        retry, net = names.retry(org), f"org.{org}.overdue"
+        self._netted = limits.unbound(self.live, org) if queue == names.fail(org) else set()
+        if not self._netted or retry not in self.live.exchanges:
+            yield
+            return
+        with Link(self.settings) as catcher:
+            catcher.ask("queue_declare", net, exclusive=True, arguments=_CLASSIC)
+            for key in self._netted:
+                catcher.ask("queue_bind", net, retry, key)
+            try:
+                yield
+            finally:
+                for key in self._netted:
+                    catcher.ask("queue_unbind", net, retry, key)
+                for batch in catcher.batches(net, catcher.count(net)[0]):
+                    safe = self.park(org, batch).count("")
+                    _say(f"{queue}: {safe:,} overdue with no queue to return to went to {parked(org)}.")
+                catcher.ask("queue_delete", net)
 
     def _rescue(self, org: int, reader: Link, staying: list[Message], limit: int) -> int:
         """Parks what the broker would soon send on early, or drop. Returns the most looks among the rest."""

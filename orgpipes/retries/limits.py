@@ -1,8 +1,11 @@
-"""What a queue's arguments and policies would do to the messages that we put, or put back, in it. Pure."""
+"""The ways in which the broker itself would drop a message that we read, put back or park. Pure."""
 
 from orgpipes.broker.snapshot import Live, LiveQueue
 from orgpipes.checks.policies import strongest
 from orgpipes.retries.message import Message
+from orgpipes.topology import names
+from orgpipes.topology.routes import ROUTES
+from orgpipes.topology.values import Binding
 
 SPARE_LOOKS = 3  # for runs that are killed before they reach a worn message
 
@@ -29,6 +32,14 @@ def looks(message: Message, limit: int) -> int:
 
 def is_worn(message: Message, limit: int) -> bool:
     return looks(message, limit) >= max(limit - SPARE_LOOKS, limit // 2)
+
+
+def unbound(live: Live, org: int) -> set[str]:
+    """The names by which a message may be waiting, and which the org's retry exchange would drop."""
+    into_fail = ("x-dead-letter-exchange", names.fail(org))
+    known = {name for name, queue in live.queues.items() if into_fail in queue.traits}
+    known |= {route.binding(org).destination for route in ROUTES}
+    return {name for name in known if Binding(names.retry(org), name, name) not in live.bindings}
 
 
 def discards(live: Live, name: str) -> str | None:

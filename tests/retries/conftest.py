@@ -1,10 +1,13 @@
 import json
 import time
+from contextlib import chdir
 from datetime import UTC, datetime, timedelta
 
 import pika
 import pytest
+from typer.testing import CliRunner
 
+from orgpipes.cli.app import app
 from tests.support.proca import declare
 from tests.support.site import eventually
 
@@ -86,8 +89,11 @@ class Broker:
         return {row["name"] for row in rows if row["name"][:4] in ("org.", "cus.", "wrk.")}
 
     def retries(self, *arguments, code=0):
-        done = self.site.orgpipes("retries", *arguments, "--format", "json", check=False)
-        assert done.returncode == code, done.stdout + done.stderr
+        """In this process, which saves starting Python; `site.orgpipes` runs the installed command."""
+        with chdir(self.site.dir):
+            command = ["retries", *map(str, arguments), "--format", "json"]
+            done = CliRunner().invoke(app, command, env=self.site.env, catch_exceptions=False)
+        assert done.exit_code == code, done.output
         return json.loads(done.stdout)
 
 

@@ -49,6 +49,22 @@ def test_release_unblocks_a_fail_queue_and_the_retry_loop_then_runs(site, broker
     assert sorted(broker.drain("cus.1.deliver", 2)) == ["before the policy", "behind it"]
 
 
+@pytest.mark.parametrize("command", [("list", "--detail"), ("release", "--apply")])
+def test_an_overdue_message_whose_queue_is_gone_is_parked_as_the_block_lifts(site, broker, command):
+    broker.org(1, "cus.N.deliver", "wrk.N.sqs")
+    broker.fail("cus.1.deliver", "before the policy")
+    broker.delay(1, 1)
+    broker.fail("wrk.1.sqs", "overdue")
+    broker.channel.queue_delete("wrk.1.sqs")
+
+    done = site.orgpipes("retries", *command)
+
+    assert "1 overdue with no queue to return to went to org.1.parked" in done.stderr
+    assert broker.names("queues") == {"cus.1.deliver", "org.1.fail", "org.1.parked"}
+    method, _, body = broker.get("org.1.parked")
+    assert (method.routing_key, body) == ("wrk.1.sqs", b"overdue")
+
+
 def test_old_emails_are_parked_and_keep_their_age_and_retries_until_released(site, broker):
     broker.org(1, "wrk.N.email.supporter", "cus.N.deliver")
     broker.plant("wrk.1.email.supporter", "2023", retries=3, days=1000)
@@ -101,7 +117,6 @@ def test_body_and_properties_survive_parking_and_release(broker, monkeypatch):
             self.wire = encoded
             return super().decode(encoded, offset)
 
-    monkeypatch.setitem(pika.spec.props, 60, Kept)
     given = {"content_type": "application/json", "content_encoding": "gzip", "priority": 3, "type": "t"}
     given |= {"correlation_id": "c", "reply_to": "r", "message_id": "m", "timestamp": 1_700_000_000}
     given |= {"user_id": "sandbox", "app_id": "proca"}
@@ -112,6 +127,7 @@ def test_body_and_properties_survive_parking_and_release(broker, monkeypatch):
     broker.retries("park", "--org", 1, "--apply")
     broker.retries("release", "--parked", "--apply")
 
+    monkeypatch.setitem(pika.spec.props, 60, Kept)
     method, properties, body = broker.get("cus.1.deliver")
     assert (method.exchange, method.routing_key, body) == (
         "org.1.retry",
@@ -150,7 +166,7 @@ def test_messages_that_cannot_return_stay_put_and_are_reported(site, broker):
     broker.channel.queue_delete("wrk.1.sqs")
     # The copy would satisfy `mandatory`.
     copied = pika.BasicProperties(headers={"CC": ["cus.1.deliver"]})
-    broker.channel.basic_publish("org.1.fail", "wrk.1.sqs", "gone, with CC", copied)
+    broker.channel.basic_publish("org.1.fail", "wrk.1.gone", "gone, with CC", copied)
     broker.channel.basic_publish("org.1.fail", "cus.2.deliver", "another org's")
     broker.plant("wrk.1.webhook", "queue full")
     with pytest.raises(pika.exceptions.NackError):
@@ -165,6 +181,7 @@ def test_messages_that_cannot_return_stay_put_and_are_reported(site, broker):
     assert {(group["origin"], group["stays"]) for group in result["groups"]} == {
         ("cus.1.deliver", ""),
         ("cus.2.deliver", "no queue to return to"),
+        ("wrk.1.gone", "no queue to return to"),
         ("wrk.1.sqs", "no queue to return to"),
         ("wrk.1.webhook", "the queue refused it"),
     }

@@ -82,11 +82,11 @@ def test_a_queue_that_is_not_idle_is_kept(site, kind, request):
         "org.6.fail has 1 consumer",
     )
     assert kept == {
-        "cus.1.deliver": "it holds 1 message; to save them, use --org 1 --save FILE",
+        "cus.1.deliver": "it holds 1 message; see --org 1 --save FILE",
         "cus.2.deliver": "it has 1 consumer",
-        "cus.3.deliver": "org.3.fail holds 1 message for it",
-        "cus.4.deliver": "org.4.parked holds 1 message for it",
-        "cus.7.deliver": "org.7.fail holds 1 message for it",
+        "cus.3.deliver": "org.3.fail holds 1 message for it; see --org 3 --save FILE",
+        "cus.4.deliver": "org.4.parked holds 1 message for it; see --org 4 --save FILE",
+        "cus.7.deliver": "org.7.fail holds 1 message for it; see --org 7 --save FILE",
     }
     assert (done.returncode, done.stdout.splitlines()[-1]) == (1, "Deleted 1, kept 14.")
     assert "cus.8.deliver" not in broker.names("queues")
