@@ -102,9 +102,11 @@ class Bench:
         environ = {"PUBSUB_EMULATOR_HOST": self.host, "NO_GCE_CHECK": "true", "PATH": os.defpath, **variables}
         with tempfile.TemporaryFile() as output:
             command = [sys.executable, "-c", MEASURE, sys.executable, "-m", *arguments]
-            subprocess.run(command, env=environ, stdout=output, stderr=output, check=True)
+            failed = subprocess.run(command, env=environ, stdout=output, stderr=output).returncode
             output.seek(0)
             *lines, peak = output.readlines()
+        if failed:
+            sys.exit(b"".join([*lines[-20:], peak]).decode())
         return json.loads(next(line for line in lines if b"working_seconds" in line)), float(peak)
 
     def job(self, bodies: list[bytes], contacts: int, keep_outputs: bool = True) -> Result:
