@@ -77,7 +77,7 @@ class Desk:
 
     def release(self, org: int, messages: Sequence[Message]) -> list[str]:
         """By the way that the broker would send them, so none can reach another org's queue."""
-        # The net must not pass for a message's own queue.
+        # A net, ours or another run's, must not pass for a message's own queue.
         sent = iter(
             self.link.publish(names.retry(org), [m for m in messages if m.origin not in self._netted])
         )
@@ -109,8 +109,8 @@ class Desk:
         """Taking a blocked queue's head sends on the overdue messages behind it, unseen, and the broker drops
         those with no queue to return to. Catch them, and park them."""
         retry, net = names.retry(org), f"org.{org}.overdue"
-        self._netted = limits.unbound(self.live, org) if queue == names.fail(org) else set()
-        if not self._netted or retry not in self.live.exchanges:
+        self._netted = limits.unbound(self.live, org)
+        if queue != names.fail(org) or not self._netted or retry not in self.live.exchanges:
             yield
             return
         with Link(self.settings) as catcher:
