@@ -25,6 +25,10 @@ def retry(org: int) -> str:
     return f"org.{org}.retry"
 
 
+def parked(org: int) -> str:
+    return f"org.{org}.parked"
+
+
 def org_of(name: str) -> int | None:
     """The org id in an exchange's or a queue's name. It does not make the object ours."""
     match = _OWNED.match(name)
