@@ -1,10 +1,11 @@
 """The message contract: what becomes of one input. Pure, and shared by `run`, `inspect` and `submit`."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from hashlib import sha256
-from itertools import groupby
+from itertools import groupby, repeat
+from operator import itemgetter
 
 import msgspec
 from msgspec import Raw
@@ -17,6 +18,7 @@ from republisher_job.rawjson import (
     each_fields,
     encode,
     fields,
+    fold,
     items,
     pick,
     spelling,
@@ -25,7 +27,7 @@ from republisher_job.settings import PLACEHOLDER, Settings
 from republisher_job.template import compile_template
 
 _template = lru_cache(compile_template)
-_values = msgspec.json.Decoder(float_hook=str).decode
+_values = msgspec.json.Decoder(float_hook=Raw).decode
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +60,11 @@ def decide(message: Message, settings: Settings) -> Republish | Skip | Reject:
         return Reject(_identity(Message(message.data, attributes, message.ordering_key)), str(error))
 
 
+def unordered_identity(message: Message) -> bytes:
+    """Slower than a decision's identity, and equal whatever the order of the keys."""
+    return _identity(Message(_sorted(Raw(message.data)), message.attributes, message.ordering_key))
+
+
 def _decide(message: Message, settings: Settings) -> Republish | Skip:
     results = fields(message.data, "the message")
     if (request := pick(results, "originalRequest")) is None:
@@ -87,7 +94,8 @@ def _decide(message: Message, settings: Settings) -> Republish | Skip:
             raise Malformed(f"Pub/Sub would refuse an output with {problem}")
 
     def outputs() -> Iterator[Output]:
-        return zip(map(render, kept), map(label, kept), strict=True)
+        labels = map(label, kept) if settings.dedup_attribute else repeat(labelled, len(kept))
+        return zip(map(render, kept), labels, strict=True)
 
     return Republish(_identity(message), topic, outputs, len(kept), len(contacts) - len(kept), warnings)
 
@@ -97,17 +105,25 @@ def _failures(results: Fields, settings: Settings) -> tuple[set[bytes], tuple[st
     data = {} if (raw := pick(results, "data")) is None else fields(raw, "data")
     if data and spelling(data, name) is None:
         return set(), (f"data has no {name} key, so failed contacts may be let through",)
+    if not data and any(_names(key, value, name) for key, value in results.items()):
+        return set(), (f"{name} is outside data, so failed contacts may be let through",)
     failed = set()
     for number, failure in enumerate(items(pick(data, name), f"data.{name}"), 1):
         found: Raw | None = failure
         if bytes(failure).startswith(b"{"):
             found = pick(fields(failure, f"failure {number}"), settings.contact_id_field)
-        if not (contact_id := found and _id(found)):
+        if not (contact_id := found and _id(bytes(found))):
             raise Malformed(
                 f"failure {number} is neither an id nor an object with {settings.contact_id_field}"
             )
         failed.add(contact_id)
     return failed, ()
+
+
+def _names(key: str, value: Raw, name: str) -> bool:
+    """Whether this part of the results is, or directly holds, a key spelt like `name`."""
+    holds = fold(key) != "originalrequest" and bytes(value).startswith(b"{")
+    return fold(name) in map(fold, [key, *(fields(value, "a part of the message") if holds else ())])
 
 
 def _sift(
@@ -119,7 +135,7 @@ def _sift(
     # Neighbours mostly have the same keys, so each run of them is searched once.
     for keys, entries in groupby(each_fields(contacts, "a contact"), dict.keys):
         id_key = spelling(keys, id_field)
-        ids += [None] if id_key is None else [_id(entry[id_key]) for entry in entries]
+        ids += [None] if id_key is None else _ids(map(itemgetter(id_key), entries))
         overlap = overlap or not keys.isdisjoint(shared.keys())
     if None in ids:
         raise Malformed(f"contact {ids.index(None) + 1} has no {id_field} that is a whole number or a string")
@@ -127,8 +143,12 @@ def _sift(
     return kept, failed.intersection(ids), overlap
 
 
-def _id(raw: Raw) -> bytes | None:
-    text = bytes(raw)
+def _ids(raws: Iterable[Raw]) -> Sequence[bytes | None]:
+    texts = list(map(bytes, raws))
+    return texts if b"".join(texts).isdigit() else list(map(_id, texts))
+
+
+def _id(text: bytes) -> bytes | None:
     if text.isdigit() or text.removeprefix(b"-").isdigit():
         return text
     return (text.startswith(b'"') and msgspec.json.decode(text, type=str).encode()) or None
@@ -152,7 +172,7 @@ def _renderer(shared: Fields, overlap: bool, template: str | None) -> Callable[[
     if overlap or not shared:
         return lambda contact: encode(shared | fields(contact, "a contact"))
     head = request[:-1] + b","
-    return lambda contact: head + memoryview(contact)[1:]
+    return lambda contact: head + bytes(contact)[1:]
 
 
 def _labeller(request: Raw, attributes: Attributes, name: str | None) -> Callable[[Raw], Attributes]:

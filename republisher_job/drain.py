@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Iterable, Sequence
-from datetime import UTC
+from datetime import UTC, datetime
 from typing import Any
 
 from republisher_job.contract import Reject, Republish, Skip, decide
@@ -14,7 +14,7 @@ from republisher_job.outbox import Outbox, Pace
 from republisher_job.plan import selected
 from republisher_job.pubsub import Connection
 from republisher_job.settings import Settings
-from republisher_job.stop import Abandoned, Failure, Stop
+from republisher_job.stop import Abandoned, Expired, Failure, Stop
 
 GRACE_SECONDS = 5  # with the release, inside the 10 s that Cloud Run leaves after SIGTERM
 
@@ -40,20 +40,22 @@ class Drain:
         self._wanted = settings.max_inputs or float("inf")
         self._busy = 0
         self._active_at = time.monotonic()
+        self._started = datetime.now(UTC)
+        self._expired: set[str] = set()
 
     def work(self, size: int) -> None:
         """One thread's loop. Whatever it leaves unacked, the run releases."""
         try:
             while not self._stop.reason:
                 seconds = min(60, max(2, self._idle_in()))
-                if not self._handle(
-                    self._pulls.pull(self._subscription, int(min(size, self._wanted)), seconds)
-                ):
+                pulled = self._pulls.pull(self._subscription, int(min(size, self._wanted)), seconds)
+                active = self._handle(pulled)
+                if not self._wanted:
+                    self._stop.request("max_inputs", GRACE_SECONDS)
+                elif not active:
                     if self._idle_in() <= 0:  # one empty pull does not mean an empty subscription
                         return
                     self._stop.sleep(0.1)
-                elif not self._wanted:
-                    self._stop.request("max_inputs", GRACE_SECONDS)
         except Abandoned:
             pass
         except Exception as error:
@@ -63,7 +65,7 @@ class Drain:
         return self._settings.idle_seconds - (0 if self._busy else time.monotonic() - self._active_at)
 
     def _handle(self, pulled: Sequence[Any]) -> bool:
-        """False if the pull brought nothing new."""
+        """False if the pull brought nothing that should keep the run going."""
         taken = [
             (self._ledger.open(each.message.message_id, each.delivery_attempt), each.message)
             for each in pulled
@@ -75,24 +77,29 @@ class Drain:
             self._busy += 1
         outbox = Outbox(self._publish, self._ack, self._pace.burst if self._pace else MAX_REQUEST_MESSAGES)
         nothing_to_send: list[Entry] = []
+        active = False
         for entry, received in taken:
             # A paced input would be cut off half sent, and that half sent again by the next run.
             if self._stop.error or (self._stop.reason and self._pace):
                 break
-            if self._route(entry, received, outbox):
+            published = received.publish_time.ToDatetime(UTC)
+            chosen = selected(received.attributes, published, self._settings)
+            # On a live subscription, arrivals that we only leave would keep the run going for ever.
+            active |= published < self._started or (chosen and not self._settings.dry_run)
+            if not chosen:
+                self._ledger.close(entry, "filtered")
+            elif self._route(entry, received, outbox):
                 nothing_to_send.append(entry)
         outbox.flush()
         self._ack([entry for entry in nothing_to_send if self._twin_is_confirmed(entry)])
         with self._lock:
-            self._active_at = time.monotonic()
+            if active:
+                self._active_at = time.monotonic()
             self._busy -= 1
-        return True
+        return active
 
     def _route(self, entry: Entry, received: Any, outbox: Outbox[Entry]) -> bool:
         """Queue an input's outputs, or leave it held. True if it only needs an ack."""
-        if not selected(received.attributes, received.publish_time.ToDatetime(UTC), self._settings):
-            self._ledger.close(entry, "filtered")
-            return False
         self._wanted -= 1
         message = Message(received.data, dict(received.attributes), received.ordering_key)
         outputs: Iterable[Output] | None = None
@@ -161,6 +168,16 @@ class Drain:
     def _ack(self, entries: list[Entry]) -> None:
         for entry in entries:
             self._confirmed[entry.identity] = True
-        self._leases.ack([entry.message_id for entry in entries])
+        message_ids = [entry.message_id for entry in entries]
+        try:
+            self._leases.ack(message_ids)
+        except Expired:
+            if not self._expired.isdisjoint(message_ids):
+                raise
+            # This task knows them as duplicates when they return; the next run would send them again.
+            self._expired.update(message_ids)
+            self._leases.forget(message_ids)
+            for entry in entries:
+                entry.outcome, entry.reason = "released", entry.reason or "Pub/Sub refused its ack as expired"
         for entry in entries:
             self._ledger.close(entry, entry.outcome)

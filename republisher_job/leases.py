@@ -32,6 +32,9 @@ class Leases:
         with self._lock:
             ack_ids = [self._held[message_id] for message_id in message_ids]
         self._connection.ack(self._subscription, ack_ids)
+        self.forget(message_ids)
+
+    def forget(self, message_ids: list[str]) -> None:
         with self._lock:
             for message_id in message_ids:
                 del self._held[message_id]

@@ -14,7 +14,7 @@ Outcome = Literal[
 ]
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Entry:
     message_id: str
     delivery_attempt: int  # 0 on a subscription with no dead-letter policy
@@ -30,7 +30,7 @@ class Entry:
 class Ledger:
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        self._open: dict[str, Entry] = {}
+        self._open: set[Entry] = set()  # not by message id: one can return before its entry is closed
         self._inputs: Counter[str] = Counter()
         self._totals: Counter[str] = Counter()
         self._first = self._last = 0.0
@@ -40,7 +40,7 @@ class Ledger:
         with self._lock:
             self._first = self._first or time.monotonic()
             self._totals["taken"] += 1
-            entry = self._open[message_id] = Entry(message_id, delivery_attempt)
+            self._open.add(entry := Entry(message_id, delivery_attempt))
         return entry
 
     def published(self, count: int) -> None:
@@ -49,9 +49,9 @@ class Ledger:
 
     def close(self, entry: Entry, outcome: Outcome) -> None:
         with self._lock:
-            if self._open.get(entry.message_id) is not entry:
+            if entry not in self._open:
                 return  # the run gave up on it while its thread was still busy
-            del self._open[entry.message_id]
+            self._open.remove(entry)
             self._last = time.monotonic()
             self._inputs[outcome] += 1
             if outcome in ("filtered", "previewed", "still_malformed", "released"):
@@ -65,7 +65,7 @@ class Ledger:
 
     def close_the_rest(self) -> None:
         with self._lock:
-            for entry in list(self._open.values()):
+            for entry in list(self._open):
                 self.close(entry, "released")
 
     def counts(self) -> dict[str, int]:

@@ -16,6 +16,7 @@ class Plan:
     contacts_per_second: float | None
     lease_seconds: int
     stop_after_seconds: float | None
+    finish_seconds: float  # after that, for inputs in hand: one that is cut off is partly sent twice
 
 
 def plan_for(settings: Settings, task_index: int, task_count: int) -> Plan:
@@ -30,13 +31,15 @@ def plan_for(settings: Settings, task_index: int, task_count: int) -> Plan:
     threads = (
         1 if settings.max_inputs else max(1, min(settings.subscription_num_goroutines, held // SMALLEST_PULL))
     )
+    margin = min(60, timeout / 2) if timeout else 0
     return Plan(
         pulls=tuple((held + n) // threads for n in range(threads)) if task_index < tasks else (),
         contacts_per_second=rate and rate / tasks,
         # Shorter than the idle time, so the next run outwaits the leases of a killed one.
         lease_seconds=int(max(10, min(LONGEST_LEASE_SECONDS, settings.idle_seconds / 2))),
         # The task's clock also covers its start-up, which we cannot see.
-        stop_after_seconds=timeout and timeout - min(60, timeout / 2),
+        stop_after_seconds=timeout and timeout - margin,
+        finish_seconds=margin / 2,
     )
 
 

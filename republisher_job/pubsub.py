@@ -15,7 +15,7 @@ from google.pubsub_v1.services.publisher.transports import PublisherGrpcTranspor
 
 from republisher_job.message import request_head
 from republisher_job.settings import Refusal
-from republisher_job.stop import Abandoned, Failure, Stop
+from republisher_job.stop import Abandoned, Expired, Failure, Stop
 
 RETRY_PAUSES = (0.1, 0.3, 1.0, 3.0, 8.0, 15.0)
 MAX_IDS_BYTES = 500_000  # of the 512 KB that an ack or deadline request may have
@@ -110,7 +110,8 @@ def _explain(code: str, details: str, method: str, kind: str, path: str) -> Exce
         return Refusal(f"No permission on {path}. Grant this account {role} on it. Pub/Sub said: {details}")
     if code == "UNAUTHENTICATED":
         return Refusal("Google refused the credentials. Run: gcloud auth application-default login")
-    return Failure(f"{method} on {path} failed with {code}: {details}. Run again once that is resolved.")
+    fault = Expired if (method, code) == ("Acknowledge", "INVALID_ARGUMENT") else Failure
+    return fault(f"{method} on {path} failed with {code}: {details}. Run again once that is resolved.")
 
 
 def _split(ack_ids: Sequence[str]) -> list[Sequence[str]]:

@@ -38,7 +38,9 @@ def compact(data: bytes) -> bytes:
 
 
 def _depth(data: bytes) -> int:
-    marks = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(_STEPS, _FILLER).replace(b'""', b"")
+    if b"\\" in data:  # far quicker than finding nothing to replace
+        data = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = data.translate(_STEPS, _FILLER).replace(b'""', b"")
     return max(accumulate(memoryview(re.sub(rb'"[^"]*"?', b"", marks)).cast("b")), default=0)
 
 

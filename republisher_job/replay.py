@@ -12,7 +12,7 @@ from dataclasses import replace
 from msgspec import Raw
 
 from republisher_job import files
-from republisher_job.contract import Reject, Republish, Skip, decide
+from republisher_job.contract import Reject, Republish, Skip, decide, unordered_identity
 from republisher_job.log import printable
 from republisher_job.message import Attributes, Message, original, refusal
 from republisher_job.outbox import Outbox
@@ -105,11 +105,12 @@ def _judge(
                 counts["malformed"] += 1
                 _say(f"{place}: {decision.reason}")
                 continue
-            case Republish() if decision.identity in seen:
+            # A log holds a payload once for each attempt, and keeps no order among its keys.
+            case Republish() if (identity := unordered_identity(message)) in seen:
                 counts["duplicate"] += 1
                 continue
             case Republish():
-                seen.add(decision.identity)
+                seen.add(identity)
                 counts.update(republish=1, kept=decision.kept, bare=not message.attributes)
             case Skip():
                 counts["no_work"] += 1

@@ -69,7 +69,8 @@ def run(settings: Settings) -> int:
     worker.start()
     _watch(worker, plan, stop, ledger)
     pulls.close()
-    worker.join(max(0, min(GRACE_SECONDS, stop.deadline - time.monotonic())))
+    while worker.is_alive() and time.monotonic() < stop.deadline:  # a signal can bring it forward
+        worker.join(0.05)
     stop.abandoned.set()
     publishes.close()
     worker.join(0.5)  # for an ack that is on its way
@@ -86,7 +87,7 @@ def _watch(worker: threading.Thread, plan: Plan, stop: Stop, ledger: Ledger) -> 
         worker.join(0.05)
         now = time.monotonic()
         if plan.stop_after_seconds and now - started > plan.stop_after_seconds:
-            stop.request("timeout", min(GRACE_SECONDS, plan.stop_after_seconds / 2))
+            stop.request("timeout", plan.finish_seconds)
         if now - reported > PROGRESS_SECONDS:
             reported = now
             log("INFO", "progress", ledger.describe(), **ledger.counts())

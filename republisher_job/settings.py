@@ -80,9 +80,8 @@ class Settings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     @field_validator("allowed_topics", "where", mode="before")
     @classmethod
     def _split(cls, value: object) -> object:
-        return (
-            [part.strip() for part in value.split(",") if part.strip()] if isinstance(value, str) else value
-        )
+        text = ",".join(value) if isinstance(value, list | tuple) else value  # a repeated flag
+        return [part.strip() for part in text.split(",") if part.strip()] if isinstance(text, str) else text
 
     @field_validator("published_after", "published_before", mode="before")
     @classmethod

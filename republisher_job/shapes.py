@@ -4,7 +4,6 @@ import base64
 import json
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
 
 import msgspec
@@ -14,6 +13,7 @@ from republisher_job.message import Message
 from republisher_job.rawjson import Fields, Malformed, compact, encode, fields, fold, items, pick, spelling
 
 EXACT_DOUBLES = 2**53
+MAX_BROKEN = 500  # each may be scanned to the end of its log entry
 _EMBEDDED = re.compile(r'"?\{\s*(\\n\s*)?\\?"|eyJ[\w+/-]+=*', re.A)  # JSON, quoted JSON, or JSON in base64
 _scan = json.JSONDecoder(object_pairs_hook=len, parse_int=len).raw_decode
 
@@ -82,24 +82,26 @@ def _search(raw: Raw, rounded: bool) -> Iterator[Message]:
     elif _opens(raw, b"{"):
         found = fields(raw, "the entry")
         if spelling(found, "originalRequest"):
-            yield Message(_whole_numbers(raw) if rounded else bytes(raw), _beside(found).attributes)
+            yield Message(_whole_numbers(raw) if rounded else bytes(raw), _beside(found, "data").attributes)
             return
-        for message in (each for value in found.values() for each in _search(value, rounded)):
-            yield message if message.attributes else replace(_beside(found), data=message.data)
+        for key, value in found.items():
+            for message in _search(value, rounded):
+                labelled = message.attributes or message.ordering_key
+                yield message if labelled else replace(_beside(found, key), data=message.data)
 
 
-def _beside(found: Fields) -> Message:
+def _beside(found: Fields, payload_key: str) -> Message:
     """The attributes and ordering key logged next to a payload, as in a logged pubsub.Message."""
-    return _envelope(
-        {key: value for key, value in found.items() if fold(key) != "data"} | {"data": Raw(b"{}")}
-    )
+    # Some loggers put the payload itself in `attributes`, and it must not travel with each output.
+    others = {key: value for key, value in found.items() if key != payload_key and fold(key) != "data"}
+    return _envelope(others | {"data": Raw(b"{}")})
 
 
 def _embedded(text: str) -> Iterator[bytes]:
-    at = 0
+    at = broken = 0
     while match := _EMBEDDED.search(text, at):
         at = match.start() + 1
-        with suppress(Malformed, ValueError, RecursionError):  # most braces in a log line are not ours
+        try:
             if match[0].startswith("eyJ"):
                 at = match.end()
                 yield compact(_unbase64(match[0]))
@@ -108,6 +110,11 @@ def _embedded(text: str) -> Iterator[bytes]:
                 if end > match.end():  # otherwise the quote was only prose around the JSON
                     at = end
                     yield compact(text[match.start() : end].encode())
+        except (Malformed, ValueError, RecursionError):  # most braces in a log line are not ours
+            if (broken := broken + 1) > MAX_BROKEN:
+                raise Malformed(
+                    f"the log entry has over {MAX_BROKEN} pieces of broken JSON, so it may be cut short"
+                ) from None
 
 
 def _whole_numbers(raw: Raw) -> bytes:

@@ -8,6 +8,10 @@ class Failure(Exception):
     """Work that began could not be finished. The message says what failed."""
 
 
+class Expired(Failure):
+    """A subscription with exactly-once delivery refused an ack, and will deliver the input again."""
+
+
 class Abandoned(Exception):
     """The time to finish ran out; whatever the thread holds is released by the run."""
 

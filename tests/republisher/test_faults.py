@@ -213,3 +213,26 @@ def test_a_missing_permission_names_the_role(backlog, command, method, place, ro
     done = command(environ=backlog.environ())
     assert done.code == 2
     assert f"/{place}. Grant this account roles/pubsub.{role} on it." in done.err
+
+
+@pytest.mark.parametrize(
+    ("refusals", "counts", "ending"),
+    [(1, {"released": 1, "duplicate": 1}, "max_inputs"), (2, {"released": 2}, "error")],
+)
+def test_an_ack_that_exactly_once_delivery_refuses_sends_nothing_twice(world, refusals, counts, ending):
+    calls = itertools.count()
+
+    def expired(request, forward):
+        if not request.ack_ids or next(calls) >= refusals:
+            return forward()
+        ack_ids = [ack_id.rstrip("~") for ack_id in request.ack_ids]
+        world.subscriber.modify_ack_deadline(
+            subscription=request.subscription, ack_ids=ack_ids, ack_deadline_seconds=0
+        )
+        raise Fault("INVALID_ARGUMENT")
+
+    world.put(results([1, 2]))
+    world.layer.hooks["Acknowledge"] = expired
+    job = world.run("--max-inputs=2", idle_seconds=30)
+    assert (job.code, job.counts, job.summary["ended_by"]) == (1, counts, ending)
+    assert world.contacts() == [1, 2]

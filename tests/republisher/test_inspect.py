@@ -224,3 +224,39 @@ def test_inspect_prints_before_its_input_ends_and_loads_no_client():
         assert process.stdout.readline() == b'{"data":{"contactId":1},"attributes":{}}\n'
         process.stdin.write(b"]")
     assert process.returncode == 0
+
+
+def test_a_payload_logged_again_in_another_key_order_is_sent_once(command):
+    first = {"originalRequest": {"a": 1, "data": [{"contactId": 1, "b": 2}]}, "success": False}
+    again = {"success": False, "originalRequest": {"data": [{"b": 2, "contactId": 1}], "a": 1}}
+    entries = [{"message": f"failed: {json.dumps(first)}", "results": again}, {"results": again}]
+    done = command("inspect", "-", stdin=json.dumps([{"jsonPayload": each} for each in entries]).encode())
+    assert done.out == '{"data":{"a":1,"contactId":1,"b":2},"attributes":{}}\n'
+    assert "(1 to republish, 0 no work, 2 duplicate" in done.err
+
+
+@pytest.mark.parametrize(
+    ("logged", "rest"),
+    [
+        ({"attributes": {"payload": GOOD, "level": "error"}}, "{}"),
+        ({"attributes": {"payload": GOOD, "try": 3}}, "{}"),
+        ({"msg": {"Data": GOOD, "Attributes": None, "OrderingKey": "k"}}, '{},"orderingKey":"k"'),
+    ],
+    ids=["the logger's own attributes", "and with a number", "only an ordering key"],
+)  # fmt: skip
+def test_only_what_is_logged_beside_a_payload_travels_with_it(command, logged, rest):
+    done = command("inspect", "-", stdin=json.dumps({"jsonPayload": logged}).encode())
+    assert done.out == f'{{"data":{{"contactId":1}},"attributes":{rest}}}\n'
+
+
+def test_a_log_entry_full_of_broken_json_is_refused_without_trying_every_brace(command):
+    done = command("inspect", "-", stdin=json.dumps({"textPayload": '{"a":' * 2000}).encode())
+    assert "stdin:1: the log entry has over 500 pieces of broken JSON" in done.err
+
+
+@pytest.mark.parametrize("elsewhere", [{"Failures": [1]}, {"result": {"failures": [1]}, "data": None}])
+def test_failures_outside_data_are_a_warning_and_strict_refuses_them(command, elsewhere):
+    body = json.dumps({"originalRequest": {"data": [{"contactId": 1}]}, **elsewhere}).encode()
+    assert "warning: failures is outside data" in command("inspect", "-", stdin=body).err
+    done = command("inspect", "-", "--strict", stdin=body)
+    assert (done.code, done.out) == (1, "")

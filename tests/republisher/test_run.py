@@ -10,6 +10,8 @@ import time
 from datetime import UTC, datetime
 from pathlib import Path
 
+import pytest
+
 from tests.republisher.world import ERRORS, INPUT, OUTPUT, eventually, results
 
 CASES = json.loads(Path(__file__).with_name("cases.json").read_text())
@@ -207,3 +209,17 @@ def test_a_terminal_gets_text_with_no_control_characters(world):
     os.close(theirs)
     assert "malformed: 0 kept, 0 dropped; its attributes choose out.\\x1b[2J, which" in audit
     assert summary[9:].startswith("WARNING Inputs: 1 taken (1 malformed). Contacts: 0 kept")
+
+
+@pytest.mark.parametrize("flag", ["--where=mode=tx,group=a", "--dry-run"])
+def test_a_run_ends_although_messages_that_it_only_leaves_keep_arriving(world, flag):
+    def another_arrives(_, forward):
+        world.put(results([2]))
+        time.sleep(0.05)
+        return forward()
+
+    world.put(results([1]), attributes={"mode": "tx", "group": "a"})
+    world.layer.hooks["Pull"] = another_arrives
+    job = world.run(flag, timeout_seconds=30)
+    assert (job.code, job.summary["ended_by"]) == (0, "idle")
+    assert world.contacts() == ([] if flag == "--dry-run" else [1])

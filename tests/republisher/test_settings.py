@@ -81,3 +81,9 @@ def test_the_rate_is_divided_among_the_tasks_that_work():
 def test_a_default_run_outwaits_its_own_leases_and_stops_a_minute_early():
     plan = plan_for(Settings(timeout_seconds=3600), 0, 1)
     assert (Settings().idle_seconds, plan.lease_seconds, plan.stop_after_seconds) == (30, 15, 3540)
+
+
+@pytest.mark.parametrize(("timeout", "stop_after", "finish"), [(3600, 3540, 30), (100, 50, 25)])
+def test_inputs_in_hand_get_half_of_the_time_left_before_the_timeout(timeout, stop_after, finish):
+    plan = plan_for(Settings(timeout_seconds=timeout), 0, 1)
+    assert (plan.stop_after_seconds, plan.finish_seconds) == (stop_after, finish)
