@@ -7,12 +7,14 @@ import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import yaml
 
 from orgpipes.errors import Refusal
 from orgpipes.settings.config import Config, parse
+
+# The engine copies the whole state several times a run, and spends a quarter of its time collecting garbage.
+_LESS_COLLECTING = {"GOGC": "400", "GOMEMLIMIT": "800MiB"}
 
 
 @dataclass(frozen=True)
@@ -24,9 +26,9 @@ class Engine:
         keys = json.loads(self.ask("config", "--json", "--show-secrets"))
         return parse(self.project(), {key: entry.get("value", "") for key, entry in keys.items()}, os.environ)
 
-    def export(self) -> dict[str, Any]:
+    def export(self) -> str:
         """The stack's state, with its secrets still encrypted."""
-        return json.loads(self.ask("stack", "export")).get("deployment") or {}
+        return self.ask("stack", "export")
 
     def urn_prefix(self) -> str:
         stack = self.stack or self.ask("stack", "--show-name").strip()
@@ -56,7 +58,7 @@ class Engine:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=stderr,
-                env={**os.environ, "PULUMI_PYTHON_CMD": sys.executable, **(env or {})},
+                env={**_LESS_COLLECTING, **os.environ, "PULUMI_PYTHON_CMD": sys.executable, **(env or {})},
                 encoding="utf-8",
             )
         except FileNotFoundError:

@@ -50,7 +50,7 @@ SELECT DISTINCT c.id AS campaign_id, coalesce(c.name::text, '') AS campaign_name
 FROM campaigns c JOIN action_pages p ON p.campaign_id = c.id
 WHERE p.org_id IS NOT NULL AND ({supporter_confirm} OR {action_confirm})
 ORDER BY org, campaign_id"""
-_ECTO_ONLY = ("pool_size=", "timeout=", "idle_interval=", "ssl=false")
+_ECTO_ONLY = ("pool_size=", "timeout=", "idle_interval=", "queue_target=", "queue_interval=", "ssl=false")
 
 
 def read(settings: Settings) -> Database:
@@ -65,7 +65,7 @@ def read(settings: Settings) -> Database:
             f"Postgres says: {_first_line(error)}. "
             "Point databaseUrl or DATABASE_URL at Proca's database, migrated to July 2023 or later."
         ) from None
-    except psycopg.Error as error:
+    except (psycopg.Error, UnicodeError) as error:
         raise Refusal(
             f"Cannot read Postgres: {_first_line(error)}. Check the server, and databaseUrl or DATABASE_URL."
         ) from None
@@ -110,7 +110,7 @@ def _parameters(url: str) -> dict[str, Any]:
     except (ValueError, psycopg.Error):
         raise Refusal(
             "The database URL is malformed. Write postgres://USER:PASSWORD@HOST:PORT/DATABASE, "
-            "and percent-encode any @, /, ? or % in the password."
+            "with only libpq's options after it, and percent-encode any @, /, ? or % in the password."
         ) from None
     return {"connect_timeout": CONNECT_SECONDS, "application_name": "orgpipes", **parameters}
 
@@ -134,5 +134,5 @@ def _deadline(connection: psycopg.Connection[DictRow]) -> Iterator[None]:
             timer.cancel()
 
 
-def _first_line(error: psycopg.Error) -> str:
+def _first_line(error: Exception) -> str:
     return str(error).partition("\n")[0].rstrip(".")

@@ -4,6 +4,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 from orgpipes import proca
@@ -18,7 +19,7 @@ LONGEST_RETRY_SECONDS = 60
 @dataclass(frozen=True)
 class Watcher:
     seen: int  # the topology at the last poll
-    pending: bool = False  # it has changed since the command last started a run that succeeded
+    pending: bool = False  # it has changed since the command last started, or that run failed
     unsettled: int = 0  # polls in a row that saw a change
     failures: int = 0
     not_before: float = 0
@@ -26,16 +27,19 @@ class Watcher:
     def polled(self, topology: int) -> "Watcher":
         if topology == self.seen:
             return replace(self, unsettled=0)
-        return replace(self, seen=topology, pending=True, unsettled=self.unsettled + 1)
+        return replace(self, seen=topology, pending=True, unsettled=self.unsettled + 1, not_before=0)
 
     def due(self, now: float) -> bool:
         return self.pending and not 0 < self.unsettled < LONGEST_BURST_POLLS and now >= self.not_before
 
-    def ran(self, succeeded: bool, now: float) -> "Watcher":
+    def started(self) -> "Watcher":
+        return replace(self, pending=False, unsettled=0)
+
+    def ended(self, succeeded: bool, now: float) -> "Watcher":
         if succeeded:
-            return Watcher(self.seen)
-        pause = min(2**self.failures, LONGEST_RETRY_SECONDS)
-        return replace(self, failures=self.failures + 1, not_before=now + pause)
+            return replace(self, failures=0)
+        pause = 0 if self.pending else min(2**self.failures, LONGEST_RETRY_SECONDS)
+        return replace(self, pending=True, failures=self.failures + 1, not_before=now + pause)
 
 
 def poll(settings: Settings) -> int:
@@ -45,18 +49,23 @@ def poll(settings: Settings) -> int:
 
 def watch(settings: Settings, command: Sequence[str], interval: float, at_start: bool) -> None:
     watcher, outage = Watcher(poll(settings), pending=at_start), ""
+    running: Future[bool] | None = None
     _say("Watching the database.")
-    while True:
-        if watcher.due(time.monotonic()):
-            watcher = watcher.ran(_run(command), time.monotonic())
-        time.sleep(interval)
-        try:
-            watcher, problem = watcher.polled(poll(settings)), ""
-        except Refusal as refusal:
-            problem = f"{refusal} Still trying."
-        if problem != outage:
-            _say(problem or "The database is back.")
-        outage = problem
+    # Polling goes on while the command runs, or a flag that it read and that then went back would be missed.
+    with ThreadPoolExecutor(1) as runner:
+        while True:
+            if running and running.done():
+                watcher, running = watcher.ended(running.result(), time.monotonic()), None
+            if not running and watcher.due(time.monotonic()):
+                watcher, running = watcher.started(), runner.submit(_run, command)
+            time.sleep(interval)
+            try:
+                watcher, problem = watcher.polled(poll(settings)), ""
+            except Refusal as refusal:
+                problem = f"{refusal} Still trying."
+            if problem != outage:
+                _say(problem or "The database is back.")
+            outage = problem
 
 
 def _run(command: Sequence[str]) -> bool:

@@ -9,7 +9,7 @@ import pulumi
 
 from orgpipes.deploy import outputs as out
 from orgpipes.deploy.handover import Declaration
-from orgpipes.deploy.urns import component_name
+from orgpipes.deploy.urns import PASSWORDS, component_name
 from orgpipes.settings.config import Config
 
 
@@ -24,7 +24,7 @@ def declare(declaration: Declaration, config: Config) -> pulumi.Output[Any]:
         if own.client and "clientUsername" in (output := outputs.get(component_name(org), {}))
     }
     if passwords:
-        outputs[out.PASSWORDS] = pulumi.Output.secret(passwords)
+        outputs[PASSWORDS] = pulumi.Output.secret(passwords)
     if declaration.republisher and config.settings.republisher:
         from components.republisher import Republisher  # imports pulumi-gcp, which is slow
 

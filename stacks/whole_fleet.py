@@ -6,11 +6,13 @@ import psutil
 import pulumi
 
 from orgpipes.broker import repair
+from orgpipes.checks.finding import some
 from orgpipes.deploy import outputs as out
 from orgpipes.deploy import state
 from orgpipes.deploy.gather import gather
 from orgpipes.deploy.handover import Declaration
 from orgpipes.deploy.plan import Plan
+from orgpipes.deploy.review import moved_on
 from orgpipes.engine import Engine
 from orgpipes.errors import Refusal
 from orgpipes.report.findings import lines
@@ -21,7 +23,9 @@ from stacks.declare import declare
 def run_whole_fleet(config: Config) -> None:
     engine = _engine()
     # Without the state, any unwanted route might be one that this run deletes, so the guard counts them all.
-    plan, _ = gather(config, lambda: state.parse(engine.export() if engine else {}), sweep=engine is None)
+    plan, _ = gather(config, lambda: state.parse(engine.export() if engine else "{}"), sweep=engine is None)
+    if config.expect and (reason := moved_on(plan, config)):
+        raise Refusal(reason)
     if plan.stops:
         raise Refusal("\n".join(line for _, line in lines(plan.stops)))
     for _, line in lines(plan.findings):
@@ -37,20 +41,26 @@ def run_whole_fleet(config: Config) -> None:
     done = declare(Declaration(shared, orgs, True, outputs), config)
 
     # A failed preview would keep `pulumi up` from deploying the other orgs, so only the update fails.
-    if plan.held and updating:
-        done.apply(lambda _: _fail_last(plan, config))
+    if updating:
+        done.apply(lambda _: _before_deletes(plan, config))
     elif plan.held:
         pulumi.log.warn(f"The update will fail. {plan.held_message}")
 
 
-def _fail_last(plan: Plan, config: Config) -> None:
-    """Pulumi deletes nothing in a run that fails, so the other orgs' removals are done here."""
+def _before_deletes(plan: Plan, config: Config) -> None:
+    """Pulumi deletes once the program has ended, and not at all if it fails."""
     try:
-        repair.remove(config, plan.dropping)
-        repair.rebind_if_wanted(config, plan.unbinding)
+        if plan.held:
+            repair.remove(config, plan.dropping)  # for the other orgs
+            repair.rebind_if_wanted(config, plan.unbinding)
+            raise Refusal(plan.held_message)
+        if plan.unbinding and (back := repair.wanted_now(config) & set(plan.unbinding)):
+            routes = some(sorted(route.name for route in back))
+            raise Refusal(
+                f"A flag came back on during this run ({routes}), so nothing was unbound. Run again."
+            )
     except Refusal as refusal:
-        pulumi.log.warn(str(refusal))
-    raise pulumi.RunError(plan.held_message)
+        raise pulumi.RunError(str(refusal)) from None
 
 
 def _engine() -> Engine | None:

@@ -22,11 +22,11 @@ class Management:
                 raise Refusal(
                     f"The broker's {key} is not set. Set RABBITMQ_{key.upper()}, or rabbitmq:{key}."
                 )
-        self.endpoint = provider["endpoint"].rstrip("/")
-        if not re.fullmatch(r"https?://[^@\s]+", self.endpoint):
+        self.endpoint = provider["endpoint"]
+        if not re.fullmatch(r"https?://[^@\s]*[^@\s/]", self.endpoint):
             raise Refusal(
-                "The broker's endpoint must be its management API, like https://HOST:15671, with no login. "
-                "Correct RABBITMQ_ENDPOINT or rabbitmq:endpoint."
+                "The broker's endpoint must be its management API, like https://HOST:15671, with no login "
+                "and no slash at the end. Correct RABBITMQ_ENDPOINT or rabbitmq:endpoint."
             )
         self.username = provider["username"]
         self.vhost = config.settings.vhost
@@ -38,7 +38,7 @@ class Management:
                 verify=_tls(provider),
                 proxy=provider["proxy"] or None,
             )
-        except (OSError, ValueError, httpx.InvalidURL) as error:
+        except (OSError, ValueError, ImportError, httpx.InvalidURL) as error:
             raise Refusal(
                 f"Cannot use the broker's endpoint, proxy or certificate files ({type(error).__name__}). "
                 "Check the RABBITMQ_* variables and rabbitmq:* keys."
@@ -49,9 +49,9 @@ class Management:
         url = "/".join(quote(part, safe="") for part in path)
         try:
             reply = self._client.request(method, url, **options)
-        except httpx.HTTPError as error:
+        except (httpx.HTTPError, UnicodeError) as error:
             raise Refusal(
-                f"Cannot reach the broker at {self.endpoint}: {error or type(error).__name__}. "
+                f"Cannot reach the broker at {self.endpoint}: {str(error) or type(error).__name__}. "
                 "Check the broker, and RABBITMQ_ENDPOINT or rabbitmq:endpoint."
             ) from None
         if reply.status_code in allow or (reply.is_success and not reply.content):

@@ -36,7 +36,7 @@ def restore(config: Config, values: Iterable[Value]) -> None:
 def remove(config: Config, values: list[Removable]) -> None:
     """Spares what the database wants by now: Proca binds a route as soon as its flag is on."""
     api = Management(config)
-    wanted = _wanted_now(config) if values else set()
+    wanted = wanted_now(config) if values else set()
     for value in values:
         match value:
             case Binding() if value.is_route and value not in wanted:
@@ -49,15 +49,14 @@ def remove(config: Config, values: list[Removable]) -> None:
 
 def rebind_if_wanted(config: Config, routes: list[Binding]) -> list[Binding]:
     """After unbinding: a flag may have come back on meanwhile, and we may have undone Proca's binding."""
-    wanted = _wanted_now(config) if routes else set()
+    wanted = wanted_now(config) if routes else set()
     back = [route for route in routes if route in wanted]
     restore(config, back)
     return back
 
 
-def _wanted_now(config: Config) -> set[Binding]:
-    fleet = fleet_for(proca.read(config.settings), config.settings)
-    return {route for topology in fleet.orgs.values() for route in topology.routes}
+def wanted_now(config: Config) -> set[Binding]:
+    return fleet_for(proca.read(config.settings), config.settings).routes()
 
 
 def _binding(api: Management, binding: Binding) -> tuple[str, ...]:

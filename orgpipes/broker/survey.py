@@ -1,9 +1,11 @@
 """Reads a whole vhost in a fixed number of GET requests, however many orgs it holds."""
 
+import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from datetime import UTC, datetime
+from itertools import pairwise, takewhile
 from typing import Any
 
 from orgpipes.broker.management import Management
@@ -15,19 +17,10 @@ from orgpipes.topology.values import Binding, Pairs, Policy, pairs
 Row = dict[str, Any]
 
 HISTORY_SECONDS = 600  # what RabbitMQ keeps of each queue's length at five-second steps
+HISTORY_QUEUES = 100
+_FAIL_QUEUE = re.compile(r"org\.[0-9]+\.fail")
 _PLAIN = {"durable": True, "auto_delete": False, "internal": False, "exclusive": False}
 _QUEUE_COLUMNS = "name,type,durable,auto_delete,exclusive,arguments,messages,consumers,idle_since"
-_FAIL_HISTORY = {
-    "columns": "name,messages_details.samples",
-    "name": r"^org\.[0-9]+\.fail$",
-    "use_regex": "true",
-    "sort": "messages",
-    "sort_reverse": "true",
-    "page": 1,
-    "page_size": 100,
-    "lengths_age": HISTORY_SECONDS,
-    "lengths_incr": 5,
-}
 
 
 def survey(config: Config) -> Live:
@@ -50,7 +43,6 @@ def survey(config: Config) -> Live:
 
     with ThreadPoolExecutor() as pool:
         queues = pool.submit(listing, "queues", columns=_QUEUE_COLUMNS)
-        history = pool.submit(lambda: listing("queues", (), **_FAIL_HISTORY))
         exchanges = pool.submit(listing, "exchanges", disable_stats="true")
         bindings = pool.submit(listing, "bindings")
         policies = pool.submit(listing, "policies")
@@ -59,10 +51,8 @@ def survey(config: Config) -> Live:
     default_type = vhosts[api.vhost].get("default_queue_type")
     default_type = default_type if default_type in ("quorum", "stream") else "classic"
     found = {row["name"]: _queue(row, default_type) for row in queues.result()}
-    for row in history.result()["items"]:
-        if row["name"] in found:
-            samples = (row.get("messages_details") or {}).get("samples", [])
-            found[row["name"]] = replace(found[row["name"]], unshrunk_seconds=_unshrunk(samples))
+    for name, seconds in _fail_queue_history(api, found).items():
+        found[name] = replace(found[name], unshrunk_seconds=seconds)
     plain, other = set(), set()
     for row in bindings.result():
         if row["destination_type"] != "queue" or row["arguments"]:
@@ -104,14 +94,31 @@ def _queue(row: Row, default_type: str) -> LiveQueue:
     )
 
 
+def _fail_queue_history(api: Management, queues: dict[str, LiveQueue]) -> dict[str, float]:
+    """For the deepest only: the broker takes milliseconds over each queue's samples."""
+    depths = {name: q.messages for name, q in queues.items() if q.messages and _FAIL_QUEUE.fullmatch(name)}
+    deepest = sorted(depths, key=lambda name: -depths[name])[:HISTORY_QUEUES]
+    if not deepest:
+        return {}
+    params = {
+        "name": f"^({'|'.join(map(re.escape, deepest))})$",
+        "use_regex": "true",
+        "page": 1,
+        "page_size": HISTORY_QUEUES,
+        "columns": "name,messages_details.samples",
+        "lengths_age": HISTORY_SECONDS,
+        "lengths_incr": 5,
+    }
+    rows = api.call("GET", "queues", api.vhost, params=params)["items"]
+    return {row["name"]: _unshrunk((row.get("messages_details") or {}).get("samples", [])) for row in rows}
+
+
 def _unshrunk(samples: list[Row]) -> float:
     """Samples come newest first."""
-    start = newer = samples[0] if samples else None
-    for sample in samples:
-        if newer is None or not 0 < sample["sample"] <= newer["sample"]:
-            break
-        newer = sample
-    return float(start["timestamp"] - newer["timestamp"]) / 1000 if start and newer else 0
+    if not samples:
+        return 0
+    run = takewhile(lambda pair: 0 < pair[1]["sample"] <= pair[0]["sample"], pairwise(samples))
+    return float(max((samples[0]["timestamp"] - older["timestamp"] for _, older in run), default=0)) / 1000
 
 
 def _policy(row: Row) -> Policy:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from orgpipes.broker.snapshot import Live
 from orgpipes.checks.finding import Finding, count
-from orgpipes.checks.policies import strongest
+from orgpipes.checks.policies import effective_keys
 from orgpipes.settings.stack import Settings
 from orgpipes.topology import names
 from orgpipes.topology.fleet import Fleet
@@ -18,9 +18,9 @@ def stuck_fail_queues(fleet: Fleet, live: Live, settings: Settings) -> Iterator[
     for org in fleet.orgs:
         name = names.fail(org)
         queue = live.queues.get(name)
-        if not queue or not queue.messages or "x-message-ttl" in dict(queue.traits):
+        if not queue or not queue.messages:
             continue
-        keys = dict(pair for policy in strongest(live.policies, name, live) for pair in policy.definition)
+        keys = effective_keys(name, live)
         delay = float(keys["message-ttl"]) / 1000 if "message-ttl" in keys else None
         holds = f"holds {count(queue.messages, 'message')}"
         remedy = (
@@ -41,13 +41,13 @@ def stuck_fail_queues(fleet: Fleet, live: Live, settings: Settings) -> Iterator[
 
 def unread_queues(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Finding]:
     """Not system.deliver, which Proca fills and never reads."""
-    extra = {queue.name for own in settings.orgs.values() for queue in own.extra_queues}
+    wanted = {name for name in fleet.queue_names() if not name.startswith("org.")}
     for name, queue in live.queues.items():
-        if queue.messages and queue.consumers == 0 and (name in extra or is_table_queue(name)):
-            yield Finding(
-                "backlog-unread",
-                name,
-                f"holds {count(queue.messages, 'message')} and has no consumer.",
-                "Start Proca's worker." if name.startswith("wrk.") else "Ask the org to start its client.",
-                names.org_of(name),
+        if queue.messages and queue.consumers == 0 and (name in wanted or is_table_queue(name)):
+            remedy = (
+                "Start Proca's worker." if name.startswith("wrk.") else "Ask the org to start its client."
             )
+            if name not in wanted:
+                remedy = "It is retired: have it read to the end, or see `orgpipes prune --save`."
+            fact = f"holds {count(queue.messages, 'message')} and has no consumer."
+            yield Finding("backlog-unread", name, fact, remedy, names.org_of(name))

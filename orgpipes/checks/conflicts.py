@@ -18,6 +18,8 @@ def conflicts(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Finding]
             remedy = f"Empty it, {_REDO}; or leave it alone: pulumi config set systemDeliver false"
             yield Finding("shared-conflict", queue.name, fact, remedy)
     for org, topology in fleet.orgs.items():
+        # Deleting any part of the loop unbinds the way back of the messages that wait in it.
+        park = f"set waiting messages aside (orgpipes retries park --org {org} --apply)"
         for exchange in topology.exchanges:
             found = live.exchanges.get(exchange.name)
             if found and (found.type != exchange.type or found.traits):
@@ -25,13 +27,12 @@ def conflicts(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Finding]
                     f"is a {found.type} exchange with {_arguments(found.traits)}; it must be a plain "
                     f"{exchange.type} exchange, and RabbitMQ cannot change it in place."
                 )
-                remedy = f"Stop Proca, note the exchange's bindings, {_REDO}."
+                remedy = f"Stop Proca, note its bindings, {park}, {_REDO}."
                 yield Finding("conflict", exchange.name, fact, remedy, org)
         for queue in topology.queues:
             if fact := _queue_conflict(queue, live):
-                release = f"Empty it (orgpipes retries release --org {org} --apply)"
-                empty = release if queue.name == names.fail(org) else "Let its consumers empty it"
-                yield Finding("conflict", queue.name, fact, f"{empty}, {_REDO}.", org)
+                empty = "" if queue.name == names.fail(org) else "let its consumers empty it, "
+                yield Finding("conflict", queue.name, fact, f"Stop Proca, {empty}{park}, {_REDO}.", org)
         for login in topology.logins:
             user = live.users.get(login.name)
             if user and names.LOGIN_TAG not in user.tags:

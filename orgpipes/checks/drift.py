@@ -27,9 +27,8 @@ def missing(topology: Topology, org: int | None, live: Live, settings: Settings)
 
 def unwanted(fleet: Fleet, live: Live, settings: Settings) -> dict[Removable, int | None]:
     """What is live, of our own naming, holds no messages and is not wanted; each with its org."""
-    routes = {route for topology in fleet.orgs.values() for route in topology.routes}
     found: dict[Removable, int | None] = {}
-    for binding in sorted((b for b in live.bindings - routes if b.is_route), key=lambda b: b.name):
+    for binding in sorted((b for b in live.bindings - fleet.routes() if b.is_route), key=lambda b: b.name):
         org = names.org_of(binding.source)
         if is_table_route(binding) or (
             settings.system_deliver and org is not None and binding == system_route(org)
@@ -61,10 +60,10 @@ def differences(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Findin
 
 
 def retired_queues(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Finding]:
-    wanted = {queue.name for topology in fleet.orgs.values() for queue in topology.queues}
+    wanted = fleet.queue_names()
     for name, queue in live.queues.items():
         if name in wanted or (org := names.org_of(name)) is None:
             continue
-        if is_table_queue(name) or name == names.fail(org):
+        if is_table_queue(name) or (org not in fleet.orgs and name in (names.fail(org), names.parked(org))):
             fact = f"is retired, with {contents(queue)}."
             yield Finding("retired-queue", name, fact, "Once it is idle, run: orgpipes prune", org)

@@ -16,13 +16,20 @@ from orgpipes.topology.values import Policy
 _SET = "pulumi config set --path"
 
 
-def strongest(policies: Iterable[Policy], queue: str, live: Live) -> list[Policy]:
+def _strongest(policies: Iterable[Policy], queue: str, live: Live) -> list[Policy]:
     """The policy that the queue gets; several where they tie."""
     kind = live.queues[queue].type if queue in live.queues else live.default_queue_type
     kinds = ("all", "queues", f"{kind}_queues")
     matching = [p for p in policies if p.apply_to in kinds and _compiled(p.pattern).search(queue)]
     top = max((policy.priority for policy in matching), default=0)
     return [policy for policy in matching if policy.priority == top]
+
+
+def effective_keys(queue: str, live: Live) -> dict[str, str]:
+    """What its policy and its own arguments set on a queue today, spelled as in a policy."""
+    keys = dict(pair for policy in _strongest(live.policies, queue, live) for pair in policy.definition)
+    arguments = live.queues[queue].traits if queue in live.queues else ()
+    return keys | {key.removeprefix("x-"): value for key, value in arguments}
 
 
 @cache
@@ -88,6 +95,6 @@ def operator_policies(fleet: Fleet, live: Live, settings: Settings) -> Iterator[
 def _by_policy(policies: Iterable[Policy], fleet: Fleet, live: Live) -> dict[Policy, list[int]]:
     orgs = defaultdict(list)
     for org in fleet.orgs:
-        for policy in strongest(policies, names.fail(org), live):
+        for policy in _strongest(policies, names.fail(org), live):
             orgs[policy].append(org)
     return orgs

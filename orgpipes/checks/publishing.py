@@ -14,7 +14,7 @@ from orgpipes.topology.routes import is_table_route
 
 
 def unrouted(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Finding]:
-    bound = {route.source for topology in fleet.orgs.values() for route in topology.routes}
+    bound = {route.source for route in fleet.routes()}
     bound |= live.other_sources | {binding.source for binding in live.bindings if not is_table_route(binding)}
 
     def check(code: str, org: int, stage: str, cause: str, remedy: str) -> Iterator[Finding]:

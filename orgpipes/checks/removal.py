@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Iterator
 
 from orgpipes.broker.snapshot import Live
-from orgpipes.checks.finding import Finding, contents, some
+from orgpipes.checks.finding import Finding, contents, count, some
 from orgpipes.settings.config import Config
 from orgpipes.topology import names
 from orgpipes.topology.fleet import Fleet
@@ -31,6 +31,11 @@ def removals(routes: Collection[Binding], fleet: Fleet, live: Live, config: Conf
             f"would take live routes from {len(orgs):,} of {len(fleet.orgs.keys() | orgs):,} orgs "
             f"({some(sorted(orgs))}). A stale restore or the wrong database looks like this.",
             f"If it is meant, run once with ORGPIPES_ALLOW_REMOVAL={len(orgs)}",
+        )
+    if not config.settings.system_deliver and (system := [r for r in routes if r.key != EVERYTHING]):
+        fact = f"will lose its routes from {count(len(system), 'org')}, until Proca binds them again."
+        yield Finding(
+            "route-going", names.SYSTEM_QUEUE, fact, "If that is not meant, set systemDeliver to true."
         )
     # Fullest first, since a summary shows only the first few.
     queues = {route: live.queues[route.destination] for route in routes if route.destination in live.queues}

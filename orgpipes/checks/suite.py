@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from orgpipes.broker.snapshot import Live
-from orgpipes.checks import backlogs, conflicts, drift, policies, publishing
+from orgpipes.checks import backlogs, conflicts, dead_ends, drift, policies, publishing
 from orgpipes.checks.finding import Finding, gravest_first
 from orgpipes.settings.config import Config
 from orgpipes.settings.stack import Settings
@@ -24,6 +24,7 @@ CHECKS = (
     policies.rival_policies,
     policies.operator_policies,
     conflicts.conflicts,
+    dead_ends.dead_ends,
     publishing.unrouted,
     backlogs.stuck_fail_queues,
     backlogs.unread_queues,

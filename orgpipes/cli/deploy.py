@@ -1,3 +1,5 @@
+import gc
+import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated, Literal
@@ -18,6 +20,9 @@ def deploy(
     """Do what `pulumi up` does, for just the orgs that differ, and repair drift."""
     from orgpipes.engine import Engine
 
+    gc.disable()  # what is read lives until the end
+    if expect:
+        os.environ["ORGPIPES_EXPECT"] = expect  # so that a full run checks it too
     engine = Engine(stack)
     with ThreadPoolExecutor() as pool:
         # Both take seconds, so they start before the heavy imports.
@@ -32,11 +37,8 @@ def deploy(
     runs = runs_for(plan, deployed, config, deployed.prefix or engine.urn_prefix())
     print((review.as_markdown if format == "markdown" else review.as_text)(plan, runs, config), flush=True)
 
-    failure = ""
-    if expect and expect.strip() != review.digest(plan, config):
-        failure = (
-            "The database or the config has moved on since that preview. Nothing was changed; review again."
-        )
+    if failure := review.moved_on(plan, config):
+        failure += " Nothing was changed."
     elif plan.stops:
         failure = "The findings marked stop prevent a deploy. Nothing was changed."
     elif not preview and not apply(plan, runs, config, engine):

@@ -1,3 +1,4 @@
+import gc
 from typing import Annotated, Literal
 
 import typer
@@ -22,12 +23,13 @@ def verify(
 
     if unknown := set(ignore or ()) - LEVELS.keys():
         raise Refusal(f"No finding has the code {min(unknown)!r}. The codes are: {', '.join(LEVELS)}.")
+    gc.disable()  # what is read lives until the end
     config = Engine(stack).config()
     if not config.settings.topology:
         raise Refusal(
             "This stack has topology false, so there is nothing to verify. Choose another with --stack."
         )
-    fleet, live = observe(config)
+    fleet, live = observe(config, backoff=False)
     findings = [finding for finding in audit(fleet, live, config) if finding.code not in (ignore or ())]
     match format:
         case "text":

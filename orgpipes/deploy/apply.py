@@ -2,12 +2,13 @@
 
 import re
 import sys
+from contextlib import ExitStack
 
 from orgpipes.broker import repair
 from orgpipes.checks.finding import count
 from orgpipes.deploy.handover import hand_over
 from orgpipes.deploy.plan import Plan
-from orgpipes.deploy.runs import Run
+from orgpipes.deploy.runs import FullRun, OrgsRun, RepublisherRun, Run
 from orgpipes.engine import Engine
 from orgpipes.errors import Refusal
 from orgpipes.settings.config import Config
@@ -41,15 +42,19 @@ def apply(plan: Plan, runs: list[Run], config: Config, engine: Engine) -> bool:
 
 
 def _up(run: Run, engine: Engine, place: str) -> bool:
-    google = run.declaration.republisher
-    _say(f"Pulumi run {place}: {'the republisher' if google else count(len(run.orgs), 'org')}.")
-    # Only a preview stops a protected resource's deletion before anything else is deleted.
-    arguments = ["up", "--yes", "--suppress-outputs", *(() if google else ("--skip-preview",))]
-    arguments += [f"--target={urn}" for urn in run.targets]
-    with (
-        hand_over(run.declaration) as env,
-        engine.start(*arguments, env=env | (_CHECKPOINTS if google else _NO_CHECKPOINTS)) as process,
-    ):
+    match run:
+        case OrgsRun():
+            title, flags, env = count(len(run.orgs), "org"), ["--skip-preview"], _NO_CHECKPOINTS
+        case RepublisherRun():
+            title, flags, env = "the republisher", [], _CHECKPOINTS
+        case FullRun():
+            title, flags, env = "everything", ["--skip-preview"], _CHECKPOINTS
+    _say(f"Pulumi run {place}: {title}.")
+    with ExitStack() as scope:
+        if not isinstance(run, FullRun):
+            env = env | scope.enter_context(hand_over(run.declaration))
+            flags += [f"--target={urn}" for urn in run.targets]
+        process = scope.enter_context(engine.start("up", "--yes", "--suppress-outputs", *flags, env=env))
         locked = False
         for line in process.stdout or ():
             locked |= any(sign in line for sign in _LOCKED)

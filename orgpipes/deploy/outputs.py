@@ -15,7 +15,6 @@ from orgpipes.settings.config import Config
 TOPOLOGY_STAMP = "topologyStamp"
 REPUBLISHER_STAMP = "republisherStamp"
 REPUBLISHER = "republisher"
-PASSWORDS = "clientPasswords"
 
 _SOURCES = ("stacks/*.py", "components/**/*.py", "orgpipes/settings/*.py", "republisher_job/settings.py")
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 
 from orgpipes.broker.snapshot import Live
 from orgpipes.checks import drift, removal
-from orgpipes.checks.finding import Finding, gravest_first, some
+from orgpipes.checks.finding import Finding, count, gravest_first, some
 from orgpipes.checks.suite import check
 from orgpipes.deploy.state import State
 from orgpipes.errors import Refusal
@@ -16,8 +16,6 @@ from orgpipes.topology.values import Binding, Login, Removable, Topology, Value,
 
 @dataclass(frozen=True)
 class Plan:
-    """The default is the plan of a stack without the RabbitMQ half."""
-
     fleet: Fleet | None = None
     live: Live | None = None
     declared: dict[int | None, Topology] = field(default_factory=dict)  # by org; None is the shared part
@@ -55,11 +53,20 @@ def refuse_unbinding_everything(settings: Settings, state: State) -> None:
         )
 
 
+def plan_without_topology(state: State) -> Plan:
+    routes = sum(len(topology.routes) for topology in state.topologies.values())
+    fact = f"is false, so {count(routes, 'route')} and every client login will go. The queues stay."
+    going = Finding("route-going", "topology", fact, "If that is not meant, set it to true.")
+    return Plan(findings=[going] if routes else [])
+
+
 def plan_for(fleet: Fleet, live: Live, state: State, config: Config, *, sweep: bool) -> Plan:
     """With `sweep`, the plan also removes what is ours, live and unknown to the state."""
     findings = check(fleet, live, config)
     held = frozenset(f.org for f in findings if f.level == "error" and f.org is not None)
-    wanted: dict[int | None, Topology] = {None: fleet.shared}
+    # Creating a vhost that exists would reset its description, its tags and its default queue type.
+    theirs = live.vhost_exists and not state.of(None).vhosts
+    wanted: dict[int | None, Topology] = {None: replace(fleet.shared, vhosts=()) if theirs else fleet.shared}
     wanted |= {org: topology for org, topology in fleet.orgs.items() if org not in held}
     kept = {org: _as_deployed(state.of(org), fleet.orgs[org]) for org in held if org in state.urns}
 
@@ -67,7 +74,11 @@ def plan_for(fleet: Fleet, live: Live, state: State, config: Config, *, sweep: b
     lost = {org: found for org, gap in gaps.items() if gap and (found := set(gap) & set(state.of(org)))}
     for org, values in lost.items():
         objects = some(sorted(map(describe, values)), 3)
-        findings.append(Finding("drift", objects, "differs from the state.", "This run puts it right.", org))
+        findings.append(
+            Finding(
+                "drift", objects, "is missing from the broker, or differs there.", "This run sets it.", org
+            )
+        )
 
     dropping = [
         value

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from orgpipes.broker.snapshot import LiveQueue
 from orgpipes.checks.finding import contents, count
 from orgpipes.deploy.plan import Plan
-from orgpipes.deploy.runs import Run
+from orgpipes.deploy.runs import FullRun, OrgsRun, RepublisherRun, Run
 from orgpipes.report import findings
 from orgpipes.report.text import markdown, printable
 from orgpipes.settings.config import Config
@@ -22,6 +22,13 @@ def digest(plan: Plan, config: Config) -> str:
     settings = config.settings.model_dump_json(exclude={"database_url", "amqp_url", "client_secret"})
     orgs = [(org.name, org.action_schema_version) for org in plan.fleet.database.orgs] if plan.fleet else []
     return hashlib.sha256(repr((settings, orgs, plan.fleet and plan.fleet.orgs)).encode()).hexdigest()[:16]
+
+
+def moved_on(plan: Plan, config: Config) -> str:
+    """Why the plan is not the reviewed one, if it is not."""
+    if config.expect in ("", digest(plan, config)):
+        return ""
+    return "The database or the config has moved on since that preview. Review it again."
 
 
 def as_text(plan: Plan, runs: list[Run], config: Config) -> str:
@@ -82,8 +89,9 @@ def _summary(plan: Plan, runs: list[Run]) -> Iterator[str]:
         for value in plan.dropping + plan.strays:
             if isinstance(value, Policy):
                 yield f"Policy {value.name} will go."
-    if topology := [run for run in runs if not run.declaration.republisher]:
-        orgs = sum(len(run.orgs) for run in topology)
-        yield f"Pulumi will run for the shared objects and {count(orgs, 'org')}."
-    if len(topology) < len(runs):
+    if batches := [len(run.orgs) for run in runs if isinstance(run, OrgsRun)]:
+        yield f"Pulumi will run for the shared objects and {count(sum(batches), 'org')}."
+    if any(isinstance(run, RepublisherRun) for run in runs):
         yield "Pulumi will run for the republisher. `pulumi preview` lists its changes."
+    if FullRun() in runs:
+        yield "Pulumi will run for everything, as the program or its config has changed."

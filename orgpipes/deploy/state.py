@@ -4,8 +4,21 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
-from orgpipes.deploy.urns import ORG, REPUBLISHER, SHARED, TOKENS
-from orgpipes.topology.values import Binding, Exchange, Login, Policy, Queue, Topology, Value, Vhost, pairs
+import msgspec
+
+from orgpipes.deploy.urns import ORG, PASSWORDS, REPUBLISHER, SHARED, TOKENS
+from orgpipes.topology.values import (
+    Binding,
+    Exchange,
+    Login,
+    Pairs,
+    Policy,
+    Queue,
+    Topology,
+    Value,
+    Vhost,
+    pairs,
+)
 
 _KINDS = {token: kind for kind, token in TOKENS.items()}
 
@@ -26,25 +39,45 @@ class State:
         return self.topologies.get(org) or Topology()
 
 
-def parse(deployment: dict[str, Any]) -> State:
+class _Resource(msgspec.Struct):
+    """Only what is used is decoded, since a large fleet's state is tens of megabytes."""
+
+    urn: str
+    type: str
+    parent: str = ""
+    protect: bool = False
+    inputs: dict[str, Any] = {}
+    outputs: msgspec.Raw = msgspec.Raw(b"{}")
+
+
+class _Deployment(msgspec.Struct):
+    resources: list[_Resource] = []
+
+
+class _Export(msgspec.Struct):
+    deployment: _Deployment | None = None
+
+
+def parse(export: str) -> State:
     values: dict[int | None, list[Value]] = defaultdict(list)
     urns = defaultdict(list)
     outputs, prefix, vhost, protected, republisher = {}, "", None, False, 0
-    for resource in deployment.get("resources") or ():
-        stack, project, types, name = resource["urn"].split("::", 3)
+    for resource in (msgspec.json.decode(export, type=_Export).deployment or _Deployment()).resources:
+        stack, project, types, name = resource.urn.split("::", 3)
         component = types.partition("$")[0]
         if component == "pulumi:pulumi:Stack":
-            outputs, prefix = resource.get("outputs", {}), f"{stack}::{project}::"
+            outputs, prefix = msgspec.json.decode(resource.outputs), f"{stack}::{project}::"
         elif component == REPUBLISHER:
             republisher += 1
         elif component in (ORG, SHARED):
-            owner = resource["parent"].rpartition("::")[2] if "$" in types else name
+            owner = resource.parent.rpartition("::")[2] if "$" in types else name
             org = int(owner.removeprefix("org.")) if component == ORG else None
-            urns[org].append(resource["urn"])
-            protected |= resource.get("protect", False)
-            if kind := _KINDS.get(resource["type"]):
-                vhost = resource["inputs"].get("vhost", vhost)
-                values[org].append(_value(kind, resource["inputs"]))
+            urns[org].append(resource.urn)
+            protected |= resource.protect
+            if kind := _KINDS.get(resource.type):
+                vhost = resource.inputs.get("vhost", vhost)
+                values[org].append(_value(kind, resource.inputs))
+    outputs.pop(PASSWORDS, None)  # still encrypted; the program derives them afresh
     topologies = {org: Topology.of(values[org]) for org in urns}
     return State(topologies, dict(urns), outputs, prefix, vhost, protected, republisher)
 
@@ -66,5 +99,5 @@ def _value(kind: type[Value], inputs: dict[str, Any]) -> Value:
     return Vhost(inputs["name"])
 
 
-def _table(table: dict[str, object] | None, *without: str) -> tuple[tuple[str, str], ...]:
+def _table(table: dict[str, object] | None, *without: str) -> Pairs:
     return pairs({key: value for key, value in (table or {}).items() if key not in ("__defaults", *without)})

@@ -1,4 +1,4 @@
-"""Type tokens and resource names. Stacks store them, so they never change without an alias."""
+"""Type tokens, resource names and output names. Stacks store them, so they never change without an alias."""
 
 from collections.abc import Iterator
 
@@ -18,6 +18,8 @@ TOKENS: dict[type[Value], str] = {
 }
 USER = "rabbitmq:index/user:User"
 
+PASSWORDS = "clientPasswords"
+
 
 def component_name(org: int | None) -> str:
     return "shared" if org is None else f"org.{org}"
@@ -35,9 +37,13 @@ def resource_name(value: Value, org: int | None) -> str:
 
 def urns(prefix: str, org: int | None, topology: Topology) -> Iterator[str]:
     """Of a component and all its children. `prefix` is `urn:pulumi:STACK::PROJECT::`."""
-    component = prefix + (SHARED if org is None else ORG)
-    yield f"{component}::{component_name(org)}"
+    yield f"{prefix}{SHARED if org is None else ORG}::{component_name(org)}"
     for value in topology:
-        yield f"{component}${TOKENS[type(value)]}::{resource_name(value, org)}"
-        if isinstance(value, Login):
-            yield f"{component}${USER}::{resource_name(value, org)}"
+        yield from value_urns(prefix, org, value)
+
+
+def value_urns(prefix: str, org: int | None, value: Value) -> list[str]:
+    tokens = [TOKENS[Login], USER] if isinstance(value, Login) else [TOKENS[type(value)]]
+    return [
+        f"{prefix}{SHARED if org is None else ORG}${token}::{resource_name(value, org)}" for token in tokens
+    ]

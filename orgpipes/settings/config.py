@@ -33,6 +33,7 @@ class Config:
     foreign: Mapping[str, str] = field(repr=False)  # every key outside the project's namespace
     allow_removal: int = 0
     allow_broker_version: str = ""
+    expect: str = ""  # the digest of the reviewed plan
 
 
 def parse(project: str, config: Mapping[str, str], environ: Mapping[str, str]) -> Config:
@@ -59,6 +60,7 @@ def parse(project: str, config: Mapping[str, str], environ: Mapping[str, str]) -
         foreign,
         _allow_removal(environ),
         environ.get("ORGPIPES_ALLOW_BROKER_VERSION", ""),
+        environ.get("ORGPIPES_EXPECT", "").strip(),
     )
 
 

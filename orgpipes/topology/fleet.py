@@ -9,7 +9,7 @@ from orgpipes.topology import names
 from orgpipes.topology.delays import current_delays, delay_for, policies_for
 from orgpipes.topology.orgs import Database, Org
 from orgpipes.topology.routes import topology_for
-from orgpipes.topology.values import Login, Queue, Topology, Value, Vhost
+from orgpipes.topology.values import Binding, Login, Queue, Topology, Value, Vhost
 
 _DEFAULTS = OrgSettings()
 
@@ -25,18 +25,26 @@ class Fleet:
         database = Database(orgs=tuple(org for org in self.database.orgs if org.id in ids))
         return replace(self, database=database, orgs={org.id: self.orgs[org.id] for org in database.orgs})
 
+    def queue_names(self) -> set[str]:
+        return {queue.name for topology in self.orgs.values() for queue in topology.queues}
+
+    def routes(self) -> set[Binding]:
+        return {route for topology in self.orgs.values() for route in topology.routes}
+
     def values(self) -> list[Value]:
         return [*self.shared, *(value for topology in self.orgs.values() for value in topology)]
 
 
-def fleet_for(database: Database, settings: Settings, live: Live | None = None) -> Fleet:
-    """Without `live` the delays are those of empty fail queues."""
+def fleet_for(
+    database: Database, settings: Settings, live: Live | None = None, *, backoff: bool = True
+) -> Fleet:
+    """Without `live` no org is in a backoff tier. Without `backoff` each stays in the tier that it is in."""
     current = current_delays(live.policies) if live else {}
     delays = {}
     for org in database.orgs:
         base = settings.orgs.get(org.id, _DEFAULTS).retry_delay_seconds or settings.retry_delay_seconds
         queue = live.queues.get(names.fail(org.id)) if live else None
-        depth = queue.messages if queue else 0
+        depth = (queue.messages if backoff else None) if queue else 0
         delays[org.id] = delay_for(base, settings.retry_backoff, depth, current.get(org.id, base))
     shared = Topology(
         vhosts=(Vhost(settings.vhost),) if settings.manage_vhost else (),

@@ -107,6 +107,7 @@ def test_a_query_that_hangs_is_given_up_on(site, monkeypatch):
         "postgres://u:1/hunter2@127.0.0.1:1/d",
         "postgres://u:hunter2%zz@127.0.0.1:1/d",
         "postgres://u:hunter2?x@127.0.0.1:1/d",
+        "postgres://u:hunter2@127.0.0..1:1/d",
         "mysql://u:hunter2@127.0.0.1:1/d",
         "u:hunter2@127.0.0.1:1/d",
     ],

@@ -82,6 +82,7 @@ def test_a_preview_changes_nothing_and_ties_the_deploy_to_what_was_reviewed(site
     site.set_org(2, push="sqs")
     moved_on = site.orgpipes("deploy", "--expect", digest, check=False)
     assert (moved_on.returncode, "has moved on" in moved_on.stderr) == (1, True)
+    assert "has moved on" in text(site.up(check=False, env={"ORGPIPES_EXPECT": digest}))
     assert site.routes() == {("org.1.deliver", "cus.1.deliver")}
 
     site.set_org(2, push=None)
@@ -111,6 +112,18 @@ def test_routes_that_only_proca_knew_are_unbound_unless_wanted_by_then(site):
     }
     assert ("org.9.event", "system.deliver", "system.*") not in site.bindings()
     assert drain(channel, "cus.1.deliver") == [b"kept"]
+
+
+def test_plain_up_unbinds_nothing_if_the_flag_comes_back_on_during_the_run(site):
+    site.add_org(1, custom_action_deliver=True)
+    site.up()
+    site.set_org(1, custom_action_deliver=False)
+    flag_on = sql_command("UPDATE orgs SET custom_action_deliver = true")
+    with (site.dir / "__main__.py").open("a") as program:  # after the snapshot, before any registration ends
+        program.write(f"import os\nos.system({flag_on!r})\n")
+
+    assert "A flag came back on during this run" in text(site.up(check=False))
+    assert site.routes() == {("org.1.deliver", "cus.1.deliver")}
 
 
 def test_a_deploy_overtaken_by_another_is_put_right_by_the_next(site):

@@ -61,6 +61,7 @@ def row(request):
 
 def test_the_program_registers_exactly_this(site, monkeypatch):
     site.add_org(7, custom_action_deliver=True)
+    site.api.delete(f"vhosts/{site.vhost}").raise_for_status()
     orgs = {"7": {"retryDelaySeconds": 60, "client": True}}
     requests = register(site, monkeypatch, vhost=site.vhost, manageVhost=True, orgs=orgs, clientSecret=SECRET)
 

@@ -93,6 +93,25 @@ def test_a_conflict_holds_its_org_lets_the_others_deploy_and_fails_the_run(site)
     assert findings(site) == {("retired-queue", "cus.1.deliver"), ("retired-queue", "wrk.2.sqs")}
 
 
+def test_a_hand_made_queue_with_no_way_back_stops_the_policy_that_would_drop_its_messages(site):
+    site.add_org(1)
+    site.configure(retryDelaySeconds=1)
+    channel = site.channel()
+    proca.declare(channel, 1)
+    arguments = {"x-dead-letter-exchange": "org.1.fail", "x-dead-letter-routing-key": "cus.1.confirmed"}
+    channel.queue_declare("cus.1.confirmed", durable=True, arguments=arguments)
+
+    stopped = text(site.up(check=False))
+    assert "[retry-dead-end] cus.1.confirmed dead-letters to org.1.fail" in stopped
+    assert "Bind it to org.1.retry with the key cus.1.confirmed." in stopped
+    assert policies(site) == {}
+
+    channel.queue_bind("cus.1.confirmed", "org.1.retry", "cus.1.confirmed")
+    site.up()
+    channel.queue_unbind("cus.1.confirmed", "org.1.retry", "cus.1.confirmed")
+    assert findings(site) == {("retry-dropped", "cus.1.confirmed")}
+
+
 def test_the_three_ways_that_proca_publishes_into_nothing(site):
     site.add_org(1, email="ses", custom_action_confirm=True)
     site.add_org(2, email="ses")
@@ -163,6 +182,7 @@ def test_verify_only_reads_and_its_calls_do_not_grow_with_the_orgs(site):
                 site.add_org(org, custom_action_deliver=True)
                 proca.declare(channel, org, proca.DELIVER)
                 publish(channel, f"org.{org}.fail", "waiting")
+            counted(site, f"org.{org}.fail", 1)
             assert site.orgpipes("verify", env=env, check=False).returncode == 1
             counts.append(len(calls))
         relay.shutdown()
@@ -178,6 +198,7 @@ def test_backoff_follows_one_orgs_fail_queue_without_flapping(site):
 
     publish(channel, "org.1.fail", *["m"] * 10)
     counted(site, "org.1.fail", 10)
+    assert findings(site) == set()
     site.orgpipes("deploy")
     assert policies(site) == default | {
         "orgpipes-retry-1800s": (r"^org\.(1)\.fail$", {"message-ttl": 1_800_000})

@@ -2,7 +2,7 @@ import pytest
 
 from orgpipes.deploy import outputs as out
 from orgpipes.deploy.plan import plan_for
-from orgpipes.deploy.runs import runs_for
+from orgpipes.deploy.runs import FullRun, runs_for
 from orgpipes.deploy.state import State
 from orgpipes.topology.orgs import Org
 from tests.topology.support import PREFIX, config, delivering, fleet, live_of, state_of
@@ -30,6 +30,14 @@ def test_the_mass_removal_guard(size, gone, allowed, expected):
     switched_off = fleet([*(Org(id=id) for id in range(gone)), *delivering(range(gone, size))])
     for after in (deleted, switched_off):
         assert stops(plan_for(after, live_of(before), state_of(before), configured, sweep=False)) == expected
+
+
+def test_turning_system_deliver_off_warns_once_and_is_no_mass_removal():
+    before, off = fleet(delivering(range(30))), config(systemDeliver=False)
+    plan = plan_for(fleet(delivering(range(30)), off), live_of(before), state_of(before), off, sweep=True)
+    assert [(finding.code, finding.object) for finding in plan.findings] == [
+        ("route-going", "system.deliver")
+    ]
 
 
 def test_routes_that_are_already_unbound_do_not_count():
@@ -75,9 +83,21 @@ def test_a_run_targets_no_org_but_those_that_differ():
     (run,) = runs_for(plan_for(after, live_of(before), state, config(), sweep=True), state, config(), PREFIX)
 
     assert (run.orgs, list(run.declaration.orgs)) == ([1, 12], [1])
-    assert not [urn for urn in run.targets if ".11" in urn]
-    assert [urn for urn in run.targets if "*" in urn] == [f"{PREFIX}orgpipes:index:Shared**"]
+    assert [urn.rpartition("::")[2] for urn in run.targets if ".12" not in urn] == [
+        "org.1.deliver -> cus.1.deliver",
+        "org.1.retry -> cus.1.deliver",
+        "cus.1.deliver",
+    ]
+    assert len(run.targets) == 3 + 13
     assert sorted(run.declaration.outputs) == ["org.1", "org.11", "topologyStamp"]
+
+
+def test_a_run_for_outputs_alone_still_has_a_target():
+    state, renamed = settled(fleet([Org(id=1), Org(id=2)])), fleet([Org(id=1, name="new"), Org(id=2)])
+    (run,) = runs_for(
+        plan_for(renamed, live_of(renamed), state, config(), sweep=True), state, config(), PREFIX
+    )
+    assert (run.orgs, run.targets) == ([1], [f"{PREFIX}orgpipes:index:Nothing::*"])
 
 
 @pytest.mark.parametrize(
@@ -87,20 +107,20 @@ def test_a_run_targets_no_org_but_those_that_differ():
         ({"massRemoval": {"maxOrgs": 5}}, []),
         ({"retryDelaySeconds": 5}, [[]]),
         ({"orgs": {"2": {"extraQueues": [{"name": "cus.2.confirmed"}]}}}, [[2]]),
-        ({"protect": False}, [[1, 2]]),
-        ({"rabbitmq:password": "rotated"}, [[1, 2]]),
+        ({"protect": False}, ["everything"]),
+        ({"rabbitmq:password": "rotated"}, ["everything"]),
     ],
 )
 def test_a_change_of_config_runs_for_the_orgs_that_it_affects(keys, expected):
     before, changed = fleet(delivering([1, 2])), config(**keys)
     state = settled(before)
     plan = plan_for(fleet(delivering([1, 2]), changed), live_of(before), state, changed, sweep=True)
-    assert [run.orgs for run in runs_for(plan, state, changed, PREFIX)] == expected
+    assert [getattr(run, "orgs", "everything") for run in runs_for(plan, state, changed, PREFIX)] == expected
 
 
-def test_a_new_version_of_the_program_runs_for_every_org(monkeypatch):
+def test_a_new_version_of_the_program_runs_everything(monkeypatch):
     wanted = fleet(delivering([1, 2]))
     state = settled(wanted)
     monkeypatch.setattr(out, "_program_digest", lambda: b"another release")
     plan = plan_for(wanted, live_of(wanted), state, config(), sweep=True)
-    assert [run.orgs for run in runs_for(plan, state, config(), PREFIX)] == [[1, 2]]
+    assert runs_for(plan, state, config(), PREFIX) == [FullRun()]

@@ -35,6 +35,9 @@ def test_bad_input(site, keys, env, message):
     [
         ({"DATABASE_URL": None}, "No database is named"),
         ({"RABBITMQ_USERNAME": None}, "The broker's username is not set"),
+        ({"RABBITMQ_ENDPOINT": "http://127.0.0.1:1/"}, "no slash at the end"),
+        ({"RABBITMQ_ENDPOINT": "http://127.0.0..1:1"}, "Cannot reach the broker"),
+        ({"RABBITMQ_PROXY": "socks5://u:hunter2@127.0.0.1:1"}, "proxy"),
         ({"RABBITMQ_PASSWORD": "hunter2"}, "The broker refused GET /api/overview"),
         ({"RABBITMQ_ENDPOINT": "amqp://u:hunter2@127.0.0.1:1"}, "must be its management API"),
         (
@@ -76,10 +79,20 @@ def test_a_managed_vhost_is_created_and_outlives_the_stack(site):
     assert site.routes() == {("org.1.deliver", "cus.1.deliver")}
 
     site.configure(topology=False)
-    site.orgpipes("deploy")
+    assert "topology is false, so 1 route and every client login will go" in site.orgpipes("deploy").stdout
 
     assert site.bindings() == {
         ("org.1.fail", "org.1.fail", ""),
         ("org.1.retry", "cus.1.deliver", "cus.1.deliver"),
     }
     assert site.outputs() == {}
+
+
+def test_manage_vhost_leaves_an_existing_vhost_as_it_is(site):
+    site.add_org(1)
+    theirs = {"description": "theirs", "tags": ["live"], "default_queue_type": "quorum"}
+    site.api.put(f"vhosts/{site.vhost}", json=theirs).raise_for_status()
+    site.configure(manageVhost=True)
+    site.up()
+    assert theirs.items() <= site.api.get(f"vhosts/{site.vhost}").json().items()
+    assert site.orgpipes("verify").stdout == "Findings: none.\n"

@@ -14,7 +14,7 @@ def runs(topologies, results=()):
         watcher = watcher.polled(topology)
         if watcher.due(now):
             started.append(now)
-            watcher = watcher.ran(results.pop(0) if results else True, now)
+            watcher = watcher.started().ended(results.pop(0) if results else True, now)
     return started
 
 
@@ -25,6 +25,15 @@ def test_a_burst_is_one_run_and_an_endless_one_still_runs():
 
 def test_a_failed_command_is_retried_ever_more_slowly_until_it_succeeds():
     assert runs([0, *[1] * 20], [False, False, False]) == [2, 3, 5, 9]
+
+
+def test_a_new_change_does_not_wait_for_the_retry_of_an_old_one():
+    assert runs([0, *[1] * 10, 2, 2], [False] * 9) == [2, 3, 5, 9, 12]
+
+
+def test_a_flag_that_goes_back_while_the_command_runs_makes_it_run_again():
+    running = Watcher(0).polled(1).polled(1).started()
+    assert running.polled(2).polled(1).polled(1).ended(True, 9).due(9)
 
 
 def test_watch_runs_for_topology_changes_only_and_outlives_an_outage(site):
