@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from orgpipes.cli.options import Stack
-from orgpipes.cli.retries import Apply, Orgs
+from orgpipes.cli.retries import Apply, Orgs, Overdue
 from orgpipes.errors import Refusal
 
 
@@ -15,6 +15,7 @@ def prune(
         typer.Option(metavar="FILE", help="First move the retired queues' messages to this new file."),
     ] = None,
     apply: Apply = False,
+    send_overdue: Overdue = False,
     stack: Stack = None,
 ) -> None:
     """Delete idle retired queues and deleted orgs' exchanges. Only reports unless given --apply."""
@@ -30,7 +31,7 @@ def prune(
     archive = Archive(save, config.settings.vhost) if save else None
     gone = kept = 0
     try:
-        for verdict in run.prune(config, org or (), archive, apply):
+        for verdict in run.prune(config, org or (), archive, apply, send_overdue):
             if verdict.kept:
                 kept += 1
                 line = f"keep {verdict.kind} {verdict.name}: {verdict.kept}"

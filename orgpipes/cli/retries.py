@@ -21,6 +21,13 @@ Older = Annotated[str | None, typer.Option(metavar="AGE", help="Only those older
 Newer = Annotated[str | None, typer.Option(metavar="AGE", help="Only those no older than this, such as 90m.")]
 Retried = Annotated[int | None, typer.Option(metavar="N", min=0, help="Only those with more than N retries.")]
 Apply = Annotated[bool, typer.Option("--apply", help="Do it, rather than only report.")]
+Overdue = Annotated[
+    bool,
+    typer.Option(
+        "--send-overdue",
+        help="Read a blocked fail queue, which retries its overdue messages. --apply implies it.",
+    ),
+]
 Format = Annotated[Literal["text", "json"], typer.Option()]
 
 
@@ -30,6 +37,7 @@ def list_(
     detail: Annotated[
         bool, typer.Option("--detail", help="Read them, to count by queue and retries.")
     ] = False,
+    send_overdue: Overdue = False,
     format: Format = "text",
     stack: Stack = None,
 ) -> None:
@@ -40,7 +48,7 @@ def list_(
     from orgpipes.retries.selection import Selection
     from orgpipes.retries.tally import tally
 
-    with open_desk(stack) as desk:
+    with open_desk(stack, send_overdue) as desk:
         depths = [report.Depth(n, *map(desk.depth, holders(n))) for n in desk.orgs(org)]
         queues = [(depth.org, queue) for depth in depths for queue in holders(depth.org)] if detail else []
         outcome = tally(desk, queues, Selection(time.time()), "list", apply=False)
@@ -59,11 +67,24 @@ def release(
         bool, typer.Option("--parked", help="The parked messages, not the waiting ones.")
     ] = False,
     apply: Apply = False,
+    send_overdue: Overdue = False,
     format: Format = "text",
     stack: Stack = None,
 ) -> None:
     """Send messages back to their own queues now. Only reports unless given --apply."""
-    _move("release", parked, org, queue, older_than, newer_than, retried_more_than, apply, format, stack)
+    _move(
+        "release",
+        parked,
+        org,
+        queue,
+        older_than,
+        newer_than,
+        retried_more_than,
+        apply,
+        send_overdue,
+        format,
+        stack,
+    )
 
 
 @app.command()
@@ -74,13 +95,26 @@ def park(
     newer_than: Newer = None,
     retried_more_than: Retried = None,
     apply: Apply = False,
+    send_overdue: Overdue = False,
     format: Format = "text",
     stack: Stack = None,
 ) -> None:
     """Set waiting messages aside in org.N.parked. Only reports unless given --apply."""
     if not (org or queue or older_than or newer_than) and retried_more_than is None:
         raise Refusal("Say what to park: --org, --queue, --older-than, --newer-than or --retried-more-than.")
-    _move("park", False, org, queue, older_than, newer_than, retried_more_than, apply, format, stack)
+    _move(
+        "park",
+        False,
+        org,
+        queue,
+        older_than,
+        newer_than,
+        retried_more_than,
+        apply,
+        send_overdue,
+        format,
+        stack,
+    )
 
 
 @app.command()
@@ -112,6 +146,7 @@ def _move(
     newer_than: str | None,
     retried_more_than: int | None,
     apply: bool,
+    send_overdue: bool,
     format: str,
     stack: str | None,
 ) -> None:
@@ -123,7 +158,7 @@ def _move(
 
     ages = seconds(older_than), seconds(newer_than)
     selection = Selection(time.time(), tuple(origins or ()), *ages, retried_more_than)
-    with open_desk(stack) as desk:
+    with open_desk(stack, apply or send_overdue) as desk:
         queues = [(org, holders(org)[from_parking]) for org in desk.orgs(orgs)]
         outcome = tally(desk, queues, selection, action, apply)
     print(report.moves(outcome, action, apply, format))

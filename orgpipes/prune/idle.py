@@ -72,7 +72,10 @@ def watch(desk: Desk, api: Management, sentry: Link, queues: Mapping[str, int]) 
 def stand_down(sentry: Link, name: str) -> str:
     for number in range(SENTRIES):
         sentry.ask("basic_cancel", f"orgpipes-{number}-{name}")
-    arrived = any(name in (message.queue, message.origin) for message in sentry.inbox)
+    # Some versions of pika put back, unseen, what reaches a consumer that is being cancelled.
+    arrived = sentry.count(name)[0] or any(
+        name in (message.queue, message.origin) for message in sentry.inbox
+    )
     return "a message arrived for it just now" if arrived else ""
 
 

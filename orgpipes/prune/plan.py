@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from orgpipes.broker.snapshot import Live
 from orgpipes.checks.drift import unwanted
-from orgpipes.retries.message import holders, parked
+from orgpipes.retries.message import holders
 from orgpipes.settings.stack import Settings
 from orgpipes.topology import names, routes
 from orgpipes.topology.fleet import Fleet
@@ -53,7 +53,7 @@ def retired(live: Live, fleet: Fleet) -> dict[int, list[Thing]]:
         queues = sorted({route.binding(org).destination for route in routes.ROUTES} - wanted)
         exchanges = []
         if org not in fleet.orgs:
-            queues += [parked(org), names.fail(org)]
+            queues += [names.parked(org), names.fail(org)]
             exchanges = [exchange.name for exchange in routes.exchanges(org)]
         found[org] += [Thing("queue", name) for name in queues if name in live.queues]
         found[org] += [Thing("exchange", name) for name in exchanges if name in live.exchanges]

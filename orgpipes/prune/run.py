@@ -39,12 +39,14 @@ class Facts:
         return {v.name: v.org for v in self.verdicts(busy) if v.kind == "queue" and not v.kept}
 
 
-def prune(config: Config, orgs: Collection[int], archive: Archive | None, apply: bool) -> Iterator[Verdict]:
+def prune(
+    config: Config, orgs: Collection[int], archive: Archive | None, apply: bool, send_overdue: bool = False
+) -> Iterator[Verdict]:
     """With `apply`, a verdict that is not kept has been carried out."""
     api = Management(config)
     with Link(config.settings) as link, Link(config.settings) as sentry:
         facts = Facts(config, api, orgs)
-        desk = Desk(config.settings, facts.live, link)
+        desk = Desk(config.settings, facts.live, link, apply or send_overdue)
         leaving = {v.org for v in facts.verdicts({}) if not v.kept} - facts.fleet.orgs.keys()
         if apply and too_many(leaving, facts.fleet, config):
             raise Refusal(

@@ -4,15 +4,16 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import compress
 
-from orgpipes.broker.amqp import NO_QUEUE, Link
-from orgpipes.broker.snapshot import Live
+from orgpipes.broker.amqp import NO_QUEUE, Closed, Link
+from orgpipes.broker.snapshot import Live, LiveQueue
 from orgpipes.broker.survey import survey
 from orgpipes.engine import Engine
 from orgpipes.errors import Refusal
 from orgpipes.retries import limits
-from orgpipes.retries.message import Message, holders, parked
+from orgpipes.retries.message import Message, holders, net
 from orgpipes.settings.config import Config
 from orgpipes.settings.stack import Settings
 from orgpipes.topology import names
@@ -20,6 +21,7 @@ from orgpipes.topology import names
 _CLASSIC = {"x-queue-type": "classic"}
 # RabbitMQ 3.13 has no "unlimited".
 _QUORUM = {"x-queue-type": "quorum", "x-delivery-limit": 1_000_000_000}
+_LIFT = r"Lift that, for instance with a stronger policy on ^org\.[0-9]+\.(parked|overdue)$, and run again."
 
 
 class Unreadable(Refusal):
@@ -27,10 +29,13 @@ class Unreadable(Refusal):
 
 
 class Desk:
-    def __init__(self, settings: Settings, live: Live, link: Link) -> None:
+    def __init__(self, settings: Settings, live: Live, link: Link, send_overdue: bool) -> None:
         self.settings, self.live, self.link = settings, live, link
+        self._send_overdue = send_overdue
         self._parking: set[int] = set()
-        self._netted: set[str] = set()
+        self._left = {
+            org for org in map(names.org_of, live.queues) if org is not None and net(org) in live.queues
+        }
 
     def orgs(self, only: Sequence[int] | None) -> list[int]:
         named = ((names.org_of(name), name) for name in self.live.queues)
@@ -40,6 +45,8 @@ class Desk:
                 f"The vhost {self.settings.vhost!r} has no queue {names.fail(min(unknown))}. "
                 "Check the org's id and the stack."
             )
+        for org in sorted(self._left.intersection(only or found)):
+            _say(f"{net(org)} is left from a run that did not finish. The next read parks what it holds.")
         return sorted(set(only or found))
 
     def depth(self, queue: str) -> int:
@@ -47,11 +54,17 @@ class Desk:
 
     def sift(self, org: int, queue: str, handle: Callable[[list[Message]], Sequence[Message]]) -> None:
         """Show `handle` each message once, and ack those that it returns. The rest keep their places."""
+        if org in self._left:
+            with self._alone(org):
+                self._haul(org, {b.key for b in self.live.bindings if b.destination == net(org)})
+            self._left.remove(org)
         depth = self.depth(queue)
         if not depth:
             return
         if self.link.count(queue)[1]:
             raise Unreadable(f"{queue} has a consumer, perhaps another run. Wait for it to end, or close it.")
+        if queue == names.fail(org) and depth > 1 and limits.looks_blocked(self.live, queue):
+            self._check_overdue(org)
         limit = limits.delivery_limit(self.live, queue)
         read, looks, told = 0, 0, time.monotonic()
         with self._net(org, queue), Link(self.settings, heartbeat=True) as reader:
@@ -77,19 +90,20 @@ class Desk:
 
     def release(self, org: int, messages: Sequence[Message]) -> list[str]:
         """By the way that the broker would send them, so none can reach another org's queue."""
-        # A net, ours or another run's, must not pass for a message's own queue.
-        sent = iter(
-            self.link.publish(names.retry(org), [m for m in messages if m.origin not in self._netted])
-        )
-        return [NO_QUEUE if message.origin in self._netted else next(sent) for message in messages]
+        # `mandatory` is not enough: a net or an alternate exchange would satisfy it.
+        bound = [limits.can_return(self.live, org, message.origin) for message in messages]
+        sent = iter(self.link.publish(names.retry(org), list(compress(messages, bound))))
+        return [next(sent) if ok else NO_QUEUE for ok in bound]
 
     def park(self, org: int, messages: Sequence[Message]) -> list[str]:
-        name = parked(org)
+        name = names.parked(org)
         if org not in self._parking:
             self.check_parking(org)
             if name not in self.live.queues:
                 arguments = _QUORUM if self.live.default_queue_type == "quorum" else _CLASSIC
                 self.link.ask("queue_declare", name, durable=True, arguments=arguments)
+                made = {name: LiveQueue(type=str(arguments["x-queue-type"]))}
+                self.live = replace(self.live, queues=self.live.queues | made)
             # Auto-delete: the exchange goes when the queue does.
             self.link.ask("exchange_declare", name, "fanout", durable=True, auto_delete=True)
             self.link.ask("queue_bind", name, name, "")
@@ -97,42 +111,81 @@ class Desk:
         return self.link.publish(name, messages)
 
     def check_parking(self, org: int) -> None:
-        name = parked(org)
+        name = names.parked(org)
         if setting := limits.discards(self.live, name):
-            raise Refusal(
-                f"{name} would discard parked messages: it gets {setting}. Lift that, for instance with a "
-                r"stronger policy on ^org\.[0-9]+\.parked$, and run again."
-            )
+            raise Refusal(f"{name} would discard parked messages: it gets {setting}. {_LIFT}")
+
+    def _check_overdue(self, org: int) -> None:
+        """Taking a blocked queue's head makes the broker send on the overdue messages behind it, unseen."""
+        blocked = f"{names.fail(org)} looks blocked, and reading it would send on any overdue messages"
+        if not self._send_overdue:
+            raise Unreadable(f"{blocked}. To allow that, add --send-overdue.")
+        if setting := limits.discards(self.live, net(org)):
+            raise Unreadable(f"{blocked}, some perhaps to {net(org)}, which gets {setting}. {_LIFT}")
 
     @contextmanager
     def _net(self, org: int, queue: str) -> Iterator[None]:
-        """Taking a blocked queue's head sends on the overdue messages behind it, unseen, and the broker drops
-        those with no queue to return to. Catch them, and park them."""
-        retry, net = names.retry(org), f"org.{org}.overdue"
-        self._netted = limits.unbound(self.live, org)
-        if queue != names.fail(org) or not self._netted or retry not in self.live.exchanges:
+        """The broker drops an overdue message with no queue to return to. Catch those, and park them."""
+        keys = limits.unbound(self.live, org)
+        if queue != names.fail(org) or not keys or names.retry(org) not in self.live.exchanges:
             yield
             return
-        with Link(self.settings) as catcher:
-            catcher.ask("queue_declare", net, exclusive=True, arguments=_CLASSIC)
-            for key in self._netted:
-                catcher.ask("queue_bind", net, retry, key)
+        with self._alone(org):
+            self.link.ask("queue_declare", net(org), durable=True, arguments=_CLASSIC)
+            for key in keys:
+                self.link.ask("queue_bind", net(org), names.retry(org), key)
             try:
                 yield
             finally:
-                for key in self._netted:
-                    catcher.ask("queue_unbind", net, retry, key)
-                for batch in catcher.batches(net, catcher.count(net)[0]):
-                    safe = self.park(org, batch).count("")
-                    _say(f"{queue}: {safe:,} overdue with no queue to return to went to {parked(org)}.")
-                catcher.ask("queue_delete", net)
+                self._haul(org, keys)
+
+    def _haul(self, org: int, keys: set[str]) -> None:
+        """Parks what the net holds, and removes it. Being durable, it keeps whatever is not parked."""
+        name, stay = net(org), 0
+        self.link.ask(
+            "queue_declare", name, durable=True, arguments=_CLASSIC
+        )  # another run may have hauled it
+        for key in keys:
+            self.link.ask("queue_unbind", name, names.retry(org), key)
+        if caught := self.link.count(name)[0]:
+            with Link(self.settings) as reader:
+                stay = caught - sum(self._set_aside(org, reader, b) for b in reader.batches(name, caught))
+            _say(
+                f"{names.fail(org)}: {caught - stay:,} overdue with no queue to return to "
+                f"went to {names.parked(org)}."
+            )
+        if stay:
+            raise Unreadable(
+                f"{name} keeps {stay:,} that {names.parked(org)} would not take: "
+                "it is full, or they bear another user's user_id."
+            )
+        self.link.ask("queue_delete", name, if_empty=True)
+
+    @contextmanager
+    def _alone(self, org: int) -> Iterator[None]:
+        """Or one run could take the net from under another. The lock goes with our connection."""
+        lock = f"{net(org)}.lock"
+        try:
+            self.link.ask("queue_declare", lock, exclusive=True, arguments=_CLASSIC)
+        except Closed as closed:
+            if closed.code != 405:
+                raise
+            raise Unreadable(f"another run is reading {names.fail(org)}. Wait for it to end.") from None
+        try:
+            yield
+        finally:
+            self.link.ask("queue_delete", lock)
+
+    def _set_aside(self, org: int, reader: Link, messages: list[Message]) -> int:
+        safe = list(compress(messages, (not failure for failure in self.park(org, messages))))
+        reader.ack(safe)
+        return len(safe)
 
     def _rescue(self, org: int, reader: Link, staying: list[Message], limit: int) -> int:
         """Parks what the broker would soon send on early, or drop. Returns the most looks among the rest."""
         if worn := [message for message in staying if limits.is_worn(message, limit)]:
-            safe = list(compress(worn, (not failure for failure in self.park(org, worn))))
-            reader.ack(safe)
-            _say(f"{worn[0].queue}: moved {len(safe):,} to {parked(org)}, as its delivery limit was near.")
+            moved = self._set_aside(org, reader, worn)
+            _say(f"{worn[0].queue}: moved {moved:,} to {names.parked(org)}, as its delivery limit was near.")
         return max((limits.looks(m, limit) for m in staying if not limits.is_worn(m, limit)), default=0)
 
 
@@ -144,10 +197,10 @@ def config_for(stack: str | None) -> Config:
 
 
 @contextmanager
-def open_desk(stack: str | None) -> Iterator[Desk]:
+def open_desk(stack: str | None, send_overdue: bool = False) -> Iterator[Desk]:
     config = config_for(stack)
     with Link(config.settings) as link:
-        yield Desk(config.settings, survey(config), link)
+        yield Desk(config.settings, survey(config), link, send_overdue)
 
 
 def _say(text: str) -> None:

@@ -1,13 +1,16 @@
 """The ways in which the broker itself would drop a message that we read, put back or park. Pure."""
 
+from dataclasses import replace
+
 from orgpipes.broker.snapshot import Live, LiveQueue
-from orgpipes.checks.policies import strongest
+from orgpipes.checks.policies import effective_keys
 from orgpipes.retries.message import Message
 from orgpipes.topology import names
 from orgpipes.topology.routes import ROUTES
 from orgpipes.topology.values import Binding
 
 SPARE_LOOKS = 3  # for runs that are killed before they reach a worn message
+LAG_SECONDS = 5  # of the broker's statistics
 
 
 def delivery_limit(live: Live, name: str) -> int | None:
@@ -34,12 +37,23 @@ def is_worn(message: Message, limit: int) -> bool:
     return looks(message, limit) >= max(limit - SPARE_LOOKS, limit // 2)
 
 
+def looks_blocked(live: Live, name: str) -> bool:
+    """Its head has outstayed the delay, by the statistics. Steady failures can look the same."""
+    queue = live.queues[name]
+    delays = [float(value) / 1000 for _, key, value in _rules(live, name) if key == "message-ttl"]
+    return bool(delays) and max(queue.idle_seconds, queue.unshrunk_seconds) > min(delays) + LAG_SECONDS
+
+
+def can_return(live: Live, org: int, origin: str) -> bool:
+    return Binding(names.retry(org), origin, origin) in live.bindings
+
+
 def unbound(live: Live, org: int) -> set[str]:
     """The names by which a message may be waiting, and which the org's retry exchange would drop."""
     into_fail = ("x-dead-letter-exchange", names.fail(org))
     known = {name for name, queue in live.queues.items() if into_fail in queue.traits}
     known |= {route.binding(org).destination for route in ROUTES}
-    return {name for name in known if Binding(names.retry(org), name, name) not in live.bindings}
+    return {name for name in known if not can_return(live, org, name)}
 
 
 def discards(live: Live, name: str) -> str | None:
@@ -54,7 +68,7 @@ def discards(live: Live, name: str) -> str | None:
 def _rules(live: Live, name: str) -> list[tuple[str, str, str]]:
     traits = live.queues.get(name, LiveQueue()).traits
     rules = [("its arguments", key.removeprefix("x-"), value) for key, value in traits]
-    for kind, policies in (("policy", live.policies), ("operator policy", live.operator_policies)):
-        for policy in strongest(policies, name, live):
-            rules += [(f"the {kind} {policy.name!r}", *pair) for pair in policy.definition]
+    bare = replace(live, queues={name: LiveQueue(type=live.queues[name].type)} if name in live.queues else {})
+    for kind, policies in (("its policy", live.policies), ("its operator policy", live.operator_policies)):
+        rules += [(kind, *pair) for pair in effective_keys(name, replace(bare, policies=policies)).items()]
     return rules

@@ -16,13 +16,13 @@ from orgpipes.topology import names
 _DROPPED_HEADERS = ("CC", "BCC", "x-delivery-count", "x-acquired-count")
 
 
-def parked(org: int) -> str:
-    """The parking queue, and the fanout exchange that feeds it so that a message keeps its routing key."""
-    return f"org.{org}.parked"
-
-
 def holders(org: int) -> tuple[str, str]:
-    return names.fail(org), parked(org)
+    return names.fail(org), names.parked(org)
+
+
+def net(org: int) -> str:
+    """Catches overdue messages that have no queue to return to, while the fail queue is read."""
+    return f"org.{org}.overdue"
 
 
 class Incoming(BasicProperties):

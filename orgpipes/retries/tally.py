@@ -7,10 +7,9 @@ from typing import Literal
 
 from orgpipes.broker.amqp import NO_QUEUE
 from orgpipes.retries.desk import Desk, Unreadable
+from orgpipes.retries.limits import can_return
 from orgpipes.retries.message import Message
 from orgpipes.retries.selection import Selection
-from orgpipes.topology import names
-from orgpipes.topology.values import Binding
 
 Action = Literal["list", "release", "park"]
 
@@ -44,8 +43,7 @@ def tally(
         if action == "park":
             desk.check_parking(org)
             return [""] * len(chosen)
-        ways = (Binding(names.retry(org), message.origin, message.origin) for message in chosen)
-        return ["" if way in desk.live.bindings else NO_QUEUE for way in ways]
+        return ["" if can_return(desk.live, org, message.origin) else NO_QUEUE for message in chosen]
 
     def handle(org: int, batch: list[Message]) -> list[Message]:
         chosen, moved = [message for message in batch if message in selection], []

@@ -10,6 +10,8 @@ from pathlib import Path
 import pika
 import pytest
 
+from orgpipes.broker.survey import survey
+from orgpipes.settings.config import parse
 from tests.support.site import eventually
 
 
@@ -49,13 +51,9 @@ def test_release_unblocks_a_fail_queue_and_the_retry_loop_then_runs(site, broker
     assert sorted(broker.drain("cus.1.deliver", 2)) == ["before the policy", "behind it"]
 
 
-@pytest.mark.parametrize("command", [("list", "--detail"), ("release", "--apply")])
+@pytest.mark.parametrize("command", [("list", "--detail", "--send-overdue"), ("release", "--apply")])
 def test_an_overdue_message_whose_queue_is_gone_is_parked_as_the_block_lifts(site, broker, command):
-    broker.org(1, "cus.N.deliver", "wrk.N.sqs")
-    broker.fail("cus.1.deliver", "before the policy")
-    broker.delay(1, 1)
-    broker.fail("wrk.1.sqs", "overdue")
-    broker.channel.queue_delete("wrk.1.sqs")
+    block(broker)
 
     done = site.orgpipes("retries", *command)
 
@@ -63,6 +61,102 @@ def test_an_overdue_message_whose_queue_is_gone_is_parked_as_the_block_lifts(sit
     assert broker.names("queues") == {"cus.1.deliver", "org.1.fail", "org.1.parked"}
     method, _, body = broker.get("org.1.parked")
     assert (method.routing_key, body) == ("wrk.1.sqs", b"overdue")
+
+
+def block(broker):
+    """A blocked fail queue, with an overdue message whose queue is gone."""
+    broker.org(1, "cus.N.deliver", "wrk.N.sqs")
+    broker.fail("cus.1.deliver", "before the policy")
+    broker.delay(1, 1)
+    broker.fail("wrk.1.sqs", "overdue")
+    broker.channel.queue_delete("wrk.1.sqs")
+
+
+def test_a_report_leaves_a_blocked_queue_unread_unless_allowed(site, broker):
+    site.add_org(1)
+    broker.org(1)
+    broker.unroute(1)
+    broker.channel.queue_declare("wrk.1.sqs", durable=True)
+    broker.fail("cus.1.deliver", "before the policy")
+    broker.delay(1, 1)
+    broker.fail("cus.1.deliver", "overdue")
+    config = parse("orgpipes", {"orgpipes:vhost": site.vhost}, site.env)
+    eventually(lambda: survey(config).queues["org.1.fail"].unshrunk_seconds > 6, 120)
+
+    for report in (("list", "--detail"), ("release",), ("park", "--org", 1)):
+        assert "add --send-overdue" in broker.retries(*report, code=1)["unread"][0]
+    assert "org.1.fail looks blocked" in site.orgpipes("prune").stdout
+    assert (site.depth("org.1.fail"), site.depth("cus.1.deliver")) == (2, 0)
+
+    broker.policy("overdue", {"message-ttl": 1000}, name="hosted")
+    assert (
+        "org.1.overdue, which gets message-ttl" in broker.retries("release", "--apply", code=1)["unread"][0]
+    )
+    site.api.delete(f"policies/{site.vhost}/hosted").raise_for_status()
+
+    broker.retries("list", "--detail", "--send-overdue")
+    assert broker.drain("cus.1.deliver", 1) == ["overdue"]
+    assert broker.drain("org.1.fail", 1) == ["before the policy"]
+
+
+def test_an_overdue_message_outlives_a_refusal_to_park_it(site, broker):
+    block(broker)
+    broker.policy("parked", {"expires": 600_000}, name="hosted")
+
+    assert site.orgpipes("retries", "release", "--apply", check=False).returncode == 2
+    broker.expect("org.1.overdue", 1)
+    assert "org.1.overdue is left from a run" in site.orgpipes("retries", "list").stderr
+
+    site.api.delete(f"policies/{site.vhost}/hosted").raise_for_status()
+    broker.org(1, "wrk.N.sqs")
+    broker.retries("release", "--parked", "--apply")
+    assert broker.drain("wrk.1.sqs", 1) == ["overdue"]
+    assert broker.names("queues") == {"cus.1.deliver", "wrk.1.sqs", "org.1.fail", "org.1.parked"}
+
+
+def test_an_overdue_message_outlives_a_kill(site, broker):
+    block(broker)
+    stall = "from orgpipes.retries.desk import Desk; Desk._haul = lambda *_: (print(flush=True), input())"
+    program = f"{stall}; from orgpipes.cli.app import app; app()"
+    command = [sys.executable, "-c", program, "retries", "release", "--apply"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+
+    with subprocess.Popen(command, cwd=site.dir, env=site.env, **pipes) as run:
+        try:
+            assert run.stdout.readline() == b"\n"
+            broker.expect("org.1.overdue", 1)
+            assert "another run is reading" in broker.retries("release", "--apply", code=1)["unread"][0]
+        finally:
+            run.kill()
+    eventually(lambda: "org.1.overdue.lock" not in broker.names("queues"))
+    broker.retries("release", "--apply")
+
+    assert broker.drain("org.1.parked", 1) == ["overdue"]
+    assert broker.names("queues") == {"cus.1.deliver", "org.1.fail", "org.1.parked"}
+
+
+def test_an_alternate_exchange_does_not_pass_for_a_messages_own_queue(site, broker):
+    broker.org(1)
+    broker.plant("cus.1.gone", "a")
+    broker.channel.queue_declare("unrouted", durable=True)
+    broker.channel.queue_bind("unrouted", "amq.fanout", "")
+    policy = {"pattern": "retry", "definition": {"alternate-exchange": "amq.fanout"}, "apply-to": "exchanges"}
+    site.api.put(f"policies/{site.vhost}/unrouted", json=policy).raise_for_status()
+
+    assert broker.retries("release", "--apply", code=1)["stayed"] == 1
+    assert broker.drain("org.1.fail", 1) == ["a"]
+
+
+def test_a_queue_that_goes_during_a_release_costs_no_message(site, broker, monkeypatch):
+    broker.org(1)
+    broker.fail("cus.1.deliver", "a")
+    monkeypatch.setattr(
+        "orgpipes.retries.desk.survey",
+        lambda config: (survey(config), broker.channel.queue_delete("cus.1.deliver"))[0],
+    )
+
+    assert broker.retries("release", "--apply", code=1)["groups"][0]["stays"] == "no queue to return to"
+    assert broker.drain("org.1.fail", 1) == ["a"]
 
 
 def test_old_emails_are_parked_and_keep_their_age_and_retries_until_released(site, broker):
@@ -218,9 +312,7 @@ def test_nothing_is_parked_where_it_would_expire(site, broker):
 
     done = site.orgpipes("retries", "park", "--org", 1, "--apply", check=False)
     assert done.returncode == 2
-    assert (
-        "org.1.parked would discard parked messages: it gets expires from the policy 'hosted'" in done.stderr
-    )
+    assert "org.1.parked would discard parked messages: it gets expires from its policy" in done.stderr
 
     site.api.delete(f"policies/{site.vhost}/hosted").raise_for_status()
     broker.retries("park", "--org", 1, "--apply")

@@ -8,6 +8,7 @@ from pathlib import Path
 import pika
 import pytest
 
+from orgpipes.broker.amqp import Link
 from orgpipes.prune import idle, run
 from orgpipes.retries.archive import Archive
 from orgpipes.settings.config import parse
@@ -265,3 +266,19 @@ def test_a_file_that_exists_or_cannot_grow_costs_no_message(site, broker):
     assert (site.dir / "out").read_text() == content
     saved = [json.loads(line)["body"] for line in content.splitlines()[:-1]]
     assert {*saved, *broker.drain("cus.1.deliver", site.depth("cus.1.deliver"))} == set(bodies)
+
+
+@pytest.mark.parametrize("kind", ["broker", "quorum"])
+def test_a_message_that_arrives_as_the_watch_ends_is_noticed(site, kind, request):
+    """An unacked message stops no delete, not even a conditional one."""
+    broker, noticed = request.getfixturevalue(kind), []
+    broker.org(1)
+    for _ in range(5):
+        with Link(parse("orgpipes", {"orgpipes:vhost": site.vhost}, site.env).settings) as sentry:
+            for number in range(idle.SENTRIES):
+                sentry.consume("cus.1.deliver", 1, f"orgpipes-{number}-cus.1.deliver")
+            broker.put("cus.1.deliver", "late")
+            noticed.append(idle.stand_down(sentry, "cus.1.deliver"))
+        assert broker.drain("cus.1.deliver", 1) == ["late"]
+
+    assert noticed == ["a message arrived for it just now"] * 5
