@@ -7,35 +7,45 @@ import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import unquote, urlsplit
 
 import yaml
 
 from orgpipes.errors import Refusal
 from orgpipes.settings.config import Config, parse
 
-# The engine copies the whole state several times a run, and spends a quarter of its time collecting garbage.
-_LESS_COLLECTING = {"GOGC": "400", "GOMEMLIMIT": "800MiB"}
-
 
 @dataclass(frozen=True)
 class Engine:
     stack: str | None = None  # None for the selected one
     program: str = "pulumi"
+    project_name: str | None = None  # None for the one in Pulumi.yaml
 
     def config(self) -> Config:
         keys = json.loads(self.ask("config", "--json", "--show-secrets"))
         return parse(self.project(), {key: entry.get("value", "") for key, entry in keys.items()}, os.environ)
 
-    def export(self) -> str:
-        """The stack's state, with its secrets still encrypted."""
+    def export(self) -> str | bytes:
+        """The stack's state, with its secrets still encrypted.
+
+        `stack export` takes seconds at a thousand orgs, so a file backend's own plain file is read instead.
+        """
+        backend = urlsplit(os.environ.get("PULUMI_BACKEND_URL", ""))
+        if backend.scheme == "file" and not backend.netloc:
+            name = self.name()
+            stacks = Path(unquote(backend.path), ".pulumi/stacks", self.project())
+            if (plain := stacks / f"{name}.json").exists() and not any(stacks.glob(f"{name}.json.[gz][zs]*")):
+                return plain.read_bytes()
         return self.ask("stack", "export")
 
+    def name(self) -> str:
+        return (self.stack or self.ask("stack", "--show-name").strip()).rpartition("/")[2]
+
     def urn_prefix(self) -> str:
-        stack = self.stack or self.ask("stack", "--show-name").strip()
-        return f"urn:pulumi:{stack.rpartition('/')[2]}::{self.project()}::"
+        return f"urn:pulumi:{self.name()}::{self.project()}::"
 
     def project(self) -> str:
-        return str(yaml.safe_load(Path("Pulumi.yaml").read_bytes())["name"])
+        return self.project_name or str(yaml.safe_load(Path("Pulumi.yaml").read_bytes())["name"])
 
     def ask(self, *arguments: str) -> str:
         with self.start(*arguments, stderr=subprocess.PIPE) as process:
@@ -47,7 +57,7 @@ class Engine:
     def start(
         self, *arguments: str, stderr: int = subprocess.STDOUT, env: Mapping[str, str] | None = None
     ) -> subprocess.Popen[str]:
-        if self.program == "pulumi" and not Path("Pulumi.yaml").exists():
+        if not self.project_name and not Path("Pulumi.yaml").exists():
             raise Refusal(
                 "There is no Pulumi.yaml here. Go to the project's folder, or run: orgpipes init DIR"
             )
@@ -58,7 +68,7 @@ class Engine:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=stderr,
-                env={**_LESS_COLLECTING, **os.environ, "PULUMI_PYTHON_CMD": sys.executable, **(env or {})},
+                env={**os.environ, "PULUMI_PYTHON_CMD": sys.executable, **(env or {})},
                 encoding="utf-8",
             )
         except FileNotFoundError:

@@ -69,4 +69,4 @@ def _engine() -> Engine | None:
     if organization != "organization":  # which is what self-managed backends report
         stack = f"{organization}/{pulumi.get_project()}/{stack}"
     engines = (parent for parent in psutil.Process().parents() if Path(parent.name()).stem == "pulumi")
-    return next((Engine(stack, engine.exe()) for engine in engines), None)
+    return next((Engine(stack, engine.exe(), pulumi.get_project()) for engine in engines), None)

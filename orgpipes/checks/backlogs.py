@@ -24,7 +24,7 @@ def stuck_fail_queues(fleet: Fleet, live: Live, settings: Settings) -> Iterator[
         delay = float(keys["message-ttl"]) / 1000 if "message-ttl" in keys else None
         holds = f"holds {count(queue.messages, 'message')}"
         remedy = (
-            f"Look: orgpipes retries list --org {org} --detail. "
+            f"Look: orgpipes retries list --org {org} --detail --send-overdue. "
             f"Set old ones aside: orgpipes retries park --org {org} --older-than 7d --apply. "
             f"Send the rest back: orgpipes retries release --org {org} --apply"
         )

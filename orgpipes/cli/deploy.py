@@ -25,7 +25,7 @@ def deploy(
         os.environ["ORGPIPES_EXPECT"] = expect  # so that a full run checks it too
     engine = Engine(stack)
     with ThreadPoolExecutor() as pool:
-        # Both take seconds, so they start before the heavy imports.
+        # Both wait for Pulumi, so they start before the heavy imports.
         export, configured = pool.submit(engine.export), pool.submit(engine.config)
         from orgpipes.deploy import review, state
         from orgpipes.deploy.apply import apply

@@ -54,15 +54,22 @@ class _Deployment(msgspec.Struct):
     resources: list[_Resource] = []
 
 
+class _Checkpoint(msgspec.Struct):
+    latest: _Deployment | None = None
+
+
 class _Export(msgspec.Struct):
-    deployment: _Deployment | None = None
+    deployment: _Deployment | None = None  # in an export
+    checkpoint: _Checkpoint | None = None  # in a file backend's own file
 
 
-def parse(export: str) -> State:
+def parse(text: str | bytes) -> State:
+    export = msgspec.json.decode(text, type=_Export)
+    deployment = export.checkpoint.latest if export.checkpoint else export.deployment
     values: dict[int | None, list[Value]] = defaultdict(list)
     urns = defaultdict(list)
     outputs, prefix, vhost, protected, republisher = {}, "", None, False, 0
-    for resource in (msgspec.json.decode(export, type=_Export).deployment or _Deployment()).resources:
+    for resource in deployment.resources if deployment else ():
         stack, project, types, name = resource.urn.split("::", 3)
         component = types.partition("$")[0]
         if component == "pulumi:pulumi:Stack":

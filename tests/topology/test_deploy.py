@@ -46,6 +46,8 @@ def sql_command(query):
 
 @pytest.mark.parametrize("seed", [1, 2])
 def test_random_changes_leave_what_a_full_up_leaves(site, seed):
+    if seed == 2:  # a state that only `stack export` can read, as on a bucket or Pulumi Cloud
+        site.env["PULUMI_DIY_BACKEND_GZIP"] = "true"
     chance, orgs = random.Random(seed), [1, 11, 12]
     for org in orgs:
         site.add_org(org, custom_action_deliver=True)
