@@ -12,12 +12,13 @@ from orgpipes.deploy.handover import Declaration
 from orgpipes.deploy.urns import PASSWORDS, component_name
 from orgpipes.settings.config import Config
 
+WAVE = 25  # orgs
+
 
 def declare(declaration: Declaration, config: Config) -> pulumi.Output[Any]:
     """Returns an output that resolves once every resource is in place."""
     outputs = dict(declaration.outputs)
-    with _no_stack_traces():
-        resources = _topology(declaration, config)
+    pending: list[pulumi.Output[None]] = [pulumi.Output.from_input(_topology(declaration, config))]
     passwords = {
         output["clientUsername"]: config.settings.client_password(org)
         for org, own in config.settings.orgs.items()
@@ -32,10 +33,10 @@ def declare(declaration: Declaration, config: Config) -> pulumi.Output[Any]:
         note = pulumi.ResourceOptions(transformations=[lambda args: google.append(args.resource)])
         outputs[out.REPUBLISHER] = Republisher("republisher", config.settings.republisher, note).outputs
         outputs[out.REPUBLISHER_STAMP] = out.republisher_stamp(config, len(google))
-        resources += google
+        pending += [resource.urn.apply(lambda _: None) for resource in google]
 
     # Pulumi stores outputs as soon as they resolve. The stamps must not move on before the resources have.
-    done = pulumi.Output.all(*(resource.urn for resource in resources))
+    done = pulumi.Output.all(*pending)
     for key, value in outputs.items():
         stamp = key in (out.TOPOLOGY_STAMP, out.REPUBLISHER_STAMP)
         pulumi.export(key, pulumi.Output.all(value, done).apply(lambda both: both[0]) if stamp else value)
@@ -52,16 +53,30 @@ def _no_stack_traces() -> Iterator[None]:
         del sys.tracebacklimit
 
 
-def _topology(declaration: Declaration, config: Config) -> list[pulumi.Resource]:
+async def _topology(declaration: Declaration, config: Config) -> None:
+    """In waves, two at a time: a resource takes far more memory while it is on its way than afterwards."""
     if declaration.shared is None:
-        return []
+        return
     from components.topology import Org, OrgArgs, Shared, SharedArgs
 
-    settings = config.settings
-    shared = Shared(component_name(None), SharedArgs(settings.vhost, declaration.shared, settings.protect))
-    resources = list(shared.resources)
-    for org, topology in declaration.orgs.items():
-        password = settings.client_password(org) if topology.logins else ""
-        args = OrgArgs(org, topology, settings.vhost, shared.ready, password)
-        resources += Org(component_name(org), args).resources
-    return resources
+    settings, orgs = config.settings, list(declaration.orgs.items())
+    with _no_stack_traces():
+        shared = Shared(
+            component_name(None), SharedArgs(settings.vhost, declaration.shared, settings.protect)
+        )
+    previous = shared.resources
+    for start in range(0, len(orgs), WAVE):
+        wave = []
+        with _no_stack_traces():
+            for org, topology in orgs[start : start + WAVE]:
+                password = settings.client_password(org) if topology.logins else ""
+                args = OrgArgs(org, topology, settings.vhost, shared.ready, password)
+                wave += Org(component_name(org), args).resources
+        await _in_place(previous)
+        previous = wave
+    await _in_place(previous)
+
+
+async def _in_place(resources: list[pulumi.Resource]) -> None:
+    for resource in resources:
+        await resource.urn.future()

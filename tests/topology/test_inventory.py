@@ -101,3 +101,11 @@ def test_the_program_registers_exactly_this(site, monkeypatch):
     for request in requests:
         assert not request.stackTrace.frames
         assert not any(needs.urns for needs in request.propertyDependencies.values()), "names must be literal"
+
+
+def test_the_program_does_not_end_before_its_last_wave(site, monkeypatch):
+    for org in range(1, 102):
+        site.add_org(org)
+    names = [request.name for request in register(site, monkeypatch, vhost=site.vhost)]
+    assert len(names) == 3 + 101 * 10  # a component, six exchanges, the fail queue and two bindings
+    assert "org.101.event -> system.deliver" in names
