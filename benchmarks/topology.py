@@ -47,11 +47,11 @@ def deploys(site: Site) -> dict[str, Cost]:
 def reads(site: Site) -> dict[str, Cost]:
     site.empty_vhost()
     site.import_definitions()
-    settings = Settings.model_validate({"databaseUrl": site.env["DATABASE_URL"]})
+    poll = watch.poller(Settings.model_validate({"databaseUrl": site.env["DATABASE_URL"]}))
     return {
         "`show`": median(lambda: site.run(ORGPIPES, "show")),
         VERIFY: median(lambda: site.run(ORGPIPES, "verify")),
-        "One poll of `watch`": median(lambda: timed(lambda: watch.poll(settings))),
+        "One poll of `watch`, nothing changed": median(lambda: timed(poll)),
     }
 
 

@@ -3,14 +3,16 @@
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 from orgpipes import proca
 from orgpipes.errors import Refusal
 from orgpipes.settings.stack import Settings
 from orgpipes.topology.fleet import fleet_for
+from orgpipes.topology.orgs import Database
 
 LONGEST_BURST_POLLS = 5  # a database that never goes quiet is still acted on
 LONGEST_RETRY_SECONDS = 60
@@ -42,13 +44,19 @@ class Watcher:
         return replace(self, pending=True, failures=self.failures + 1, not_before=now + pause)
 
 
-def poll(settings: Settings) -> int:
-    """A hash of the wanted objects. A change that alters none, such as a new name, leaves it alone."""
-    return hash(tuple(fleet_for(proca.read(settings), settings).orgs.values()))
+def poller(settings: Settings) -> Callable[[], int]:
+    """A poll gives a hash of the wanted objects, which a change such as a new name leaves alone."""
+
+    @lru_cache(maxsize=1)  # nearly every poll reads the same rows, and this takes longer than the read
+    def topology(database: Database) -> int:
+        return hash(tuple(fleet_for(database, settings).orgs.values()))
+
+    return lambda: topology(proca.read(settings))
 
 
 def watch(settings: Settings, command: Sequence[str], interval: float, at_start: bool) -> None:
-    watcher, outage = Watcher(poll(settings), pending=at_start), ""
+    poll = poller(settings)
+    watcher, outage = Watcher(poll(), pending=at_start), ""
     running: Future[bool] | None = None
     _say("Watching the database.")
     # Polling goes on while the command runs, or a flag that it read and that then went back would be missed.
@@ -60,7 +68,7 @@ def watch(settings: Settings, command: Sequence[str], interval: float, at_start:
                 watcher, running = watcher.started(), runner.submit(_run, command)
             time.sleep(interval)
             try:
-                watcher, problem = watcher.polled(poll(settings)), ""
+                watcher, problem = watcher.polled(poll()), ""
             except Refusal as refusal:
                 problem = f"{refusal} Still trying."
             if problem != outage:
