@@ -13,7 +13,7 @@ from stacks.declare import declare
 
 
 def run() -> None:
-    gc.disable()  # nearly all that the SDK allocates lives to the end, and collecting took half the CPU time
+    gc.set_threshold(200_000, 2)  # at Python's own pace, collecting takes half the CPU time
     try:
         config = parse(pulumi.get_project(), get_config_env() | CONFIG.get(), os.environ)
         if declaration := handed_over():

@@ -18,9 +18,8 @@ from orgpipes.settings.config import Config
 _NO_CHECKPOINTS = {"PULUMI_EXPERIMENTAL": "true", "PULUMI_SKIP_CHECKPOINTS": "true"}
 _CHECKPOINTS = {"PULUMI_SKIP_CHECKPOINTS": ""}
 # Pulumi's log also lists what stays the same, and what is under way.
-_NOISE = re.compile(
-    r"(@ \w+\.*|    \w+:\w+:\w+ \S+( -> \S+)?( running)?| [-+~] .*ing \(0s\)(\[retain\])?) *\n"
-)
+_NOISE = re.compile(r"(    \w+:\w+:\w+ \S+( -> \S+)?( running)?| [-+~] .*ing \(0s\)(\[retain\])?) *\n")
+_UP = ("up", "--yes", "--suppress-outputs", "--suppress-progress")
 _LOCKED = ("stack is currently locked", "Another update is currently in progress")
 
 
@@ -54,7 +53,7 @@ def _up(run: Run, engine: Engine, place: str) -> bool:
         if not isinstance(run, FullRun):
             env = env | scope.enter_context(hand_over(run.declaration))
             flags += [f"--target={urn}" for urn in run.targets]
-        process = scope.enter_context(engine.start("up", "--yes", "--suppress-outputs", *flags, env=env))
+        process = scope.enter_context(engine.start(*_UP, *flags, env=env))
         locked = False
         for line in process.stdout or ():
             locked |= any(sign in line for sign in _LOCKED)
