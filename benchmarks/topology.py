@@ -48,9 +48,15 @@ def reads(site: Site) -> dict[str, Cost]:
     site.empty_vhost()
     site.import_definitions()
     poll = watch.poller(Settings.model_validate({"databaseUrl": site.env["DATABASE_URL"]}))
+
+    def after_a_flag() -> Cost:
+        site.flip_a_flag()
+        return timed(poll)
+
     return {
         "`show`": median(lambda: site.run(ORGPIPES, "show")),
         VERIFY: median(lambda: site.run(ORGPIPES, "verify")),
+        "One poll of `watch`, after a change": median(after_a_flag),
         "One poll of `watch`, nothing changed": median(lambda: timed(poll)),
     }
 

@@ -6,7 +6,6 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
-from urllib.parse import urlsplit
 
 import psycopg
 from psycopg import sql
@@ -102,10 +101,9 @@ def _parameters(url: str) -> dict[str, Any]:
     options = "&".join(option for option in query.split("&") if not option.startswith(_ECTO_ONLY))
     try:
         # libpq's errors would quote a password that it cannot parse, or has taken for a host or a port.
-        if "://" in address and (address.count("@") > 1 or "@" in urlsplit(address).path):
-            raise ValueError
         parameters = conninfo_to_dict(f"{address}?{options}" if options else address)
-        if str(parameters.get("port", "")).strip("0123456789,"):
+        host, port, database = (str(parameters.get(key, "")) for key in ("host", "port", "dbname"))
+        if "@" in host + database or port.strip("0123456789,"):
             raise ValueError
     except (ValueError, psycopg.Error):
         raise Refusal(

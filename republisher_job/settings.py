@@ -153,6 +153,8 @@ def split_pair(text: str) -> tuple[str, str]:
     name, equals, value = (part.strip() for part in text.partition("="))
     if not (name and equals):
         raise ValueError("write NAME=VALUE")
+    if re.search("[\ud800-\udfff]", text):
+        raise ValueError("write it in UTF-8")
     return name, value
 
 

@@ -15,10 +15,11 @@ from republisher_job.rawjson import Fields, Malformed, compact, encode, fields, 
 EXACT_DOUBLES = 2**53
 MAX_BROKEN = 500  # each may be scanned to the end of its log entry
 _EMBEDDED = re.compile(r'"?\{\s*(\\n\s*)?\\?"|eyJ[\w+/-]+=*', re.A)  # JSON, quoted JSON, or JSON in base64
+_REQUEST_KEY = re.compile(r'original_?request\\*"\s*:', re.I)
 _scan = json.JSONDecoder(object_pairs_hook=len, parse_int=len).raw_decode
 
 
-def messages_in(record: bytes) -> list[Message]:
+def messages_in(record: bytes) -> list[Message | Malformed]:
     raw = compact(record)
     found = fields(raw, "the record")
     if not found:  # REST's answer to an empty pull
@@ -29,7 +30,8 @@ def messages_in(record: bytes) -> list[Message]:
         received = items(pick(found, "receivedMessages"), "receivedMessages")
         return [message for each in received for message in messages_in(bytes(each))]
     if entry := pick(found, "jsonPayload") or pick(found, "textPayload"):
-        if logged := list(_search(entry, rounded=True)):
+        logged = list(_search(entry, rounded=True))
+        if any(isinstance(each, Message) for each in logged):
             return logged
         raise Malformed("the log entry holds no complete JSON with an originalRequest")
     if (wrapped := pick(found, "message")) and _opens(wrapped, b"{"):
@@ -71,11 +73,13 @@ def _unbase64(text: str) -> bytes:
         raise Malformed("data is neither a JSON object nor base64") from None
 
 
-def _search(raw: Raw, rounded: bool) -> Iterator[Message]:
+def _search(raw: Raw, rounded: bool) -> Iterator[Message | Malformed]:
     """Every payload under a log entry's value. `rounded` says that Cloud Logging stored its numbers."""
     if _opens(raw, b'"'):
         for embedded in _embedded(_text(raw, "the entry")):
-            yield from _search(Raw(embedded), rounded=False)
+            yield from (
+                [embedded] if isinstance(embedded, Malformed) else _search(Raw(embedded), rounded=False)
+            )
     elif _opens(raw, b"["):
         for item in items(raw, "the entry"):
             yield from _search(item, rounded)
@@ -86,8 +90,10 @@ def _search(raw: Raw, rounded: bool) -> Iterator[Message]:
             return
         for key, value in found.items():
             for message in _search(value, rounded):
-                labelled = message.attributes or message.ordering_key
-                yield message if labelled else replace(_beside(found, key), data=message.data)
+                if isinstance(message, Malformed) or message.attributes or message.ordering_key:
+                    yield message
+                else:
+                    yield replace(_beside(found, key), data=message.data)
 
 
 def _beside(found: Fields, payload_key: str) -> Message:
@@ -97,24 +103,32 @@ def _beside(found: Fields, payload_key: str) -> Message:
     return _envelope(others | {"data": Raw(b"{}")})
 
 
-def _embedded(text: str) -> Iterator[bytes]:
-    at = broken = 0
+def _embedded(text: str) -> Iterator[bytes | Malformed]:
+    """The JSON in a line of a log, and a fault if what is left over holds the start of a payload."""
+    at = broken = taken = 0
+    rest = []
     while match := _EMBEDDED.search(text, at):
         at = match.start() + 1
         try:
             if match[0].startswith("eyJ"):
                 at = match.end()
+                rest.append(_unbase64(match[0][: len(match[0]) // 4 * 4]).decode("latin-1"))
                 yield compact(_unbase64(match[0]))
+                rest.pop()  # it was whole
             else:
                 end = _scan(text, match.start())[1]
                 if end > match.end():  # otherwise the quote was only prose around the JSON
                     at = end
                     yield compact(text[match.start() : end].encode())
+                    rest.append(text[taken : match.start()])
+                    taken = end
         except (Malformed, ValueError, RecursionError):  # most braces in a log line are not ours
             if (broken := broken + 1) > MAX_BROKEN:
                 raise Malformed(
                     f"the log entry has over {MAX_BROKEN} pieces of broken JSON, so it may be cut short"
                 ) from None
+    if any(map(_REQUEST_KEY.search, [*rest, text[taken:]])):
+        yield Malformed("the log entry also holds an originalRequest that is cut short")
 
 
 def _whole_numbers(raw: Raw) -> bytes:

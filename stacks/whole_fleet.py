@@ -6,7 +6,6 @@ import psutil
 import pulumi
 
 from orgpipes.broker import repair
-from orgpipes.checks.finding import some
 from orgpipes.deploy import outputs as out
 from orgpipes.deploy import state
 from orgpipes.deploy.gather import gather
@@ -16,6 +15,7 @@ from orgpipes.deploy.review import moved_on
 from orgpipes.engine import Engine
 from orgpipes.errors import Refusal
 from orgpipes.report.findings import lines
+from orgpipes.report.text import some
 from orgpipes.settings.config import Config
 from stacks.declare import declare
 

@@ -13,7 +13,7 @@ from orgpipes.settings.stack import OrgSettings, Settings
 from orgpipes.topology.routes import ROUTES
 from tests.support import proca as procas
 from tests.support.site import ROOT
-from tests.topology.support import config, publish, reject
+from tests.topology.support import config, publish, reject, take
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -24,7 +24,7 @@ def page(name):
 
 def table(name, header):
     rows = page(name).partition(f"| {header} |")[2].partition("\n\n")[0].splitlines()[2:]
-    return [[cell.strip().strip("`") for cell in row.split("|")[1:-1]] for row in rows]
+    return [[cell.strip().strip("`") for cell in re.split(r"(?<!\\)\|", row)[1:-1]] for row in rows]
 
 
 def blocks(name, language):
@@ -62,6 +62,12 @@ def test_the_variables_table_and_the_grants():
     assert blocks("config", "sql") == [proca.GRANTS + "\n"]
 
 
+def test_the_sandbox_options_table():
+    source = "".join(path.read_text() for path in (ROOT / "orgpipes").rglob("*.py"))
+    documented = {row[1] for row in table("sandbox", "Option of `up` | Variable")}
+    assert documented == set(re.findall(r"ORGPIPES_SANDBOX_[A-Z_]+", source))
+
+
 @pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
 def test_every_link_leads_somewhere(path):
     for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", path.read_text()):
@@ -90,7 +96,9 @@ def test_the_examples_run_on_a_broker_that_proca_built(site):
 
     with channel.connection.channel() as consumer:
         for example in (example for name in names for example in blocks(name, "sh")):
-            site.run("sh", "-ec", example)
+            site.run(
+                "sh", "-ec", re.sub(r"(?m)^orgpipes verify +#.*", "orgpipes verify || [ $? = 1 ]", example)
+            )
             if "retries release" in example:
                 assert consumer.basic_get("cus.2.deliver", auto_ack=True)[2] == b"signature"
 
@@ -98,4 +106,24 @@ def test_the_examples_run_on_a_broker_that_proca_built(site):
         ("org.2.deliver", "cus.2.deliver"),
         ("org.2.confirm.action", "wrk.2.email.confirm"),
     }
-    assert list(site.outputs()["clientPasswords"]) == [f"{site.vhost}-org-2"]
+    outputs = site.outputs()
+    assert list(outputs["clientPasswords"]) == [f"{site.vhost}-org-2"]
+    documented = page("config").partition("## Outputs")[2].replace("org.N", "org.2")
+    assert [key for key in (*outputs, *outputs["org.2"]) if f"`{key}`" not in documented] == []
+
+
+def test_the_examples_offboard_an_org_and_bring_its_messages_back(site):
+    site.add_org(1)
+    site.add_org(7, custom_action_deliver=True)
+    site.orgpipes("deploy")
+    channel = site.channel()
+    publish(channel, "org.7.deliver", "signature")
+    offboard, bring_back = blocks("failed-messages", "sh")
+
+    site.sql("DELETE FROM orgs WHERE id = 7")
+    site.run("sh", "-ec", offboard)
+    assert site.api.get(f"queues/{site.vhost}/cus.7.deliver").status_code == 404
+
+    site.add_org(7, custom_action_deliver=True)
+    site.run("sh", "-ec", bring_back)
+    assert take(channel, "cus.7.deliver")[1] == b"signature"

@@ -8,6 +8,7 @@ from components.republisher.grants import declare_job_grants, declare_pubsub_gra
 from components.republisher.job import declare_account, declare_job, declare_repository
 from components.republisher.outputs import outputs_for
 from components.republisher.pubsub import declare_pubsub
+from orgpipes.deploy import urns
 from orgpipes.settings.republisher import RepublisherSettings
 
 
@@ -15,7 +16,7 @@ class Republisher(pulumi.ComponentResource):
     def __init__(
         self, name: str, args: RepublisherSettings, opts: pulumi.ResourceOptions | None = None
     ) -> None:
-        super().__init__("orgpipes:index:Republisher", name, None, opts)
+        super().__init__(urns.REPUBLISHER, name, None, opts)
         # Disabling the Pub/Sub API would take every backlog in the project with it.
         apis = [
             gcp.projects.Service(

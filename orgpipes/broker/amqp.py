@@ -12,8 +12,8 @@ from urllib.parse import unquote, urlsplit
 
 import pika
 
+from orgpipes.broker.message import Incoming, Message, Outgoing
 from orgpipes.errors import Refusal
-from orgpipes.retries.message import Incoming, Message, Outgoing
 from orgpipes.settings.stack import Settings
 
 ANSWER_SECONDS = 60

@@ -25,8 +25,8 @@ def restore(config: Config, values: Iterable[Value]) -> None:
                 api.call("PUT", "vhosts", value.name)
             case Binding():
                 api.call("POST", *_binding(api, value), json=body(value))
-            case Login():
-                password = config.settings.client_password(int(value.name.rpartition("-")[2]))
+            case Login() if (org := names.org_of_login(api.vhost, value.name)) is not None:
+                password = config.settings.client_password(org)
                 api.call("PUT", "users", value.name, json={"password": password, "tags": names.LOGIN_TAG})
                 api.call("PUT", "permissions", api.vhost, value.name, json=body(value))
             case _:

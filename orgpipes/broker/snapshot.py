@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from orgpipes.topology.values import Binding, Exchange, Login, Pairs, Policy, Queue, Value, Vhost
 
 NOTHING = "^$"  # as a permission
+LAG_SECONDS = 5  # of the statistics, and for clocks that differ
 
 
 @dataclass(frozen=True, slots=True)

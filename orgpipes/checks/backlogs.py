@@ -2,15 +2,14 @@
 
 from collections.abc import Iterator
 
-from orgpipes.broker.snapshot import Live
-from orgpipes.checks.finding import Finding, count
+from orgpipes.broker.snapshot import LAG_SECONDS, Live
+from orgpipes.checks.finding import Finding
 from orgpipes.checks.policies import effective_keys
+from orgpipes.report.text import count
 from orgpipes.settings.stack import Settings
 from orgpipes.topology import names
 from orgpipes.topology.fleet import Fleet
 from orgpipes.topology.routes import is_table_queue
-
-_SLACK_SECONDS = 5  # for the statistics' lag, and for clocks that differ
 
 
 def stuck_fail_queues(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Finding]:
@@ -18,7 +17,7 @@ def stuck_fail_queues(fleet: Fleet, live: Live, settings: Settings) -> Iterator[
     for org in fleet.orgs:
         name = names.fail(org)
         queue = live.queues.get(name)
-        if not queue or not queue.messages:
+        if not queue or not queue.messages or org in fleet.spared:
             continue
         keys = effective_keys(name, live)
         delay = float(keys["message-ttl"]) / 1000 if "message-ttl" in keys else None
@@ -28,10 +27,10 @@ def stuck_fail_queues(fleet: Fleet, live: Live, settings: Settings) -> Iterator[
             f"Set old ones aside: orgpipes retries park --org {org} --older-than 7d --apply. "
             f"Send the rest back: orgpipes retries release --org {org} --apply"
         )
-        if delay is None or queue.idle_seconds > delay + _SLACK_SECONDS:
+        if delay is None or queue.idle_seconds > delay + LAG_SECONDS:
             fact = f"{holds} behind one that is older than the retry policy, so the org has no retries."
             yield Finding("fail-queue-blocked", name, fact, remedy, org)
-        elif queue.unshrunk_seconds > 2 * (delay + _SLACK_SECONDS):
+        elif queue.unshrunk_seconds > 2 * (delay + LAG_SECONDS):
             fact = (
                 f"{holds} and has not got shorter in {queue.unshrunk_seconds:.0f} s. It is blocked by "
                 "a message older than the retry policy, or the same messages keep failing."

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from orgpipes.broker.snapshot import Live
-from orgpipes.checks.finding import Finding, count
+from orgpipes.checks.finding import Finding
+from orgpipes.report.text import count
 from orgpipes.settings.stack import Settings
 from orgpipes.topology import names
 from orgpipes.topology.fleet import Fleet

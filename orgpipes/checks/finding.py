@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from orgpipes.broker.snapshot import LiveQueue
+from orgpipes.report.text import count
 
 # stop: nothing is deployed. error: the run fails, or verify does. warning: verify fails. note: nothing fails.
 Level = Literal["stop", "error", "warning", "note"]
@@ -29,6 +30,7 @@ LEVELS: dict[str, Level] = {
     "unrouted-partner-confirm": "warning",
     "unrouted-supporter-confirm": "warning",
     "retry-dropped": "warning",
+    "retry-withheld": "warning",
     "fail-queue-blocked": "warning",
     "fail-queue-stalled": "warning",
     "backlog-unread": "warning",
@@ -57,17 +59,5 @@ def gravest_first(findings: Iterable[Finding]) -> list[Finding]:
     return sorted(findings, key=lambda finding: order[finding.code])
 
 
-def count(number: int | None, noun: str) -> str:
-    if number is None:
-        return f"an unknown number of {noun}s"
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
 def contents(queue: LiveQueue) -> str:
     return f"{count(queue.messages, 'message')} and {count(queue.consumers, 'consumer')}"
-
-
-def some(names: Iterable[object], most: int = 5) -> str:
-    listed = [str(name) for name in names]
-    more = f" and {len(listed) - most:,} more" if len(listed) > most else ""
-    return ", ".join(listed[:most]) + more

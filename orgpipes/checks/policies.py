@@ -7,7 +7,8 @@ from collections.abc import Iterable, Iterator
 from functools import cache
 
 from orgpipes.broker.snapshot import Live
-from orgpipes.checks.finding import Finding, some
+from orgpipes.checks.finding import Finding
+from orgpipes.report.text import some
 from orgpipes.settings.stack import DISCARDING_KEYS, Settings
 from orgpipes.topology import names
 from orgpipes.topology.fleet import Fleet

@@ -3,7 +3,8 @@
 from collections.abc import Collection, Iterable, Iterator
 
 from orgpipes.broker.snapshot import Live
-from orgpipes.checks.finding import Finding, contents, count, some
+from orgpipes.checks.finding import Finding, contents
+from orgpipes.report.text import count, some
 from orgpipes.settings.config import Config
 from orgpipes.topology import names
 from orgpipes.topology.fleet import Fleet

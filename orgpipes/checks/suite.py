@@ -25,6 +25,7 @@ CHECKS = (
     policies.operator_policies,
     conflicts.conflicts,
     dead_ends.dead_ends,
+    dead_ends.broken_loops,
     publishing.unrouted,
     backlogs.stuck_fail_queues,
     backlogs.unread_queues,

@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from orgpipes.cli.options import Stack
+from orgpipes.cli.options import Stack, topology_config
 from orgpipes.cli.retries import Apply, Orgs, Overdue
 from orgpipes.errors import Refusal
 
@@ -19,15 +19,13 @@ def prune(
     stack: Stack = None,
 ) -> None:
     """Delete idle retired queues and deleted orgs' exchanges. Only reports unless given --apply."""
-    from orgpipes.checks.finding import count
     from orgpipes.prune import run
-    from orgpipes.report.text import printable
+    from orgpipes.report.text import count, printable
     from orgpipes.retries.archive import Archive
-    from orgpipes.retries.desk import config_for
 
     if save and not org:
         raise Refusal("--save takes messages off the broker. Say whose, with --org.")
-    config = config_for(stack)
+    config = topology_config(stack)
     archive = Archive(save, config.settings.vhost) if save else None
     gone = kept = 0
     try:
@@ -48,5 +46,5 @@ def prune(
     elif apply:
         print(f"Deleted {gone:,}, kept {kept:,}.")
     else:
-        print(f"Would delete {gone:,} and keep {kept:,}. Nothing was changed; add --apply to do it.")
+        print(f"Would delete {gone:,} and keep {kept:,}. Add --apply to do it.")
     raise typer.Exit(1 if apply and kept else 0)

@@ -4,10 +4,11 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from orgpipes.cli.options import Stack
+from orgpipes.cli.options import Stack, topology_config
 from orgpipes.errors import Refusal
 
 if TYPE_CHECKING:
+    from orgpipes.retries.selection import Selection
     from orgpipes.retries.tally import Action
 
 app = typer.Typer(help="Failed messages: count, release or park them.", no_args_is_help=True)
@@ -44,11 +45,11 @@ def list_(
     """Count each org's waiting and parked messages."""
     from orgpipes.retries import report
     from orgpipes.retries.desk import open_desk
-    from orgpipes.retries.message import holders
     from orgpipes.retries.selection import Selection
     from orgpipes.retries.tally import tally
+    from orgpipes.topology.names import holders
 
-    with open_desk(stack, send_overdue) as desk:
+    with open_desk(topology_config(stack), send_overdue) as desk:
         depths = [report.Depth(n, *map(desk.depth, holders(n))) for n in desk.orgs(org)]
         queues = [(depth.org, queue) for depth in depths for queue in holders(depth.org)] if detail else []
         outcome = tally(desk, queues, Selection(time.time()), "list", apply=False)
@@ -72,19 +73,10 @@ def release(
     stack: Stack = None,
 ) -> None:
     """Send messages back to their own queues now. Only reports unless given --apply."""
-    _move(
-        "release",
-        parked,
-        org,
-        queue,
-        older_than,
-        newer_than,
-        retried_more_than,
-        apply,
-        send_overdue,
-        format,
-        stack,
-    )
+    from orgpipes.retries.selection import Selection
+
+    selection = Selection.typed(queue, older_than, newer_than, retried_more_than)
+    _move("release", parked, org, selection, apply, send_overdue, format, stack)
 
 
 @app.command()
@@ -100,21 +92,12 @@ def park(
     stack: Stack = None,
 ) -> None:
     """Set waiting messages aside in org.N.parked. Only reports unless given --apply."""
+    from orgpipes.retries.selection import Selection
+
     if not (org or queue or older_than or newer_than) and retried_more_than is None:
         raise Refusal("Say what to park: --org, --queue, --older-than, --newer-than or --retried-more-than.")
-    _move(
-        "park",
-        False,
-        org,
-        queue,
-        older_than,
-        newer_than,
-        retried_more_than,
-        apply,
-        send_overdue,
-        format,
-        stack,
-    )
+    selection = Selection.typed(queue, older_than, newer_than, retried_more_than)
+    _move("park", False, org, selection, apply, send_overdue, format, stack)
 
 
 @app.command()
@@ -124,11 +107,11 @@ def restore(
     stack: Stack = None,
 ) -> None:
     """Put saved messages in their orgs' parking queues. Only reports unless given --apply."""
-    from orgpipes.checks.finding import count
+    from orgpipes.report.text import count
     from orgpipes.retries import archive
     from orgpipes.retries.desk import open_desk
 
-    with open_desk(stack) as desk:
+    with open_desk(topology_config(stack)) as desk:
         orgs = archive.restore(file, desk, apply)
     for org, number in sorted(orgs.items()):
         print(f"Org {org}: {'parked' if apply else 'would park'} {count(number, 'message')}.")
@@ -141,10 +124,7 @@ def _move(
     action: "Action",
     from_parking: bool,
     orgs: list[int] | None,
-    origins: list[str] | None,
-    older_than: str | None,
-    newer_than: str | None,
-    retried_more_than: int | None,
+    selection: "Selection",
     apply: bool,
     send_overdue: bool,
     format: str,
@@ -152,13 +132,10 @@ def _move(
 ) -> None:
     from orgpipes.retries import report
     from orgpipes.retries.desk import open_desk
-    from orgpipes.retries.message import holders
-    from orgpipes.retries.selection import Selection, seconds
     from orgpipes.retries.tally import tally
+    from orgpipes.topology.names import holders
 
-    ages = seconds(older_than), seconds(newer_than)
-    selection = Selection(time.time(), tuple(origins or ()), *ages, retried_more_than)
-    with open_desk(stack, apply or send_overdue) as desk:
+    with open_desk(topology_config(stack), apply or send_overdue) as desk:
         queues = [(org, holders(org)[from_parking]) for org in desk.orgs(orgs)]
         outcome = tally(desk, queues, selection, action, apply)
     print(report.moves(outcome, action, apply, format))

@@ -3,7 +3,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from orgpipes.cli.options import Stack
+from orgpipes.cli.options import Stack, topology_config
 from orgpipes.errors import Refusal
 
 
@@ -18,17 +18,12 @@ def verify(
     from orgpipes.checks.finding import LEVELS
     from orgpipes.checks.suite import audit
     from orgpipes.deploy.gather import observe
-    from orgpipes.engine import Engine
     from orgpipes.report import findings as report
 
     if unknown := set(ignore or ()) - LEVELS.keys():
         raise Refusal(f"No finding has the code {min(unknown)!r}. The codes are: {', '.join(LEVELS)}.")
     gc.disable()  # what is read lives until the end
-    config = Engine(stack).config()
-    if not config.settings.topology:
-        raise Refusal(
-            "This stack has topology false, so there is nothing to verify. Choose another with --stack."
-        )
+    config = topology_config(stack)
     fleet, live = observe(config, backoff=False)
     findings = [finding for finding in audit(fleet, live, config) if finding.code not in (ignore or ())]
     match format:

@@ -5,12 +5,13 @@ import sys
 from contextlib import ExitStack
 
 from orgpipes.broker import repair
-from orgpipes.checks.finding import count
 from orgpipes.deploy.handover import hand_over
 from orgpipes.deploy.plan import Plan
 from orgpipes.deploy.runs import FullRun, OrgsRun, RepublisherRun, Run
 from orgpipes.engine import Engine
 from orgpipes.errors import Refusal
+from orgpipes.report.progress import say
+from orgpipes.report.text import count
 from orgpipes.settings.config import Config
 
 # A file or bucket backend rewrites the whole state at every step. RabbitMQ's creates can be repeated, so a
@@ -26,17 +27,17 @@ _LOCKED = ("stack is currently locked", "Another update is currently in progress
 def apply(plan: Plan, runs: list[Run], config: Config, engine: Engine) -> bool:
     """Whether every run succeeded."""
     if plan.restoring:
-        _say(f"Restoring {count(len(plan.restoring), 'object')} on the broker.")
+        say(f"Restoring {count(len(plan.restoring), 'object')} on the broker.")
         repair.restore(config, plan.restoring)
     try:
         if not all(_up(run, engine, f"{place}/{len(runs)}") for place, run in enumerate(runs, 1)):
             return False
         if plan.strays:
-            _say(f"Removing {count(len(plan.strays), 'object')} that the state does not list.")
+            say(f"Removing {count(len(plan.strays), 'object')} that the state does not list.")
             repair.remove(config, plan.strays)
     finally:
         for route in repair.rebind_if_wanted(config, plan.unbinding):
-            _say(f"{route.name} is wanted again, so it stays bound.")
+            say(f"{route.name} is wanted again, so it stays bound.")
     return True
 
 
@@ -48,7 +49,7 @@ def _up(run: Run, engine: Engine, place: str) -> bool:
             title, flags, env = "the republisher", [], _CHECKPOINTS
         case FullRun():
             title, flags, env = "everything", ["--skip-preview"], _CHECKPOINTS
-    _say(f"Pulumi run {place}: {title}.")
+    say(f"Pulumi run {place}: {title}.")
     with ExitStack() as scope:
         if not isinstance(run, FullRun):
             env = env | scope.enter_context(hand_over(run.declaration))
@@ -65,7 +66,3 @@ def _up(run: Run, engine: Engine, place: str) -> bool:
             "If it was killed, run `pulumi cancel --yes`, then deploy again; nothing is lost."
         )
     return process.returncode == 0
-
-
-def _say(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)

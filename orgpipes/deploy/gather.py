@@ -5,6 +5,7 @@ from collections.abc import Callable
 from orgpipes import proca
 from orgpipes.broker.snapshot import Live
 from orgpipes.broker.survey import survey
+from orgpipes.checks.dead_ends import broken_loops
 from orgpipes.deploy.plan import Plan, plan_for, plan_without_topology, refuse_unbinding_everything
 from orgpipes.deploy.state import State
 from orgpipes.settings.config import Config
@@ -14,7 +15,9 @@ from orgpipes.topology.fleet import Fleet, fleet_for
 def observe(config: Config, *, backoff: bool = True) -> tuple[Fleet, Live]:
     """The broker is read first: any route that Proca has bound by then has its flag in the later snapshot."""
     live = survey(config)
-    return fleet_for(proca.read(config.settings), config.settings, live, backoff=backoff), live
+    fleet = fleet_for(proca.read(config.settings), config.settings, live, backoff=backoff)
+    broken = [f.org for f in broken_loops(fleet, live, config.settings) if f.org is not None]
+    return fleet.sparing(broken, config.settings), live
 
 
 def gather(config: Config, read_state: Callable[[], State], *, sweep: bool) -> tuple[Plan, State]:

@@ -4,10 +4,11 @@ from dataclasses import dataclass, field, replace
 
 from orgpipes.broker.snapshot import Live
 from orgpipes.checks import drift, removal
-from orgpipes.checks.finding import Finding, count, gravest_first, some
+from orgpipes.checks.finding import Finding, gravest_first
 from orgpipes.checks.suite import check
 from orgpipes.deploy.state import State
 from orgpipes.errors import Refusal
+from orgpipes.report.text import count, some
 from orgpipes.settings.config import Config
 from orgpipes.settings.stack import Settings
 from orgpipes.topology.fleet import Fleet

@@ -5,11 +5,11 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from orgpipes.broker.snapshot import LiveQueue
-from orgpipes.checks.finding import contents, count
+from orgpipes.checks.finding import contents
 from orgpipes.deploy.plan import Plan
 from orgpipes.deploy.runs import FullRun, OrgsRun, RepublisherRun, Run
 from orgpipes.report import findings
-from orgpipes.report.text import markdown, printable
+from orgpipes.report.text import count, markdown, printable
 from orgpipes.settings.config import Config
 from orgpipes.topology import names
 from orgpipes.topology.values import Binding, Policy

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from orgpipes.deploy.urns import ORG, PASSWORDS, REPUBLISHER, SHARED, TOKENS
+from orgpipes.errors import Refusal
 from orgpipes.topology.values import (
     Binding,
     Exchange,
@@ -64,7 +65,13 @@ class _Export(msgspec.Struct):
 
 
 def parse(text: str | bytes) -> State:
-    export = msgspec.json.decode(text, type=_Export)
+    try:
+        export = msgspec.json.decode(text, type=_Export)
+    except msgspec.DecodeError as error:
+        raise Refusal(
+            f"The stack's state cannot be read: {error}. If another run is writing it, try again. "
+            "Otherwise put back the .bak file beside it, or a copy from the backend's backups folder."
+        ) from None
     deployment = export.checkpoint.latest if export.checkpoint else export.deployment
     values: dict[int | None, list[Value]] = defaultdict(list)
     urns = defaultdict(list)

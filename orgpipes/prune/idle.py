@@ -11,9 +11,10 @@ from collections.abc import Callable, Mapping
 
 from orgpipes.broker.amqp import Link
 from orgpipes.broker.management import Management
-from orgpipes.checks.finding import count
+from orgpipes.broker.message import Message
+from orgpipes.report.text import count
 from orgpipes.retries.desk import Desk, Unreadable
-from orgpipes.retries.message import Message, holders
+from orgpipes.topology.names import holders
 
 STATISTICS_SECONDS = 150  # two rounds on a broker that collects once a minute
 SENTRIES = 3  # more than reading a queue takes, so that the trace of an earlier read cannot pass for them

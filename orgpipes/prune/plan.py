@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from orgpipes.broker.snapshot import Live
 from orgpipes.checks.drift import unwanted
-from orgpipes.retries.message import holders
 from orgpipes.settings.stack import Settings
 from orgpipes.topology import names, routes
 from orgpipes.topology.fleet import Fleet
+from orgpipes.topology.names import holders
 from orgpipes.topology.values import Binding
 
 

@@ -8,17 +8,18 @@ from typing import Any
 from orgpipes import proca
 from orgpipes.broker.amqp import Closed, Link
 from orgpipes.broker.management import Management
+from orgpipes.broker.message import Message
 from orgpipes.broker.survey import survey
-from orgpipes.checks.finding import count, some
 from orgpipes.checks.removal import too_many
 from orgpipes.errors import Refusal
 from orgpipes.prune import idle
 from orgpipes.prune.plan import Thing, Tie, Verdict, plan
+from orgpipes.report.text import count, some
 from orgpipes.retries.archive import Archive
 from orgpipes.retries.desk import Desk
-from orgpipes.retries.message import Message, holders
 from orgpipes.settings.config import Config
 from orgpipes.topology.fleet import fleet_for
+from orgpipes.topology.names import holders
 
 
 class Facts:

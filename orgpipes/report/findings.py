@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from itertools import groupby
 
-from orgpipes.checks.finding import Finding, Level, some
-from orgpipes.report.text import markdown, printable
+from orgpipes.checks.finding import Finding, Level
+from orgpipes.report.text import markdown, printable, some
 
 SHOWN = 5  # of each code
 _LEVELS: tuple[Level, ...] = ("stop", "error", "warning", "note")

@@ -1,6 +1,19 @@
-"""Keeps names from the database and the broker from acting as anything but text."""
+"""Numbers and names as text. A name from the database or the broker must not act as anything else."""
 
 import re
+from collections.abc import Iterable
+
+
+def count(number: int | None, noun: str) -> str:
+    if number is None:
+        return f"an unknown number of {noun}s"
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def some(names: Iterable[object], most: int = 5) -> str:
+    listed = [str(name) for name in names]
+    more = f" and {len(listed) - most:,} more" if len(listed) > most else ""
+    return ", ".join(listed[:most]) + more
 
 
 def printable(text: str) -> str:

@@ -13,9 +13,9 @@ from struct import error as StructError
 from pika.exceptions import AMQPError
 
 from orgpipes.broker.amqp import BATCH
+from orgpipes.broker.message import Incoming, Message
 from orgpipes.errors import Refusal
 from orgpipes.retries.desk import Desk
-from orgpipes.retries.message import Incoming, Message
 from orgpipes.topology import names
 
 
@@ -109,7 +109,7 @@ def _parse(line: bytes, vhost: str, place: str) -> tuple[int, Message]:
         org, saved_in = names.org_of(record["queue"]), record["vhost"]
         if org is None or len(record["origin"].encode()) > 255:
             raise ValueError
-    except (ValueError, LookupError, TypeError, AttributeError, StructError, AMQPError):
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError, StructError, AMQPError):
         raise Refusal(
             f"{place} is not a message saved by `orgpipes prune --save`. Keep one a line. If it is the "
             "last line and that run was cut short, remove it: its message was left in the queue."

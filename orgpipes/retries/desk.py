@@ -1,6 +1,5 @@
 """Goes through queues, and acks a message only once it is safe somewhere else."""
 
-import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -8,15 +7,16 @@ from dataclasses import replace
 from itertools import compress
 
 from orgpipes.broker.amqp import NO_QUEUE, Closed, Link
+from orgpipes.broker.message import Message
 from orgpipes.broker.snapshot import Live, LiveQueue
 from orgpipes.broker.survey import survey
-from orgpipes.engine import Engine
 from orgpipes.errors import Refusal
+from orgpipes.report.progress import say
 from orgpipes.retries import limits
-from orgpipes.retries.message import Message, holders, net
 from orgpipes.settings.config import Config
 from orgpipes.settings.stack import Settings
 from orgpipes.topology import names
+from orgpipes.topology.names import holders, net
 
 _CLASSIC = {"x-queue-type": "classic"}
 # RabbitMQ 3.13 has no "unlimited".
@@ -33,6 +33,7 @@ class Desk:
         self.settings, self.live, self.link = settings, live, link
         self._send_overdue = send_overdue
         self._parking: set[int] = set()
+        self._unbound = limits.unbound(live)
         self._left = {
             org for org in map(names.org_of, live.queues) if org is not None and net(org) in live.queues
         }
@@ -46,7 +47,7 @@ class Desk:
                 "Check the org's id and the stack."
             )
         for org in sorted(self._left.intersection(only or found)):
-            _say(f"{net(org)} is left from a run that did not finish. The next read parks what it holds.")
+            say(f"{net(org)} is left from a run that did not finish. The next read parks what it holds.")
         return sorted(set(only or found))
 
     def depth(self, queue: str) -> int:
@@ -79,14 +80,14 @@ class Desk:
                 read += len(batch)
                 if time.monotonic() > told + 5:
                     told = time.monotonic()
-                    _say(f"{queue}: read {read:,} of {depth:,}")
+                    say(f"{queue}: read {read:,} of {depth:,}")
         if limit and looks >= limit // 2:
-            _say(
+            say(
                 f"{queue} is a quorum queue that gives up on a message after {limit} looks, and some have "
                 f"had {looks + 1}. Shortly before that, a look parks them. Release or park them first."
             )
         if read < depth:
-            _say(f"{queue}: {depth - read:,} were due, and the broker sent them on while the queue was read.")
+            say(f"{queue}: {depth - read:,} were due, and the broker sent them on while the queue was read.")
 
     def release(self, org: int, messages: Sequence[Message]) -> list[str]:
         """By the way that the broker would send them, so none can reach another org's queue."""
@@ -126,7 +127,7 @@ class Desk:
     @contextmanager
     def _net(self, org: int, queue: str) -> Iterator[None]:
         """The broker drops an overdue message with no queue to return to. Catch those, and park them."""
-        keys = limits.unbound(self.live, org)
+        keys = self._unbound.get(org)
         if queue != names.fail(org) or not keys or names.retry(org) not in self.live.exchanges:
             yield
             return
@@ -142,15 +143,14 @@ class Desk:
     def _haul(self, org: int, keys: set[str]) -> None:
         """Parks what the net holds, and removes it. Being durable, it keeps whatever is not parked."""
         name, stay = net(org), 0
-        self.link.ask(
-            "queue_declare", name, durable=True, arguments=_CLASSIC
-        )  # another run may have hauled it
+        # Another run may have hauled it already.
+        self.link.ask("queue_declare", name, durable=True, arguments=_CLASSIC)
         for key in keys:
             self.link.ask("queue_unbind", name, names.retry(org), key)
         if caught := self.link.count(name)[0]:
             with Link(self.settings) as reader:
                 stay = caught - sum(self._set_aside(org, reader, b) for b in reader.batches(name, caught))
-            _say(
+            say(
                 f"{names.fail(org)}: {caught - stay:,} overdue with no queue to return to "
                 f"went to {names.parked(org)}."
             )
@@ -185,23 +185,11 @@ class Desk:
         """Parks what the broker would soon send on early, or drop. Returns the most looks among the rest."""
         if worn := [message for message in staying if limits.is_worn(message, limit)]:
             moved = self._set_aside(org, reader, worn)
-            _say(f"{worn[0].queue}: moved {moved:,} to {names.parked(org)}, as its delivery limit was near.")
+            say(f"{worn[0].queue}: moved {moved:,} to {names.parked(org)}, as its delivery limit was near.")
         return max((limits.looks(m, limit) for m in staying if not limits.is_worn(m, limit)), default=0)
 
 
-def config_for(stack: str | None) -> Config:
-    config = Engine(stack).config()
-    if not config.settings.topology:
-        raise Refusal("This stack has topology false, so it has no queues. Choose another with --stack.")
-    return config
-
-
 @contextmanager
-def open_desk(stack: str | None, send_overdue: bool = False) -> Iterator[Desk]:
-    config = config_for(stack)
+def open_desk(config: Config, send_overdue: bool = False) -> Iterator[Desk]:
     with Link(config.settings) as link:
         yield Desk(config.settings, survey(config), link, send_overdue)
-
-
-def _say(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)

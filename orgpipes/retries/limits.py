@@ -1,16 +1,17 @@
 """The ways in which the broker itself would drop a message that we read, put back or park. Pure."""
 
+from collections import defaultdict
 from dataclasses import replace
 
-from orgpipes.broker.snapshot import Live, LiveQueue
+from orgpipes.broker.message import Message
+from orgpipes.broker.snapshot import LAG_SECONDS, Live, LiveQueue
+from orgpipes.checks.dead_ends import stranded
 from orgpipes.checks.policies import effective_keys
-from orgpipes.retries.message import Message
 from orgpipes.topology import names
 from orgpipes.topology.routes import ROUTES
 from orgpipes.topology.values import Binding
 
 SPARE_LOOKS = 3  # for runs that are killed before they reach a worn message
-LAG_SECONDS = 5  # of the broker's statistics
 
 
 def delivery_limit(live: Live, name: str) -> int | None:
@@ -48,12 +49,16 @@ def can_return(live: Live, org: int, origin: str) -> bool:
     return Binding(names.retry(org), origin, origin) in live.bindings
 
 
-def unbound(live: Live, org: int) -> set[str]:
-    """The names by which a message may be waiting, and which the org's retry exchange would drop."""
-    into_fail = ("x-dead-letter-exchange", names.fail(org))
-    known = {name for name, queue in live.queues.items() if into_fail in queue.traits}
-    known |= {route.binding(org).destination for route in ROUTES}
-    return {name for name in known if not can_return(live, org, name)}
+def unbound(live: Live) -> dict[int, set[str]]:
+    """By org, the keys by which a message may be waiting, and which its retry exchange would drop."""
+    keys = defaultdict(set)
+    for _, org, key in stranded(live.queues, live):
+        if key:
+            keys[org].add(key)
+    for org in {org for org in map(names.org_of, live.queues) if org is not None}:
+        table = {route.binding(org).destination for route in ROUTES}
+        keys[org] |= {name for name in table if not can_return(live, org, name)}
+    return keys
 
 
 def discards(live: Live, name: str) -> str | None:

@@ -6,8 +6,7 @@ from dataclasses import asdict, astuple, dataclass
 from itertools import groupby
 
 from orgpipes.broker.amqp import NO_QUEUE, OTHER_USER, REFUSED
-from orgpipes.checks.finding import count
-from orgpipes.report.text import printable
+from orgpipes.report.text import count, printable
 from orgpipes.retries.selection import UNITS
 from orgpipes.retries.tally import Group, Outcome
 
@@ -41,9 +40,7 @@ def moves(outcome: Outcome, action: str, apply: bool, format: str) -> str:
         return json.dumps({"applied": apply, "moved": moved, "stayed": stayed, **asdict(outcome)}, indent=2)
     verb = {"release": "Released", "park": "Parked"}[action] if apply else f"Would {action}"
     total = f"{verb} {count(moved, 'message')}" + (f"; {stayed:,} cannot be moved." if stayed else ".")
-    return "\n".join(
-        [*_detail(outcome), total if apply else f"{total} Nothing was changed; add --apply to do it."]
-    )
+    return "\n".join([*_detail(outcome), total if apply else f"{total} Add --apply to do it."])
 
 
 def _detail(outcome: Outcome) -> Iterator[str]:

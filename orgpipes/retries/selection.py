@@ -1,10 +1,12 @@
 """Which messages a command is about."""
 
 import re
+import time
 from dataclasses import dataclass
+from typing import Self
 
+from orgpipes.broker.message import Message
 from orgpipes.errors import Refusal
-from orgpipes.retries.message import Message
 
 UNITS = {"y": 365 * 86_400, "w": 7 * 86_400, "d": 86_400, "h": 3600, "m": 60, "s": 1}
 
@@ -16,6 +18,12 @@ class Selection:
     older_than: int | None = None
     newer_than: int | None = None
     retried_more_than: int | None = None
+
+    @classmethod
+    def typed(
+        cls, origins: list[str] | None, older: str | None, newer: str | None, retried: int | None
+    ) -> Self:
+        return cls(time.time(), tuple(origins or ()), seconds(older), seconds(newer), retried)
 
     def __contains__(self, message: Message) -> bool:
         """A message of unknown age is neither older nor newer than anything."""

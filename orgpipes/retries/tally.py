@@ -6,9 +6,9 @@ from functools import partial
 from typing import Literal
 
 from orgpipes.broker.amqp import NO_QUEUE
+from orgpipes.broker.message import Message
 from orgpipes.retries.desk import Desk, Unreadable
 from orgpipes.retries.limits import can_return
-from orgpipes.retries.message import Message
 from orgpipes.retries.selection import Selection
 
 Action = Literal["list", "release", "park"]

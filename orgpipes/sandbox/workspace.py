@@ -4,20 +4,16 @@ import fcntl
 import json
 import os
 import shutil
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from orgpipes.errors import Refusal
+from orgpipes.report.progress import say
 from orgpipes.sandbox import engine, proca, pubsub, servers
 from orgpipes.sandbox.isolation import refuse_real_stack
 from orgpipes.sandbox.processes import FOLDER_PREFIX, Processes
-
-
-def _say(progress: str) -> None:
-    print(progress, file=sys.stderr, flush=True)
 
 
 @dataclass(frozen=True)
@@ -40,7 +36,7 @@ class Sandbox:
             if self._is_up():
                 if rabbitmq or pulumi or queue_type:
                     raise Refusal("The sandbox is running. To change it, run `orgpipes sandbox down` first.")
-                _say("The sandbox is already running.")
+                say("The sandbox is already running.")
                 return
             self._clear()
             try:
@@ -66,17 +62,17 @@ class Sandbox:
         (self.state / "servers").symlink_to(processes.folder)  # first, so `down` can undo a killed `up`
 
         tools = engine.prepare(self.state / "engine", pulumi)
-        _say(f"Pulumi {tools.version()}. RabbitMQ plugin: {tools.plugin}. Google Cloud plugin: offline.")
+        say(f"Pulumi {tools.version()}. RabbitMQ plugin: {tools.plugin}. Google Cloud plugin: offline.")
 
-        _say("Starting Postgres and RabbitMQ")
+        say("Starting Postgres and RabbitMQ")
         started = servers.start(processes, rabbitmq, queue_type)
         proca.create_database(started.postgres, "proca")
         with started.postgres.connect("proca") as database:
             proca.seed(database)
         started.rabbitmq.create_vhost("proca")
         env = started.env("proca", "proca")
-        _say(f"Postgres on 127.0.0.1:{started.postgres.port}, with {len(proca.SAMPLE_ORGS)} orgs.")
-        _say(f"RabbitMQ {started.rabbitmq.version()} at {env['RABBITMQ_ENDPOINT']}, with the vhost proca.")
+        say(f"Postgres on 127.0.0.1:{started.postgres.port}, with {len(proca.SAMPLE_ORGS)} orgs.")
+        say(f"RabbitMQ {started.rabbitmq.version()} at {env['RABBITMQ_ENDPOINT']}, with the vhost proca.")
 
         try:
             engine.select_dev_stack(self.project, os.environ | tools.env(self.state))
@@ -85,11 +81,11 @@ class Sandbox:
 
         if jar := pubsub.find():
             env["PUBSUB_EMULATOR_HOST"] = pubsub.start(processes, jar)
-            _say(f"Pub/Sub emulator on {env['PUBSUB_EMULATOR_HOST']}, for the project {pubsub.PROJECT}.")
+            say(f"Pub/Sub emulator on {env['PUBSUB_EMULATOR_HOST']}, for the project {pubsub.PROJECT}.")
         else:
             # With no emulator, Google's client would go online with the user's own credentials.
             env |= {"PUBSUB_EMULATOR_HOST": "", "GOOGLE_APPLICATION_CREDENTIALS": os.devnull}
-            _say(f"Going on without Pub/Sub. {pubsub.HOW_TO_INSTALL}")
+            say(f"Going on without Pub/Sub. {pubsub.HOW_TO_INSTALL}")
         (self.state / "sandbox.json").write_text(json.dumps(env))
 
     def _processes(self) -> Processes | None:

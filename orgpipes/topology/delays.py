@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from orgpipes.settings.stack import RetryPolicy, Tier
 from orgpipes.topology import names
@@ -22,8 +22,10 @@ def delay_for(base: int, tiers: Iterable[Tier], depth: int | None, current: int)
     return delay
 
 
-def policies_for(default: int, delays: Mapping[int, int], settings: RetryPolicy) -> tuple[Policy, ...]:
-    """One policy for all fail queues, and a stronger one for each other delay in use."""
+def policies_for(
+    default: int, delays: Mapping[int, int], settings: RetryPolicy, spared: Collection[int] = ()
+) -> tuple[Policy, ...]:
+    """One policy for all fail queues but the spared, and a stronger one for each other delay in use."""
 
     def policy(name: str, orgs: str, priority: int, seconds: int) -> Policy:
         definition = pairs({**settings.carry, "message-ttl": seconds * 1000})
@@ -31,10 +33,11 @@ def policies_for(default: int, delays: Mapping[int, int], settings: RetryPolicy)
 
     groups = defaultdict(list)
     for org, seconds in sorted(delays.items()):
-        if seconds != default:
+        if seconds != default and org not in spared:
             groups[seconds].append(str(org))
+    unless = rf"(?!({'|'.join(map(str, sorted(spared)))})\.)" if spared else ""
     return (
-        policy(names.DEFAULT_POLICY, "[0-9]+", settings.priority, default),
+        policy(names.DEFAULT_POLICY, f"{unless}[0-9]+", settings.priority, default),
         *(
             policy(names.delay_policy(seconds), f"({'|'.join(orgs)})", settings.priority + 1, seconds)
             for seconds, orgs in sorted(groups.items())

@@ -20,6 +20,11 @@ class Fleet:
     shared: Topology
     orgs: dict[int, Topology]
     delays: dict[int, int]
+    spared: frozenset[int] = frozenset()  # orgs whose fail queues no policy of ours covers
+
+    def sparing(self, orgs: Collection[int], settings: Settings) -> "Fleet":
+        policies = policies_for(settings.retry_delay_seconds, self.delays, settings.retry_policy, orgs)
+        return replace(self, shared=replace(self.shared, policies=policies), spared=frozenset(orgs))
 
     def only(self, ids: Collection[int]) -> "Fleet":
         database = Database(orgs=tuple(org for org in self.database.orgs if org.id in ids))

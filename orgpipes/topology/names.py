@@ -29,6 +29,16 @@ def parked(org: int) -> str:
     return f"org.{org}.parked"
 
 
+def holders(org: int) -> tuple[str, str]:
+    """The queues that hold failed messages."""
+    return fail(org), parked(org)
+
+
+def net(org: int) -> str:
+    """Catches overdue messages that have no queue to return to, while the fail queue is read."""
+    return f"org.{org}.overdue"
+
+
 def org_of(name: str) -> int | None:
     """The org id in an exchange's or a queue's name. It does not make the object ours."""
     match = _OWNED.match(name)

@@ -171,6 +171,8 @@ GOOD = results([1]).decode()
         (f'{GOOD}\n{{"data":{GOOD},"attributes":{{"a":1}}}}', "2: attributes is not a JSON object of strings"),
         (f'{GOOD}\n{{"data":{GOOD},"attributes":{{"a":"{"v" * 1025}"}}}}', "2: Pub/Sub would refuse an attribute value over 1,024 bytes"),
         (f"{GOOD}\n{json.dumps({'textPayload': GOOD[:-9]})}", "2: the log entry holds no complete JSON with an originalRequest"),
+        (json.dumps({"textPayload": f"failed: {GOOD} and {GOOD[:-9]}"}), "1: the log entry also holds an originalRequest that is cut short"),
+        (json.dumps({"jsonPayload": {"a": GOOD, "b": base64.b64encode(GOOD.encode()).decode()[:61]}}), "1: the log entry also holds an originalRequest that is cut short"),
         (table(["id", "data"], [1, GOOD], [2]), "3: the row has 1 cells and the header has 2"),
         (f"message:\n  data: '{GOOD}'\n---\nmessage: [", "4: not valid YAML in UTF-8"),
         (f"message:\n  data: '{GOOD}'\n---\na: {'[' * 200}", "4: nested deeper than 100 levels, or uses YAML aliases"),
@@ -260,3 +262,8 @@ def test_failures_outside_data_are_a_warning_and_strict_refuses_them(command, el
     assert "warning: failures is outside data" in command("inspect", "-", stdin=body).err
     done = command("inspect", "-", "--strict", stdin=body)
     assert (done.code, done.out) == (1, "")
+
+
+def test_an_attribute_that_is_not_text_is_refused(command):
+    done = command("inspect", "-", "--attribute=a=\udcff", stdin=GOOD.encode())
+    assert (done.code, done.err) == (2, "For --attribute, write it in UTF-8.\n")

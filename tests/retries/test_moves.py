@@ -23,7 +23,7 @@ def test_release_reports_first_and_then_returns_each_to_its_own_queue(site, brok
     broker.fail("cus.2.deliver", "d")
 
     report = site.orgpipes("retries", "release", "--org", 1).stdout
-    assert report.endswith("Would release 3 messages. Nothing was changed; add --apply to do it.\n")
+    assert report.endswith("Would release 3 messages. Add --apply to do it.\n")
     broker.expect("org.1.fail", 3)
 
     assert site.orgpipes("retries", "release", "--org", 1, "--apply").stdout.endswith(
@@ -61,6 +61,20 @@ def test_an_overdue_message_whose_queue_is_gone_is_parked_as_the_block_lifts(sit
     assert broker.names("queues") == {"cus.1.deliver", "org.1.fail", "org.1.parked"}
     method, _, body = broker.get("org.1.parked")
     assert (method.routing_key, body) == ("wrk.1.sqs", b"overdue")
+
+
+def test_so_is_one_from_a_queue_that_dead_letters_by_policy(broker):
+    broker.org(1)
+    broker.channel.queue_declare("cus.1.confirmed", durable=True, arguments={"x-queue-type": "classic"})
+    keys = {"dead-letter-exchange": "org.1.fail", "dead-letter-routing-key": "cus.1.confirmed"}
+    broker.policy("confirmed", keys, name="by-hand")
+    broker.fail("cus.1.deliver", "before the policy")
+    broker.delay(1, 1)
+    broker.fail("cus.1.confirmed", "overdue")
+
+    broker.retries("release", "--apply")
+
+    assert broker.drain("org.1.parked", 1) == ["overdue"]
 
 
 def block(broker):

@@ -47,7 +47,7 @@ def test_prune_reports_first_and_then_deletes_only_what_is_retired(site, broker)
 
     report = site.orgpipes("prune").stdout.splitlines()
     assert report[:2] == ["would delete queue wrk.1.sqs", "would delete queue cus.11.deliver"]
-    assert report[-1] == "Would delete 9 and keep 0. Nothing was changed; add --apply to do it."
+    assert report[-1] == "Would delete 9 and keep 0. Add --apply to do it."
     assert (broker.names("queues"), broker.names("exchanges")) == before
 
     assert site.orgpipes("prune", "--apply").stdout.endswith("Deleted 9, kept 0.\n")

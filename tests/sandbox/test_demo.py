@@ -6,7 +6,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.support.site import eventually
+from tests.support.site import ROOT, eventually
 
 DEMO = [Path(sys.executable).with_name("orgpipes"), "demo"]
 
@@ -16,6 +16,8 @@ def test_the_demo_retries_flips_a_flag_and_replays(emulator, tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
     assert 'cus.2.deliver got {"actionId": 1} again after' in done.stdout
     assert "Messages still in cus.2.deliver: 1." in done.stdout
+    preview = (ROOT / "README.md").read_text().partition("```console\n")[2].partition("```")[0]
+    assert {*map(str.strip, preview.splitlines())} - {*map(str.strip, done.stdout.splitlines())} == {"..."}
     requests, errors = done.stdout.split("\nOn event-pers.")[1:]
     assert sorted(line.split()[0] for line in requests.splitlines()[1:]) == [
         '{"campaignId":7,"contactId":1}',

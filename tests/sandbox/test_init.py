@@ -111,7 +111,7 @@ def test_the_manual_names_every_variable_and_secret_of_the_workflows(written):
 
 
 def test_the_workflows_commands_preview_deploy_and_verify_a_site(written, site, tmp_path):
-    logins = {"orgpipes-read": ("monitoring", ""), "orgpipes-deploy": ("policymaker,monitoring", ".*")}
+    logins = {"orgpipes-read": ("monitoring", ""), "orgpipes-deploy": ("policymaker", ".*")}
     for name, (tags, may) in logins.items():  # as the manual describes them
         site.api.put(f"users/{name}", json={"password": "secret", "tags": tags}).raise_for_status()
         permissions = dict.fromkeys(("configure", "write", "read"), may)

@@ -105,6 +105,8 @@ def test_a_query_that_hangs_is_given_up_on(site, monkeypatch):
         "postgres://u:x@hunter2@127.0.0.1:1/d",
         "postgres://u:hunter2/x@127.0.0.1:1/d",
         "postgres://u:1/hunter2@127.0.0.1:1/d",
+        "postgres://u:a?b@hunter2@127.0.0.1:1/d",
+        "postgres://127.0.0.1:1/a#hunter2@127.0.0.1:1/d",
         "postgres://u:hunter2%zz@127.0.0.1:1/d",
         "postgres://u:hunter2?x@127.0.0.1:1/d",
         "postgres://u:hunter2@127.0.0..1:1/d",

@@ -51,13 +51,8 @@ def test_random_changes_leave_what_a_full_up_leaves(site, seed):
     chance, orgs = random.Random(seed), [1, 11, 12]
     for org in orgs:
         site.add_org(org, custom_action_deliver=True)
-    for step in range(3):
-        site.orgpipes("deploy")
-        if step:
-            state, bindings = stored(site), site.bindings()
-            site.up("--expect-no-changes")
-            assert (stored(site), site.bindings()) == (state, bindings)
-            assert {code for code, _ in findings(site)} <= {"retired-queue", "unrouted-supporter-confirm"}
+    site.orgpipes("deploy")
+    for step in range(2):
         one, other, third = chance.sample(orgs, 3)
         site.set_org(
             one, email=chance.choice([None, "ses"]), **{flag: chance.random() < 0.5 for flag in FLAGS}
@@ -68,6 +63,11 @@ def test_random_changes_leave_what_a_full_up_leaves(site, seed):
             site.sql("DELETE FROM orgs WHERE id = %s", [third])
             orgs[orgs.index(third)] = 20 + step
             site.add_org(20 + step, push="webhook")
+        site.orgpipes("deploy")
+        state, bindings = stored(site), site.bindings()
+        site.up("--expect-no-changes")
+        assert (stored(site), site.bindings()) == (state, bindings)
+        assert {code for code, _ in findings(site)} <= {"retired-queue", "unrouted-supporter-confirm"}
 
 
 def test_a_preview_changes_nothing_and_ties_the_deploy_to_what_was_reviewed(site):

@@ -93,6 +93,53 @@ def test_a_conflict_holds_its_org_lets_the_others_deploy_and_fails_the_run(site)
     assert findings(site) == {("retired-queue", "cus.1.deliver"), ("retired-queue", "wrk.2.sqs")}
 
 
+def test_an_org_whose_loop_is_broken_gets_no_delay_and_keeps_its_rejected_messages(site):
+    channel = site.channel()
+    for org in (1, 2, 3, 9, 11):
+        proca.declare(channel, org, proca.DELIVER)
+        if org != 9:
+            site.add_org(org, custom_action_deliver=True)
+    for org in (1, 9):
+        channel.queue_delete(f"org.{org}.fail")
+        channel.queue_declare(f"org.{org}.fail", durable=True)
+        channel.queue_bind(f"org.{org}.fail", f"org.{org}.fail", "")
+    for exchange in ("org.2.event", "org.3.retry"):
+        channel.exchange_delete(exchange)
+        channel.exchange_declare(exchange, "fanout", durable=True)
+    channel.queue_unbind("cus.2.deliver", "org.2.retry", "cus.2.deliver")
+    site.configure(retryDelaySeconds=1, orgs={"2": {"retryDelaySeconds": 2}})
+    broken = (1, 2, 3, 9)
+
+    assert "[retry-withheld] org.2.fail is left out" in text(site.up(check=False))
+    for org in (*broken, 11, 11, 11, 11):  # org 11's four rounds outlast any delay of the others
+        publish(channel, f"org.{org}.deliver", "signature")
+        reject(channel, f"cus.{org}.deliver")
+        if org == 11:
+            channel.basic_ack(take(channel, "cus.11.deliver")[0])
+
+    assert [site.depth(f"org.{org}.fail") for org in broken] == [1, 1, 1, 1]
+    assert {name for code, name in findings(site) if code == "retry-withheld"} == {
+        f"org.{org}.fail" for org in broken
+    }
+    channel.exchange_delete("org.2.event")
+    site.orgpipes("deploy", check=False)
+    assert policies(site) == {
+        "orgpipes-retry": (r"^org\.(?!(1|3|9)\.)[0-9]+\.fail$", {"message-ttl": 1000}),
+        "orgpipes-retry-2s": (r"^org\.(2)\.fail$", {"message-ttl": 2000}),
+    }
+
+
+def test_a_system_queue_that_differs_stops_the_run_until_it_is_left_alone(site):
+    site.add_org(1)
+    site.channel().queue_declare("system.deliver", durable=True, arguments={"x-max-length": 5})
+
+    assert "[shared-conflict] system.deliver has x-max-length=5" in text(site.up(check=False))
+    assert site.bindings() == set()
+    site.configure(systemDeliver=False)
+    site.up()
+    assert site.bindings() == {("org.1.fail", "org.1.fail", "")}
+
+
 def test_a_hand_made_queue_with_no_way_back_stops_the_policy_that_would_drop_its_messages(site):
     site.add_org(1)
     site.configure(retryDelaySeconds=1)
@@ -147,7 +194,7 @@ def test_verify_reports_what_was_done_by_hand_and_one_run_repairs_it(site):
             ("missing-object", "binding org.1.fail -> org.1.fail"),
             ("missing-object", "policy orgpipes-retry"),
         }
-        repair()
+        assert "[drift] binding org.1.deliver -> cus.1.deliver" in text(repair())
         assert site.bindings() == bindings
         assert policies(site) == {"orgpipes-retry": (r"^org\.[0-9]+\.fail$", {"message-ttl": 30_000})}
 
@@ -157,6 +204,11 @@ def test_verify_reports_what_was_done_by_hand_and_one_run_repairs_it(site):
     assert json.loads(report.stdout)["counts"] == {"stop": 0, "error": 0, "warning": 1, "note": 1}
     assert findings(site) == {("extra-route", "org.1.deliver -> wrk.1.sqs"), ("retired-queue", "wrk.1.sqs")}
     site.orgpipes("verify", "--ignore", "extra-route")
+
+    put_policy(site, "orgpipes-retry-60s", r"^org\.(1)\.fail$", 99, {"message-ttl": 60_000})
+    assert ("extra-object", "policy orgpipes-retry-60s") in findings(site)
+    site.orgpipes("deploy")
+    assert list(policies(site)) == ["orgpipes-retry"]
 
 
 def test_verify_only_reads_and_its_calls_do_not_grow_with_the_orgs(site):

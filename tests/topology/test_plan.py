@@ -3,7 +3,8 @@ import pytest
 from orgpipes.deploy import outputs as out
 from orgpipes.deploy.plan import plan_for
 from orgpipes.deploy.runs import FullRun, runs_for
-from orgpipes.deploy.state import State
+from orgpipes.deploy.state import State, parse
+from orgpipes.errors import Refusal
 from orgpipes.topology.orgs import Org
 from tests.topology.support import PREFIX, config, delivering, fleet, live_of, state_of
 
@@ -124,3 +125,9 @@ def test_a_new_version_of_the_program_runs_everything(monkeypatch):
     monkeypatch.setattr(out, "_program_digest", lambda: b"another release")
     plan = plan_for(wanted, live_of(wanted), state, config(), sweep=True)
     assert runs_for(plan, state, config(), PREFIX) == [FullRun()]
+
+
+@pytest.mark.parametrize("text", ["", '{"deployment": {"resources": [{"ur', '{"deployment": 7}'])
+def test_a_damaged_state_is_refused(text):
+    with pytest.raises(Refusal, match="The stack's state cannot be read"):
+        parse(text)

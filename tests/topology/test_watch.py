@@ -1,6 +1,5 @@
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 from orgpipes.watch import Watcher
@@ -43,6 +42,11 @@ def test_watch_runs_for_topology_changes_only_and_outlives_an_outage(site):
     command = ["sh", "-c", "echo run >> calls; test $(wc -l < calls) -gt 1"]  # fails the first time
     watch = [Path(sys.executable).with_name("orgpipes"), "watch", "--interval", "0.1", "--", *command]
 
+    def sessions():
+        with site.servers.postgres.connect() as admin:
+            query = "SELECT sessions FROM pg_stat_database WHERE datname = %s"
+            return admin.execute(query, [site.database]).fetchone()[0]
+
     def allow_connections(allowed):
         with site.servers.postgres.connect() as admin:
             admin.execute(f"ALTER DATABASE {site.database} ALLOW_CONNECTIONS {allowed}")
@@ -54,7 +58,8 @@ def test_watch_runs_for_topology_changes_only_and_outlives_an_outage(site):
         try:
             eventually(lambda: "Watching" in log.read_text())
             site.set_org(1, name="renamed", email="mailjet", action_schema_version=1)
-            time.sleep(1)
+            polled = sessions()
+            eventually(lambda: sessions() > polled + 4)
             assert calls.read_text() == ""
 
             site.sql("INSERT INTO campaigns (org_id, supporter_confirm) VALUES (1, true)")
@@ -70,3 +75,17 @@ def test_watch_runs_for_topology_changes_only_and_outlives_an_outage(site):
             assert calls.read_text().split() == ["run"] * 3
         finally:
             process.terminate()
+
+
+def test_at_start_deploys_what_changed_while_nothing_watched(site):
+    site.add_org(1, custom_action_deliver=True)
+    log, watch = site.dir / "log", ["orgpipes", "watch", "--at-start", "--", "orgpipes", "deploy"]
+    with (
+        log.open("w") as errors,
+        subprocess.Popen(watch, cwd=site.dir, env=site.env, stderr=errors) as process,
+    ):
+        try:
+            eventually(lambda: "It succeeded" in log.read_text(), timeout=180)
+        finally:
+            process.terminate()
+    assert site.routes() == {("org.1.deliver", "cus.1.deliver")}

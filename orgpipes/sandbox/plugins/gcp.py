@@ -148,9 +148,6 @@ class Gcp:
         if kind in EMULATED:
             self.emulator.call("DELETE", id, missing_ok=True)
 
-    def invoke(self, function: str, args: Props) -> Props:
-        raise Refusal(f"The offline plugin does not know {function}. Use the official plugin for it.")
-
 
 if __name__ == "__main__":
     serve(Gcp(), version("pulumi-gcp"))

@@ -69,9 +69,6 @@ class RabbitMQ:
     def delete(self, kind: str, id: str, outputs: Props) -> None:
         self.api.call("DELETE", *_kind(kind).path(id))  # whatever it holds
 
-    def invoke(self, function: str, args: Props) -> Props:
-        raise Refusal(f"The offline plugin has no function {function}. Install the official one.")
-
     def _outputs(self, kind: str, id: str, known: Props) -> Props | None:
         live = self.api.call("GET", *_kind(kind).path(id))
         known = {key: value for key, value in known.items() if key != "__defaults"}

@@ -46,8 +46,6 @@ class Provider(Protocol):
 
     def delete(self, kind: str, id: str, outputs: Props) -> None: ...
 
-    def invoke(self, function: str, args: Props) -> Props: ...
-
 
 def require_loopback(host: str | None, what: str) -> None:
     try:
@@ -139,9 +137,7 @@ class _Service:
         return Empty()
 
     def Invoke(self, request: Any) -> Any:
-        response = pb.InvokeResponse()
-        getattr(response, "return").update(self.provider.invoke(request.tok, _plain(request.args)))
-        return response
+        raise Refusal(f"The offline plugin has no function {request.tok}. Install the official one.")
 
     def Cancel(self, _: Any) -> Any:
         return Empty()

@@ -10,19 +10,8 @@ from pika import data
 from pika.exceptions import InvalidFrameError
 from pika.spec import BasicProperties
 
-from orgpipes.topology import names
-
 # CC and BCC would route copies, and hide that the origin is gone. The counts belong to the queue just left.
 _DROPPED_HEADERS = ("CC", "BCC", "x-delivery-count", "x-acquired-count")
-
-
-def holders(org: int) -> tuple[str, str]:
-    return names.fail(org), names.parked(org)
-
-
-def net(org: int) -> str:
-    """Catches overdue messages that have no queue to return to, while the fail queue is read."""
-    return f"org.{org}.overdue"
 
 
 class Incoming(BasicProperties):
