@@ -26,7 +26,7 @@ from orgpipes.sandbox import pubsub
 from orgpipes.sandbox.processes import Processes
 from republisher_job.settings import MEMORY_LIMIT_MIB, Settings
 
-ROUNDS = 3
+WARM_UPS, ROUNDS = 4, 5  # until the emulator's Java is compiled, the compiler takes one of two cores
 ATTRIBUTES = {"mode": "tx", "group": "default"}
 # A child's ru_maxrss starts from its parent's, so a small process in between does the measuring.
 MEASURE = """
@@ -153,9 +153,6 @@ Row = tuple[
 
 def speed(bench: Bench) -> Iterator[Row]:
     hundreds, singles = backlog(1000, 100), backlog(2000, 1)
-    bench.job(hundreds, 100_000)  # the emulator is Java, and slow until it has warmed up
-    bench.job(singles, 2000)
-    bench.textbook(singles[:500], 500)
     rounds = [
         (
             bench.job(hundreds, 100_000).per_second,
@@ -164,8 +161,8 @@ def speed(bench: Bench) -> Iterator[Row]:
             bench.job(singles, 2000).per_second,
             bench.textbook(singles[:500], 500),
         )
-        for _ in range(ROUNDS)
-    ]
+        for _ in range(WARM_UPS + ROUNDS)
+    ][WARM_UPS:]
     job, textbook, ceiling, job_one, textbook_one = map(median, zip(*rounds, strict=True))
     for what, ours, theirs, target in (
         ("100 contacts an input", job, textbook, 8),
