@@ -66,11 +66,13 @@ class Processes:
         (self.folder / f"{name}.pid").write_text(f"{process.pid} {stop}")
 
     def running(self, name: str) -> psutil.Process | None:
-        with suppress(FileNotFoundError, psutil.Error):
-            process = psutil.Process(int((self.folder / f"{name}.pid").read_text().split()[0]))
-            # Ids are reused, so the process must also be working in this folder. A zombie works nowhere.
-            if Path(process.cwd()).is_relative_to(self.folder.resolve()):
-                return process
+        # After `pg_ctl restart`, only Postgres's own file has its id.
+        for file in (f"{name}.pid", f"{name}/data/postmaster.pid"):
+            with suppress(OSError, IndexError, psutil.Error):
+                process = psutil.Process(int((self.folder / file).read_text().split()[0]))
+                # Ids are reused, so the process must also be working in this folder. A zombie works nowhere.
+                if Path(process.cwd()).is_relative_to(self.folder.resolve()):
+                    return process
         return None
 
     def names(self) -> list[str]:

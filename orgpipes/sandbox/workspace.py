@@ -38,7 +38,8 @@ class Sandbox:
                     raise Refusal("The sandbox is running. To change it, run `orgpipes sandbox down` first.")
                 say("The sandbox is already running.")
                 return
-            self._clear()
+            if self._clear():
+                say("Discarded an earlier sandbox, whose servers had stopped.")
             try:
                 self._start(rabbitmq, pulumi, queue_type)
             except BaseException:
@@ -94,10 +95,17 @@ class Sandbox:
         return Processes(link.readlink()) if ours else None
 
     def _is_up(self) -> bool:
+        """Refuses one that is partly up, as starting afresh would discard what the other servers hold."""
         processes = self._processes()
         if not processes or not (self.state / "sandbox.json").exists():
             return False
-        return bool(processes.names()) and all(map(processes.running, processes.names()))
+        stopped = [name for name in processes.names() if not processes.running(name)]
+        if stopped and stopped != processes.names():
+            raise Refusal(
+                f"Part of the sandbox has stopped: {', '.join(stopped)}. The logs are in .sandbox/servers. "
+                "To discard its data and start afresh, run `orgpipes sandbox down`, then `up`."
+            )
+        return bool(processes.names()) and not stopped
 
     def _clear(self) -> bool:
         """The stack's state goes with the servers, or it would list queues that no longer exist."""

@@ -1,6 +1,7 @@
 """`orgpipes sandbox`, as a user runs it."""
 
 import os
+import signal
 import site as python_site
 import subprocess
 import sys
@@ -10,10 +11,11 @@ import httpx
 import psutil
 import pytest
 
-from orgpipes.sandbox import engine
-from orgpipes.sandbox.processes import Processes
+from orgpipes.errors import Refusal
+from orgpipes.sandbox import engine, postgres
+from orgpipes.sandbox.processes import Processes, end
 from orgpipes.sandbox.workspace import Sandbox
-from tests.support.site import ROOT
+from tests.support.site import ROOT, eventually
 
 
 def run(*command, **options):
@@ -130,6 +132,34 @@ def test_down_spares_a_process_that_was_given_a_dead_servers_id_and_the_users_fi
         assert Sandbox(tmp_path).down()
         assert psutil.Process(bystander.pid).status() != psutil.STATUS_ZOMBIE
     assert [path.name for path in (tmp_path / ".sandbox").iterdir()] == ["notes.txt"]
+
+
+def test_a_sandbox_that_is_partly_up_is_not_discarded_and_a_restarted_postgres_is_found(tmp_path):
+    (tmp_path / "Pulumi.yaml").write_text("{name: orgpipes, runtime: python}")
+    (tmp_path / ".sandbox").mkdir()
+    (tmp_path / ".sandbox/sandbox.json").write_text('{"A": "b"}')
+    sandbox = Sandbox(tmp_path)
+    with Processes.create() as processes:
+        (tmp_path / ".sandbox/servers").symlink_to(processes.folder)
+        processes.spawn("rabbitmq", ["sleep", "600"])
+        postgres.start(processes)
+        first = processes.running("postgres")
+        command, user, data = first.cmdline(), first.uids().real, first.cwd()
+        end(first, signal.SIGINT)
+
+        for attempt in (sandbox.up, sandbox.env):
+            with pytest.raises(Refusal, match="Part of the sandbox has stopped: postgres"):
+                attempt()
+        assert processes.running("rabbitmq")
+
+        with subprocess.Popen(command, user=user, cwd=data, stderr=subprocess.DEVNULL) as again:
+            try:
+                eventually(lambda: processes.running("postgres"))
+                assert sandbox.env()["A"] == "b"
+                sandbox.down()
+                assert processes_in(processes.folder) == []
+            finally:
+                again.kill()
 
 
 def test_the_newest_installed_official_plugin_is_preferred_but_never_a_sandboxs_own(tmp_path, monkeypatch):
