@@ -115,9 +115,11 @@ def restore(
         orgs = archive.restore(file, desk, apply)
     for org, number in sorted(orgs.items()):
         print(f"Org {org}: {'parked' if apply else 'would park'} {count(number, 'message')}.")
-    print(
-        "Next: orgpipes retries release --parked" if apply else "Nothing was changed; add --apply to do it."
-    )
+    if not apply:
+        print("Nothing was changed; add --apply to do it.")
+    elif orgs:
+        chosen = " ".join(f"--org {org}" for org in sorted(orgs))
+        print(f"Once their queues are deployed, run: orgpipes retries release {chosen} --parked")
 
 
 def _move(

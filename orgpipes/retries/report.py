@@ -9,12 +9,14 @@ from orgpipes.broker.amqp import NO_QUEUE, OTHER_USER, REFUSED
 from orgpipes.report.text import count, printable
 from orgpipes.retries.selection import UNITS
 from orgpipes.retries.tally import Group, Outcome
+from orgpipes.topology import names
 
 _REMEDIES = {
     NO_QUEUE: "Run orgpipes deploy, or park them: a fail queue drops them when their delay ends.",
     REFUSED: "It is full or has no leader. Run again later.",
     OTHER_USER: "Run as that user, or give the AMQP user the impersonator tag.",
 }
+_PARKED_WITH_NO_QUEUE = "Those that are parked are safe. Turn their flag on, and run orgpipes deploy."
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,8 @@ def moves(outcome: Outcome, action: str, apply: bool, format: str) -> str:
         return json.dumps({"applied": apply, "moved": moved, "stayed": stayed, **asdict(outcome)}, indent=2)
     verb = {"release": "Released", "park": "Parked"}[action] if apply else f"Would {action}"
     total = f"{verb} {count(moved, 'message')}" + (f"; {stayed:,} cannot be moved." if stayed else ".")
+    if outcome.unread and not apply:
+        total += f" That leaves out {count(len(outcome.unread), 'unread queue')}, where it may move more."
     return "\n".join([*_detail(outcome), total if apply else f"{total} Add --apply to do it."])
 
 
@@ -57,9 +61,15 @@ def _detail(outcome: Outcome) -> Iterator[str]:
         oldest = _age(max(ages)) if ages else "unknown"
         rows.append((queue, origin, retries, sum(group.messages for group in groups), oldest, stays))
     yield from _table(("in", "from", "retries", "messages", "oldest", ""), rows)
-    for stays in sorted({group.stays for group in outcome.groups} - {""}):
-        yield f"{stays[0].upper()}{stays[1:]}: they stay put. {_REMEDIES[stays]}"
+    for stays, remedy in sorted({(group.stays, _remedy(group)) for group in outcome.groups if group.stays}):
+        yield f"{stays[0].upper()}{stays[1:]}: they stay put. {remedy}"
     yield from (f"Not read: {reason}" for reason in outcome.unread)
+
+
+def _remedy(group: Group) -> str:
+    if group.stays == NO_QUEUE and group.queue == names.parked(group.org):
+        return _PARKED_WITH_NO_QUEUE
+    return _REMEDIES[group.stays]
 
 
 def _age(seconds: int) -> str:

@@ -99,6 +99,9 @@ def test_a_report_leaves_a_blocked_queue_unread_unless_allowed(site, broker):
 
     for report in (("list", "--detail"), ("release",), ("park", "--org", 1)):
         assert "add --send-overdue" in broker.retries(*report, code=1)["unread"][0]
+    assert site.orgpipes("retries", "park", "--org", 1, check=False).stdout.endswith(
+        "0 messages. That leaves out 1 unread queue, where it may move more. Add --apply to do it.\n"
+    )
     assert "org.1.fail looks blocked" in site.orgpipes("prune").stdout
     assert (site.depth("org.1.fail"), site.depth("cus.1.deliver")) == (2, 0)
 

@@ -204,10 +204,13 @@ def test_an_org_is_offboarded_to_a_file_and_its_messages_can_come_back(site, bro
     ]
     assert saved[0]["properties"]["message_id"] == "m"
 
-    broker.org(2, "cus.N.deliver", "wrk.N.sqs")
     file.write_bytes(b"\xef\xbb\xbf" + file.read_bytes().replace(b"\n", b"\r\n\r\n"))  # as an editor may
     assert "would park 3 messages" in site.orgpipes("retries", "restore", file).stdout
-    site.orgpipes("retries", "restore", file, "--apply")
+    assert site.orgpipes("retries", "restore", file, "--apply").stdout.endswith("release --org 2 --parked\n")
+    too_early = site.orgpipes("retries", "release", "--org", 2, "--parked").stdout
+    assert "Those that are parked are safe" in too_early and "park them" not in too_early
+
+    broker.org(2, "cus.N.deliver", "wrk.N.sqs")
     broker.retries("release", "--org", 2, "--parked", "--apply")
     assert broker.drain("cus.2.deliver", 2) == ["parked", "réady"]
     _, properties, body = broker.get("wrk.2.sqs")
