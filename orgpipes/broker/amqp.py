@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, Self
-from urllib.parse import unquote, urlsplit
+from urllib.parse import urlsplit
 
 import pika
 
@@ -49,7 +49,7 @@ def parameters_for(settings: Settings) -> Any:
             "The AMQP URL is malformed. Write amqp://USER:PASSWORD@HOST:PORT/VHOST or amqps://..., "
             "and percent-encode any @, /, ?, # or % in the password."
         ) from None
-    if (named := unquote(parts.path[1:])) not in ("", settings.vhost):
+    if named := settings.other_amqp_vhost():
         raise Refusal(
             f"The AMQP URL names the vhost {named!r}, but the stack's is {settings.vhost!r}. "
             "Correct amqpUrl or AMQP_URL, or choose another stack."
@@ -231,7 +231,13 @@ class Link:
         place = f"{self._parameters.host}:{self._parameters.port}"
         if self._open_channel:
             return Refusal(f"The connection to {place} broke: {reason!r}. No message was lost; run again.")
-        return Refusal(
-            f"Cannot connect to RabbitMQ at {place}: {reason!r}. Check the broker, amqpUrl or AMQP_URL, "
-            f"and that user's permissions in the vhost {self._parameters.virtual_host!r}."
-        )
+        match reason:
+            case pika.exceptions.ProbableAuthenticationError():
+                fact = "it refuses that user name or password. Correct amqpUrl or AMQP_URL"
+            case pika.exceptions.ProbableAccessDeniedError():
+                fact = (
+                    f"that user may not use the vhost {self._parameters.virtual_host!r}. Give it permissions"
+                )
+            case _:
+                fact = f"{reason!r}. Check the broker, and amqpUrl or AMQP_URL"
+        return Refusal(f"Cannot connect to RabbitMQ at {place}: {fact}.")

@@ -8,7 +8,7 @@ from orgpipes.settings.stack import Settings
 from orgpipes.topology import names
 from orgpipes.topology.fleet import Fleet
 from orgpipes.topology.routes import is_table_queue, is_table_route, system_route
-from orgpipes.topology.values import Binding, Login, Removable, Topology, Value, describe
+from orgpipes.topology.values import Binding, Login, Policy, Removable, Topology, Value, describe
 
 _DEPLOY = "Run: orgpipes deploy"
 
@@ -51,12 +51,19 @@ def differences(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Findin
                     "missing-route", value.name, f"is wanted ({value.reason}) and not bound.", _DEPLOY, org
                 )
             else:
-                yield Finding("missing-object", describe(value), "is missing or not as wanted.", _DEPLOY, org)
+                fact = "is not as wanted." if _altered(value, live) else "is missing."
+                yield Finding("missing-object", describe(value), fact, _DEPLOY, org)
     for value, org in unwanted(fleet, live, settings).items():
         if isinstance(value, Binding):
             yield Finding("extra-route", value.name, "is bound, and no flag asks for it.", _DEPLOY, org)
         else:
             yield Finding("extra-object", describe(value), "is no longer wanted.", _DEPLOY, org)
+
+
+def _altered(value: Value, live: Live) -> bool:
+    if isinstance(value, Policy):
+        return any(policy.name == value.name for policy in live.policies)
+    return isinstance(value, Login) and value.name in live.users
 
 
 def retired_queues(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Finding]:

@@ -36,7 +36,9 @@ LEVELS: dict[str, Level] = {
     "backlog-unread": "warning",
     "policy-delay-replaced": "warning",
     "operator-policy": "warning",
+    "vhost-mismatch": "warning",
     "override-unused": "warning",
+    "logins-hidden": "note",
     "retired-queue": "note",
 }
 

@@ -1,24 +1,12 @@
 """The checks that `pulumi up`, `orgpipes deploy` and `orgpipes verify` all run."""
 
-from collections.abc import Iterator
-
 from orgpipes.broker.snapshot import Live
-from orgpipes.checks import backlogs, conflicts, dead_ends, drift, policies, publishing
+from orgpipes.checks import backlogs, conflicts, dead_ends, doubts, drift, policies, publishing
 from orgpipes.checks.finding import Finding, gravest_first
 from orgpipes.settings.config import Config
-from orgpipes.settings.stack import Settings
 from orgpipes.topology.fleet import Fleet
 
 _DROPS_RETRIES = ("3.13.0", "3.13.1", "3.13.2")
-
-
-def _unused_overrides(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Finding]:
-    for org in sorted(settings.orgs.keys() - fleet.orgs.keys()):
-        remedy = f"Run: pulumi config rm --path orgs.{org}"
-        yield Finding(
-            "override-unused", f"orgs.{org}", "configures an org that is not in the database.", remedy, org
-        )
-
 
 CHECKS = (
     policies.rival_policies,
@@ -29,7 +17,7 @@ CHECKS = (
     publishing.unrouted,
     backlogs.stuck_fail_queues,
     backlogs.unread_queues,
-    _unused_overrides,
+    doubts.doubts,
 )
 
 

@@ -75,11 +75,8 @@ def plan_for(fleet: Fleet, live: Live, state: State, config: Config, *, sweep: b
     lost = {org: found for org, gap in gaps.items() if gap and (found := set(gap) & set(state.of(org)))}
     for org, values in lost.items():
         objects = some(sorted(map(describe, values)), 3)
-        findings.append(
-            Finding(
-                "drift", objects, "is missing from the broker, or differs there.", "This run sets it.", org
-            )
-        )
+        fact = f"{'is' if len(values) == 1 else 'are'} not on the broker as deployed."
+        findings.append(Finding("drift", objects, fact, "This run puts that right.", org))
 
     dropping = [
         value

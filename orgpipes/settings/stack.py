@@ -4,6 +4,7 @@ import hmac
 import re
 from itertools import pairwise
 from typing import Annotated, Literal, Self
+from urllib.parse import unquote
 
 from pydantic import Field, SecretStr, field_validator, model_validator
 
@@ -112,6 +113,12 @@ class Settings(Block):
                 'pulumi config set --secret clientSecret "$(openssl rand -hex 32)"'
             )
         return self
+
+    def other_amqp_vhost(self) -> str:
+        """The AMQP URL's vhost, unless it is the stack's. Not a malformed URL's: that may be a password."""
+        url = self.amqp_url.get_secret_value().strip()
+        found = re.fullmatch(r"amqps?://(?:[^@/?#]*@)?[^@/?#]+/([^@?#]*)[^@]*", url, re.IGNORECASE)
+        return unquote(found[1]) if found and unquote(found[1]) != self.vhost else ""
 
     def client_password(self, org: int) -> str:
         """Derived, so that it is stable without being stored anywhere but in encrypted state."""

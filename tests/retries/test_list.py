@@ -105,7 +105,7 @@ def test_a_queue_that_another_client_reads_is_passed_over(broker):
     [
         (lambda url: None, "Set AMQP_URL"),
         (lambda url: url.rpartition("/")[0] + "/elsewhere", "names the vhost 'elsewhere'"),
-        (lambda url: re.sub(r":\w+@", ":hunter2@", url), "ACCESS_REFUSED"),
+        (lambda url: re.sub(r":\w+@", ":hunter2@", url), "it refuses that user name or password"),
     ],
 )
 def test_a_wrong_amqp_url_is_refused_without_its_password(site, change, words):
@@ -114,3 +114,13 @@ def test_a_wrong_amqp_url_is_refused_without_its_password(site, change, words):
     assert (done.returncode, done.stdout) == (2, "")
     assert words in done.stderr
     assert not re.search(f"hunter2|Traceback|{site.env['RABBITMQ_PASSWORD']}", done.stderr)
+
+
+def test_an_amqp_user_without_the_vhost_is_told_so(site):
+    user = f"outsider-{site.vhost}"
+    site.api.put(f"users/{user}", json={"password": "p", "tags": ""}).raise_for_status()
+    url = re.sub(r"//.*@", f"//{user}:p@", site.env["AMQP_URL"])
+
+    done = site.orgpipes("retries", "list", check=False, env={"AMQP_URL": url})
+
+    assert f"that user may not use the vhost '{site.vhost}'" in done.stderr

@@ -103,3 +103,25 @@ def test_a_large_fleet_gets_a_summary_and_json_gets_everything():
     assert lines[5].startswith("warning: [unrouted-supporter-confirm] and 995 more like it: org.6.confirm")
     assert lines[6] == "Findings: warning 1,000."
     assert report.as_json(found, 1000).count('"code"') == 1000
+
+
+@pytest.mark.parametrize(
+    ("url", "expected"),
+    [
+        ("amqps://u:p@host:5671/proca_live?heartbeat=5", ["vhost-mismatch"]),
+        ("amqp://host/%2F", ["vhost-mismatch"]),
+        ("amqp://u:p@host/proca", []),
+        ("amqp://u:p@host/", []),
+        ("amqp://u:12/hunter2@host/proca", []),
+        ("amqp://u:a@b/hunter2?c@host", []),
+    ],
+)
+def test_an_amqp_url_for_another_vhost_warns(url, expected):
+    assert codes(live_of(ONE), configured=config({"AMQP_URL": url})) == expected
+
+
+def test_a_policy_that_was_edited_is_told_from_one_that_is_gone():
+    live = live_of(ONE)
+    edited = (replace(live.policies[0], priority=99),)
+    facts = [audit(ONE, replace(live, policies=policies), config())[0].fact for policies in (edited, ())]
+    assert facts == ["is not as wanted.", "is missing."]

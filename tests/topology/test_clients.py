@@ -47,7 +47,8 @@ def test_a_client_reads_only_its_orgs_custom_queues_and_goes_with_its_org(site):
             with pytest.raises(ChannelClosedByBroker, match="ACCESS_REFUSED"):
                 forbidden(channel)
     assert site.depth("org.1.fail") == 1
-    assert "Nothing to change." in site.orgpipes("deploy", "--preview", env=monitor(site)).stdout
+    preview = site.orgpipes("deploy", "--preview", env=monitor(site)).stdout
+    assert "Nothing to change." in preview and "note: [logins-hidden]" in preview
 
     site.pulumi("config", "set", "--path", "orgs.1.clientPasswordVersion", "2")
     site.orgpipes("deploy")

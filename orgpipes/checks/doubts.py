@@ -1,0 +1,21 @@
+"""Config and credentials that are valid, and probably not what was meant."""
+
+from collections.abc import Iterator
+
+from orgpipes.broker.snapshot import Live
+from orgpipes.checks.finding import Finding
+from orgpipes.settings.stack import Settings
+from orgpipes.topology.fleet import Fleet
+
+
+def doubts(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Finding]:
+    if other := settings.other_amqp_vhost():
+        fact = f"is this stack's, but the AMQP URL names {other!r}."
+        remedy = "If Proca uses that one, set `vhost`. If not, correct amqpUrl or AMQP_URL."
+        yield Finding("vhost-mismatch", f"vhost {settings.vhost!r}", fact, remedy)
+    for org in sorted(settings.orgs.keys() - fleet.orgs.keys()):
+        fact = "configures an org that is not in the database."
+        yield Finding("override-unused", f"orgs.{org}", fact, f"Run: pulumi config rm --path orgs.{org}", org)
+    if live.users_hidden:
+        fact = "are hidden from this broker user, so they are not checked, and a run that changes one fails."
+        yield Finding("logins-hidden", "client logins", fact, "Deploy as a user with the administrator tag.")
