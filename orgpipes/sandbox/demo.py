@@ -8,6 +8,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import httpx
 import pika
 import psycopg
 from pika.adapters.blocking_connection import BlockingChannel
@@ -104,8 +105,18 @@ def _flip_flag(tour: Tour, channel: BlockingChannel) -> None:
     print(f"$ psql -c {shlex.quote(update)}")
     with psycopg.connect(tour.env["DATABASE_URL"], hostaddr="127.0.0.1", sslmode="disable") as database:
         database.execute(update)
-    time.sleep(2)  # the preview quotes the broker's statistics, which lag
+    _await_statistics(tour.env)
     tour.show("preview", "--suppress-outputs")
     tour.show("up", "--yes", "--skip-preview", since="Resources:")
     depth = channel.queue_declare("cus.2.deliver", passive=True).method.message_count
     print(f"Only the route went. Messages still in cus.2.deliver: {depth}.")
+
+
+def _await_statistics(env: dict[str, str]) -> None:
+    """The preview quotes them, and they lag."""
+    url = f"{env['RABBITMQ_ENDPOINT']}/api/queues/proca?columns=name,messages,consumers"
+    with httpx.Client(auth=(env["RABBITMQ_USERNAME"], env["RABBITMQ_PASSWORD"]), trust_env=False) as api:
+        for _ in range(60):
+            if {"name": "cus.2.deliver", "messages": 1, "consumers": 0} in api.get(url).json():
+                return
+            time.sleep(0.5)
