@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
+from orgpipes.broker.matching import effective_keys
 from orgpipes.broker.snapshot import LAG_SECONDS, Live
 from orgpipes.checks.finding import Finding
-from orgpipes.checks.policies import effective_keys
 from orgpipes.report.text import count
 from orgpipes.settings.stack import Settings
 from orgpipes.topology import names

@@ -5,10 +5,10 @@ Without a delay they stay in the fail queue. With one, the broker drops them or 
 
 from collections.abc import Iterable, Iterator
 
+from orgpipes.broker.matching import effective_keys
 from orgpipes.broker.snapshot import Live
 from orgpipes.checks.conflicts import conflicts
 from orgpipes.checks.finding import Finding
-from orgpipes.checks.policies import effective_keys
 from orgpipes.settings.stack import Settings
 from orgpipes.topology import names
 from orgpipes.topology.fleet import Fleet

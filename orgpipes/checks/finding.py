@@ -14,6 +14,7 @@ LEVELS: dict[str, Level] = {
     "broker-version": "stop",
     "policy-outranks": "stop",
     "policy-shadowed": "stop",
+    "carry-unsupported": "stop",
     "shared-conflict": "stop",
     "retry-dead-end": "stop",
     "mass-removal": "stop",

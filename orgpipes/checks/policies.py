@@ -1,11 +1,10 @@
 """Will our retry policy apply, and at what cost to others? RabbitMQ applies only one policy to a queue."""
 
-import re
 import shlex
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from functools import cache
 
+from orgpipes.broker.matching import strongest, type_of, unsupported_keys
 from orgpipes.broker.snapshot import Live
 from orgpipes.checks.finding import Finding
 from orgpipes.report.text import some
@@ -17,33 +16,26 @@ from orgpipes.topology.values import Policy
 _SET = "pulumi config set --path"
 
 
-def _strongest(policies: Iterable[Policy], queue: str, live: Live) -> list[Policy]:
-    """The policy that the queue gets; several where they tie."""
-    kind = live.queues[queue].type if queue in live.queues else live.default_queue_type
-    kinds = ("all", "queues", f"{kind}_queues")
-    matching = [p for p in policies if p.apply_to in kinds and _compiled(p.pattern).search(queue)]
-    top = max((policy.priority for policy in matching), default=0)
-    return [policy for policy in matching if policy.priority == top]
+def _unsupported(fleet: Fleet, live: Live) -> dict[str, str]:
+    """The keys that would take the retry policy off some fail queue, each with that queue's type."""
+    kinds = {live.default_queue_type, *(type_of(names.fail(org), live) for org in fleet.orgs)}
+    return {key: kind for kind in sorted(kinds) for key in unsupported_keys(kind, live.version)}
 
 
-def effective_keys(queue: str, live: Live) -> dict[str, str]:
-    """What its policy and its own arguments set on a queue today, spelled as in a policy."""
-    keys = dict(pair for policy in _strongest(live.policies, queue, live) for pair in policy.definition)
-    arguments = live.queues[queue].traits if queue in live.queues else ()
-    return keys | {key.removeprefix("x-"): value for key, value in arguments}
-
-
-@cache
-def _compiled(pattern: str) -> re.Pattern[str]:
-    """PCRE that Python would misread is taken to match: a needless stop is better than a lost retry."""
-    try:
-        return re.compile("" if "[:" in pattern else pattern)
-    except re.error:
-        return re.compile("")
+def carried_keys(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Finding]:
+    unsupported = _unsupported(fleet, live)
+    for key in sorted(settings.retry_policy.carry.keys() & unsupported.keys()):
+        yield Finding(
+            "carry-unsupported",
+            f"retryPolicy.carry.{key}",
+            f"is not for {unsupported[key]} queues on RabbitMQ {live.version}, which would then ignore the "
+            "whole retry policy, so rejected messages would never return.",
+            f"Run: pulumi config rm --path retryPolicy.carry.{key}",
+        )
 
 
 def rival_policies(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Finding]:
-    ours = settings.retry_policy
+    ours, not_to_carry = settings.retry_policy, DISCARDING_KEYS.union(_unsupported(fleet, live))
     foreign = [policy for policy in live.policies if not names.is_our_policy(policy.name)]
     for policy, orgs in _by_policy(foreign, fleet, live).items():
         subject, queues = f"policy {policy.name}", some(map(names.fail, orgs), 3)
@@ -60,17 +52,17 @@ def rival_policies(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Fin
         if lost:
             steps = [
                 f"{_SET} 'retryPolicy.shadow[{place}]' {shlex.quote(key)}"
-                for place, key in enumerate(sorted(DISCARDING_KEYS & lost.keys()), len(ours.shadow))
+                for place, key in enumerate(sorted(not_to_carry & lost.keys()), len(ours.shadow))
             ] + [
                 f"{_SET} {shlex.quote(f'retryPolicy.carry.{key}')} {shlex.quote(text)}"
                 for key, text in lost.items()
-                if key not in DISCARDING_KEYS
+                if key not in not_to_carry
             ]
             yield Finding(
                 "policy-shadowed",
                 subject,
                 f"sets {', '.join(lost)} on {queues}, and the retry policy would displace it there.",
-                f"Carry its keys along, except any that discard messages: {' && '.join(steps)}",
+                f"Carry along those of its keys that are safe: {' && '.join(steps)}",
             )
         if delay and any(str(fleet.delays[org] * 1000) != delay for org in orgs):
             yield Finding(
@@ -96,6 +88,6 @@ def operator_policies(fleet: Fleet, live: Live, settings: Settings) -> Iterator[
 def _by_policy(policies: Iterable[Policy], fleet: Fleet, live: Live) -> dict[Policy, list[int]]:
     orgs = defaultdict(list)
     for org in fleet.orgs:
-        for policy in _strongest(policies, names.fail(org), live):
+        for policy in strongest(policies, names.fail(org), live):
             orgs[policy].append(org)
     return orgs

@@ -10,6 +10,7 @@ _DROPS_RETRIES = ("3.13.0", "3.13.1", "3.13.2")
 
 CHECKS = (
     policies.rival_policies,
+    policies.carried_keys,
     policies.operator_policies,
     conflicts.conflicts,
     dead_ends.dead_ends,

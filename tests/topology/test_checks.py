@@ -34,6 +34,7 @@ def test_a_broker_that_has_the_fleet_has_no_findings():
         (rival(0, ha_mode="all"), ["policy-shadowed"]),
         (rival(0, message_ttl="30000"), []),
         (rival(0, message_ttl="1800000"), ["policy-delay-replaced"]),
+        (rival(99, delivery_limit="5"), []),
         (rival(99, "^cus", ha_mode="all"), []),
         (rival(99, apply_to="exchanges", ha_mode="all"), []),
         (rival(99, apply_to="quorum_queues", ha_mode="all"), []),
@@ -52,6 +53,27 @@ def test_the_remedy_for_a_shadowed_policy_carries_no_key_that_discards():
         "pulumi config set --path 'retryPolicy.shadow[0]' expires && "
         "pulumi config set --path retryPolicy.carry.ha-mode 'a b'"
     )
+
+
+@pytest.mark.parametrize(
+    ("version", "kind", "key", "expected"),
+    [
+        ("3.13.7", "classic", "queue-leader-locator", ["carry-unsupported"]),
+        ("4.2.5", "classic", "queue-leader-locator", []),
+        ("4.2.5", "classic", "dead-letter-strategy", ["carry-unsupported"]),
+        ("3.13.7", "classic", "ha-mode", []),
+        ("3.13.7", "quorum", "ha-mode", ["carry-unsupported"]),
+    ],
+)
+def test_a_carried_key_that_would_switch_the_retry_policy_off_stops_the_run(version, kind, key, expected):
+    live = live_of(ONE, version, {"org.1.fail": LiveQueue(FAIL, kind)})
+    assert codes(live, configured=config(retryPolicy={"carry": {key: "x"}})) == expected
+
+
+def test_the_remedy_carries_no_key_that_the_next_orgs_fail_queue_would_not_support():
+    live = replace(live_of(ONE, policies=[rival(0, ha_mode="all")]), default_queue_type="quorum")
+    (finding,) = audit(ONE, live, config())
+    assert finding.remedy.endswith(": pulumi config set --path 'retryPolicy.shadow[0]' ha-mode")
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,9 @@ import threading
 
 import httpx
 
+from orgpipes.broker.matching import strongest
+from orgpipes.broker.survey import survey
+from orgpipes.settings.config import parse
 from tests.support import proca
 from tests.support.site import eventually
 from tests.topology.support import counted, drain, findings, policies, publish, put_policy, reject, take, text
@@ -43,7 +46,7 @@ def test_adoption_changes_no_count_and_reports_the_blocked_fail_queue(site):
 
 def test_the_printed_remedy_gets_past_another_policy(site):
     site.add_org(1)
-    put_policy(site, "hosted", ".*", 50, {"queue-leader-locator": "balanced", "max-length": 5})
+    put_policy(site, "hosted", ".*", 50, {"consumer-timeout": 1_800_000, "max-length": 5})
     put_policy(site, "host-limit", ".*", 0, {"expires": 999_000}, "operator-policies")
 
     stopped = site.up(check=False)
@@ -55,10 +58,29 @@ def test_the_printed_remedy_gets_past_another_policy(site):
         if finding["level"] == "stop":
             site.run("sh", "-c", finding["remedy"][finding["remedy"].index("pulumi config") :])
     assert "[operator-policy] operator policy host-limit sets expires" in text(site.up())
-    assert policies(site)["orgpipes-retry"][1] == {"message-ttl": 30_000, "queue-leader-locator": "balanced"}
+    assert policies(site)["orgpipes-retry"][1] == {"message-ttl": 30_000, "consumer-timeout": 1_800_000}
     eventually(
         lambda: site.api.get(f"queues/{site.vhost}/org.1.fail").json().get("policy") == "orgpipes-retry"
     )
+
+
+def test_the_checks_know_which_keys_make_the_broker_pass_over_a_policy(site):
+    keys = {"max-age": "1D", "stream-max-segment-size-bytes": 1000, "initial-cluster-size": 1}
+    keys |= {"delivery-limit": 5, "dead-letter-strategy": "at-most-once", "target-group-size": 1}
+    keys |= {"max-in-memory-length": 5, "max-in-memory-bytes": 5, "queue-mode": "lazy"}
+    keys |= {"queue-master-locator": "random", "queue-leader-locator": "balanced", "consumer-timeout": 60_000}
+    channel = site.channel()
+    for key, value in keys.items():
+        put_policy(site, key, f"^{key}/", 0, {key: value})
+        for kind in ("classic", "quorum"):
+            channel.queue_declare(f"{key}/{kind}", durable=True, arguments={"x-queue-type": kind})
+
+    live = survey(parse("orgpipes", {"orgpipes:vhost": site.vhost}, site.env))
+    predicted = {name for name in live.queues if strongest(live.policies, name, live)}
+
+    assert "consumer-timeout/quorum" in predicted and "delivery-limit/classic" not in predicted
+    queues = f"queues/{site.vhost}"
+    eventually(lambda: {q["name"] for q in site.api.get(queues).json() if q.get("policy")} == predicted)
 
 
 def test_a_conflict_holds_its_org_lets_the_others_deploy_and_fails_the_run(site):

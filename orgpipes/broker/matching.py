@@ -1,0 +1,59 @@
+"""Which policy RabbitMQ gives a queue: the strongest that matches and has only keys that suit its type."""
+
+import re
+from collections.abc import Iterable
+from functools import cache
+
+from orgpipes.broker.snapshot import Live
+from orgpipes.topology.values import Policy
+
+_STREAM_KEYS = {"max-age", "stream-max-segment-size-bytes", "initial-cluster-size"}
+_JMS_KEYS = {"selector-fields", "selector-field-max-bytes"}
+_QUORUM_KEYS = {"delivery-limit", "dead-letter-strategy", "target-group-size"}
+_QUORUM_KEYS |= {"max-in-memory-length", "max-in-memory-bytes"}
+_CLASSIC_KEYS = {"max-priority", "queue-mode", "queue-master-locator", "ha-mode", "ha-params", "ha-sync-mode"}
+_CLASSIC_KEYS |= {"ha-promote-on-shutdown", "ha-promote-on-failure"}
+
+
+def type_of(queue: str, live: Live) -> str:
+    return live.queues[queue].type if queue in live.queues else live.default_queue_type
+
+
+@cache
+def unsupported_keys(kind: str, version: str) -> frozenset[str]:
+    """One of these makes the broker pass over the whole policy, in silence, for queues of that type."""
+    if kind == "classic":
+        locator = {"queue-leader-locator"} if version.startswith("3.") else set()
+        return frozenset(_STREAM_KEYS | _JMS_KEYS | _QUORUM_KEYS | locator)
+    return frozenset(_STREAM_KEYS | _JMS_KEYS | _CLASSIC_KEYS if kind == "quorum" else ())
+
+
+def strongest(policies: Iterable[Policy], queue: str, live: Live) -> list[Policy]:
+    """The policy that the queue gets; several where they tie."""
+    kind = type_of(queue, live)
+    kinds, unsupported = ("all", "queues", f"{kind}_queues"), unsupported_keys(kind, live.version)
+    matching = [
+        policy
+        for policy in policies
+        if policy.apply_to in kinds
+        and _compiled(policy.pattern).search(queue)
+        and unsupported.isdisjoint(dict(policy.definition))
+    ]
+    top = max((policy.priority for policy in matching), default=0)
+    return [policy for policy in matching if policy.priority == top]
+
+
+def effective_keys(queue: str, live: Live) -> dict[str, str]:
+    """What its policy and its own arguments set on a queue today, spelled as in a policy."""
+    keys = dict(pair for policy in strongest(live.policies, queue, live) for pair in policy.definition)
+    arguments = live.queues[queue].traits if queue in live.queues else ()
+    return keys | {key.removeprefix("x-"): value for key, value in arguments}
+
+
+@cache
+def _compiled(pattern: str) -> re.Pattern[str]:
+    """PCRE that Python would misread is taken to match: a needless stop is better than a lost retry."""
+    try:
+        return re.compile("" if "[:" in pattern else pattern)
+    except re.error:
+        return re.compile("")
