@@ -4,6 +4,7 @@ pika's loop is turned by hand. Its blocking adapter confirms one message at a ti
 bound, and requeues on close in an order of its own.
 """
 
+import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -231,13 +232,9 @@ class Link:
         place = f"{self._parameters.host}:{self._parameters.port}"
         if self._open_channel:
             return Refusal(f"The connection to {place} broke: {reason!r}. No message was lost; run again.")
-        match reason:
-            case pika.exceptions.ProbableAuthenticationError():
-                fact = "it refuses that user name or password. Correct amqpUrl or AMQP_URL"
-            case pika.exceptions.ProbableAccessDeniedError():
-                fact = (
-                    f"that user may not use the vhost {self._parameters.virtual_host!r}. Give it permissions"
-                )
-            case _:
-                fact = f"{reason!r}. Check the broker, and amqpUrl or AMQP_URL"
-        return Refusal(f"Cannot connect to RabbitMQ at {place}: {fact}.")
+        # pika keeps the broker's own words only inside the text of its error.
+        words = re.search(r"""\(\d+\) (["'])[A-Z_]+ - (.*?)\.?\1""", " ".join(map(str, reason.args)))
+        return Refusal(
+            f"Cannot connect to RabbitMQ at {place}: {words[2] if words else repr(reason)}. "
+            "Check the broker, the password in amqpUrl or AMQP_URL, and that user's permissions in the vhost."
+        )

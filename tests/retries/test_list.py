@@ -105,7 +105,7 @@ def test_a_queue_that_another_client_reads_is_passed_over(broker):
     [
         (lambda url: None, "Set AMQP_URL"),
         (lambda url: url.rpartition("/")[0] + "/elsewhere", "names the vhost 'elsewhere'"),
-        (lambda url: re.sub(r":\w+@", ":hunter2@", url), "it refuses that user name or password"),
+        (lambda url: re.sub(r":\w+@", ":hunter2@", url), ": Login was refused"),
     ],
 )
 def test_a_wrong_amqp_url_is_refused_without_its_password(site, change, words):
@@ -123,4 +123,10 @@ def test_an_amqp_user_without_the_vhost_is_told_so(site):
 
     done = site.orgpipes("retries", "list", check=False, env={"AMQP_URL": url})
 
-    assert f"that user may not use the vhost '{site.vhost}'" in done.stderr
+    assert f": access to vhost '{site.vhost}' refused for user '{user}'. Check" in done.stderr
+
+
+def test_a_connection_limit_is_not_taken_for_a_bad_login(site):
+    site.api.put(f"vhost-limits/{site.vhost}/max-connections", json={"value": 0}).raise_for_status()
+
+    assert "connection limit" in site.orgpipes("retries", "list", check=False).stderr
