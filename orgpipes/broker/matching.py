@@ -7,31 +7,33 @@ from functools import cache
 from orgpipes.broker.snapshot import Live
 from orgpipes.topology.values import Policy
 
-_STREAM_KEYS = {"max-age", "stream-max-segment-size-bytes", "initial-cluster-size"}
-_JMS_KEYS = {"selector-fields", "selector-field-max-bytes"}
-_QUORUM_KEYS = {"delivery-limit", "dead-letter-strategy", "target-group-size"}
-_QUORUM_KEYS |= {"max-in-memory-length", "max-in-memory-bytes"}
-_CLASSIC_KEYS = {"max-priority", "queue-mode", "queue-master-locator", "ha-mode", "ha-params", "ha-sync-mode"}
-_CLASSIC_KEYS |= {"ha-promote-on-shutdown", "ha-promote-on-failure"}
-
-
-def type_of(queue: str, live: Live) -> str:
-    return live.queues[queue].type if queue in live.queues else live.default_queue_type
+_STREAM = {"max-age", "stream-max-segment-size-bytes", "initial-cluster-size"}
+_JMS = {"selector-fields", "selector-field-max-bytes"}
+_QUORUM = {"delivery-limit", "dead-letter-strategy", "target-group-size"}
+_QUORUM |= {"max-in-memory-length", "max-in-memory-bytes"}
+_CLASSIC = {"max-priority", "queue-mode", "queue-master-locator", "ha-mode", "ha-params", "ha-sync-mode"}
+_CLASSIC |= {"ha-promote-on-shutdown", "ha-promote-on-failure"}
+_BOTH = {"expires", "message-ttl", "max-length", "overflow"}
+_BOTH |= {"dead-letter-exchange", "dead-letter-routing-key"}
+_UNSUPPORTED = {
+    "classic": _STREAM | _JMS | _QUORUM,
+    "quorum": _STREAM | _JMS | _CLASSIC,
+    "stream": _CLASSIC | _QUORUM | _BOTH,
+}
 
 
 @cache
 def unsupported_keys(kind: str, version: str) -> frozenset[str]:
     """One of these makes the broker pass over the whole policy, in silence, for queues of that type."""
-    if kind == "classic":
-        locator = {"queue-leader-locator"} if version.startswith("3.") else set()
-        return frozenset(_STREAM_KEYS | _JMS_KEYS | _QUORUM_KEYS | locator)
-    return frozenset(_STREAM_KEYS | _JMS_KEYS | _CLASSIC_KEYS if kind == "quorum" else ())
+    keys = frozenset(_UNSUPPORTED.get(kind, ()))
+    return keys | {"queue-leader-locator"} if kind == "classic" and version.startswith("3.") else keys
 
 
 def strongest(policies: Iterable[Policy], queue: str, live: Live) -> list[Policy]:
     """The policy that the queue gets; several where they tie."""
-    kind = type_of(queue, live)
-    kinds, unsupported = ("all", "queues", f"{kind}_queues"), unsupported_keys(kind, live.version)
+    kind = live.queues[queue].type if queue in live.queues else live.default_queue_type
+    kinds = ("all", "queues", "streams" if kind == "stream" else f"{kind}_queues")
+    unsupported = unsupported_keys(kind, live.version)
     matching = [
         policy
         for policy in policies

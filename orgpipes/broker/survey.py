@@ -12,13 +12,13 @@ from orgpipes.broker.management import Management
 from orgpipes.broker.snapshot import Live, LiveExchange, LiveQueue, LiveUser
 from orgpipes.errors import Refusal
 from orgpipes.settings.config import Config
+from orgpipes.topology.names import is_fail_queue
 from orgpipes.topology.values import Binding, Pairs, Policy, pairs
 
 Row = dict[str, Any]
 
 HISTORY_SECONDS = 600  # what RabbitMQ keeps of each queue's length at five-second steps
 HISTORY_QUEUES = 100
-_FAIL_QUEUE = re.compile(r"org\.[0-9]+\.fail")
 _PLAIN = {"durable": True, "auto_delete": False, "internal": False, "exclusive": False}
 _QUEUE_COLUMNS = "name,type,durable,auto_delete,exclusive,arguments,messages,consumers,idle_since"
 
@@ -96,7 +96,7 @@ def _queue(row: Row, default_type: str) -> LiveQueue:
 
 def _fail_queue_history(api: Management, queues: dict[str, LiveQueue]) -> dict[str, float]:
     """For the deepest only: the broker takes milliseconds over each queue's samples."""
-    depths = {name: q.messages for name, q in queues.items() if q.messages and _FAIL_QUEUE.fullmatch(name)}
+    depths = {name: q.messages for name, q in queues.items() if q.messages and is_fail_queue(name)}
     deepest = sorted(depths, key=lambda name: -depths[name])[:HISTORY_QUEUES]
     if not deepest:
         return {}

@@ -4,7 +4,7 @@ import shlex
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from orgpipes.broker.matching import strongest, type_of, unsupported_keys
+from orgpipes.broker.matching import strongest, unsupported_keys
 from orgpipes.broker.snapshot import Live
 from orgpipes.checks.finding import Finding
 from orgpipes.report.text import some
@@ -16,14 +16,15 @@ from orgpipes.topology.values import Policy
 _SET = "pulumi config set --path"
 
 
-def _unsupported(fleet: Fleet, live: Live) -> dict[str, str]:
+def _unsupported(live: Live) -> dict[str, str]:
     """The keys that would take the retry policy off some fail queue, each with that queue's type."""
-    kinds = {live.default_queue_type, *(type_of(names.fail(org), live) for org in fleet.orgs)}
+    fail_queues = (queue for name, queue in live.queues.items() if names.is_fail_queue(name))
+    kinds = {live.default_queue_type, *(queue.type for queue in fail_queues)}
     return {key: kind for kind in sorted(kinds) for key in unsupported_keys(kind, live.version)}
 
 
 def carried_keys(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Finding]:
-    unsupported = _unsupported(fleet, live)
+    unsupported = _unsupported(live)
     for key in sorted(settings.retry_policy.carry.keys() & unsupported.keys()):
         yield Finding(
             "carry-unsupported",
@@ -35,7 +36,7 @@ def carried_keys(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Findi
 
 
 def rival_policies(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Finding]:
-    ours, not_to_carry = settings.retry_policy, DISCARDING_KEYS.union(_unsupported(fleet, live))
+    ours, not_to_carry = settings.retry_policy, DISCARDING_KEYS.union(_unsupported(live))
     foreign = [policy for policy in live.policies if not names.is_our_policy(policy.name)]
     for policy, orgs in _by_policy(foreign, fleet, live).items():
         subject, queues = f"policy {policy.name}", some(map(names.fail, orgs), 3)

@@ -117,7 +117,8 @@ class Settings(Block):
     def other_amqp_vhost(self) -> str:
         """The AMQP URL's vhost, unless it is the stack's. Not a malformed URL's: that may be a password."""
         url = self.amqp_url.get_secret_value().strip()
-        found = re.fullmatch(r"amqps?://(?:[^@/?#]*@)?[^@/?#]+/([^@?#]*)[^@]*", url, re.IGNORECASE)
+        host = r"(?:\[[^@/]+\]|[^@/?#:]+)(?::[0-9]*)?"
+        found = re.fullmatch(rf"amqps?://(?:[^@/?#]*@)?{host}/([^@?#]*)[^@]*", url, re.IGNORECASE)
         return unquote(found[1]) if found and unquote(found[1]) != self.vhost else ""
 
     def client_password(self, org: int) -> str:

@@ -45,6 +45,10 @@ def org_of(name: str) -> int | None:
     return int(match[1]) if match else None
 
 
+def is_fail_queue(name: str) -> bool:
+    return re.fullmatch(r"org\.[0-9]+\.fail", name) is not None
+
+
 def delay_policy(seconds: int) -> str:
     return f"{DEFAULT_POLICY}-{seconds}s"
 

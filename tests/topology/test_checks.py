@@ -70,6 +70,11 @@ def test_a_carried_key_that_would_switch_the_retry_policy_off_stops_the_run(vers
     assert codes(live, configured=config(retryPolicy={"carry": {key: "x"}})) == expected
 
 
+def test_a_deleted_orgs_fail_queue_must_support_the_carried_keys_too():
+    live = live_of(ONE, queues={"org.2.fail": LiveQueue(type="quorum")})
+    assert "carry-unsupported" in codes(live, configured=config(retryPolicy={"carry": {"queue-mode": "x"}}))
+
+
 def test_the_remedy_carries_no_key_that_the_next_orgs_fail_queue_would_not_support():
     live = replace(live_of(ONE, policies=[rival(0, ha_mode="all")]), default_queue_type="quorum")
     (finding,) = audit(ONE, live, config())
@@ -134,7 +139,9 @@ def test_a_large_fleet_gets_a_summary_and_json_gets_everything():
         ("amqp://host/%2F", ["vhost-mismatch"]),
         ("amqp://u:p@host/proca", []),
         ("amqp://u:p@host/", []),
+        ("amqp://[::1]:5672/other", ["vhost-mismatch"]),
         ("amqp://u:12/hunter2@host/proca", []),
+        ("amqp://u:abc/hunter2", []),
         ("amqp://u:a@b/hunter2?c@host", []),
     ],
 )

@@ -69,10 +69,12 @@ def test_the_checks_know_which_keys_make_the_broker_pass_over_a_policy(site):
     keys |= {"delivery-limit": 5, "dead-letter-strategy": "at-most-once", "target-group-size": 1}
     keys |= {"max-in-memory-length": 5, "max-in-memory-bytes": 5, "queue-mode": "lazy"}
     keys |= {"queue-master-locator": "random", "queue-leader-locator": "balanced", "consumer-timeout": 60_000}
+    keys |= {"expires": 999_000, "message-ttl": 5, "max-length": 5, "overflow": "drop-head"}
+    keys |= {"dead-letter-exchange": "x", "dead-letter-routing-key": "x", "max-length-bytes": 10**9}
     channel = site.channel()
     for key, value in keys.items():
         put_policy(site, key, f"^{key}/", 0, {key: value})
-        for kind in ("classic", "quorum"):
+        for kind in ("classic", "quorum", "stream"):
             channel.queue_declare(f"{key}/{kind}", durable=True, arguments={"x-queue-type": kind})
 
     live = survey(parse("orgpipes", {"orgpipes:vhost": site.vhost}, site.env))
