@@ -6,13 +6,12 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import lru_cache
 
 from orgpipes import proca
 from orgpipes.errors import Refusal
 from orgpipes.settings.stack import Settings
-from orgpipes.topology.fleet import fleet_for
-from orgpipes.topology.orgs import Database
+from orgpipes.topology.fleet import wanted_for
+from orgpipes.topology.orgs import Org
 
 LONGEST_BURST_POLLS = 5  # a database that never goes quiet is still acted on
 LONGEST_RETRY_SECONDS = 60
@@ -46,12 +45,15 @@ class Watcher:
 
 def poller(settings: Settings) -> Callable[[], int]:
     """A poll gives a hash of the wanted objects, which a change such as a new name leaves alone."""
+    hashes: dict[Org, int] = {}  # working one out takes longer than reading its row, and few rows change
 
-    @lru_cache(maxsize=1)  # nearly every poll reads the same rows, and this takes longer than the read
-    def topology(database: Database) -> int:
-        return hash(tuple(fleet_for(database, settings).orgs.values()))
+    def poll() -> int:
+        nonlocal hashes
+        orgs = proca.read(settings).orgs
+        hashes = {org: hashes.get(org) or hash(wanted_for(org, settings)) for org in orgs}
+        return hash(tuple(hashes.values()))
 
-    return lambda: topology(proca.read(settings))
+    return poll
 
 
 def watch(settings: Settings, command: Sequence[str], interval: float, at_start: bool) -> None:

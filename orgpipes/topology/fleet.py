@@ -56,10 +56,10 @@ def fleet_for(
         policies=policies_for(settings.retry_delay_seconds, delays, settings.retry_policy),
         queues=(Queue(names.SYSTEM_QUEUE),) if settings.system_deliver else (),
     )
-    return Fleet(database, shared, {org.id: _org(org, settings) for org in database.orgs}, delays)
+    return Fleet(database, shared, {org.id: wanted_for(org, settings) for org in database.orgs}, delays)
 
 
-def _org(org: Org, settings: Settings) -> Topology:
+def wanted_for(org: Org, settings: Settings) -> Topology:
     own = settings.orgs.get(org.id, _DEFAULTS)
     extra = [(queue.name, dict.fromkeys(queue.exchanges)) for queue in own.extra_queues]
     topology = topology_for(org, extra, settings.system_deliver)
