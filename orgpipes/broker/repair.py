@@ -11,7 +11,7 @@ from orgpipes.broker.bodies import body
 from orgpipes.broker.management import Management
 from orgpipes.settings.config import Config
 from orgpipes.topology import names
-from orgpipes.topology.fleet import fleet_for
+from orgpipes.topology.fleet import wanted_for
 from orgpipes.topology.values import Binding, Exchange, Login, Policy, Queue, Removable, Value, Vhost
 
 _COLLECTIONS = {Exchange: "exchanges", Queue: "queues", Policy: "policies"}
@@ -36,7 +36,7 @@ def restore(config: Config, values: Iterable[Value]) -> None:
 def remove(config: Config, values: list[Removable]) -> None:
     """Spares what the database wants by now: Proca binds a route as soon as its flag is on."""
     api = Management(config)
-    wanted = wanted_now(config) if values else set()
+    wanted = set(wanted_now(config, [value for value in values if isinstance(value, Binding)]))
     for value in values:
         match value:
             case Binding() if value.is_route and value not in wanted:
@@ -49,14 +49,19 @@ def remove(config: Config, values: list[Removable]) -> None:
 
 def rebind_if_wanted(config: Config, routes: list[Binding]) -> list[Binding]:
     """After unbinding: a flag may have come back on meanwhile, and we may have undone Proca's binding."""
-    wanted = wanted_now(config) if routes else set()
-    back = [route for route in routes if route in wanted]
+    back = wanted_now(config, routes)
     restore(config, back)
     return back
 
 
-def wanted_now(config: Config) -> set[Binding]:
-    return fleet_for(proca.read(config.settings), config.settings).routes()
+def wanted_now(config: Config, routes: list[Binding]) -> list[Binding]:
+    """Those of `routes` that a fresh read of the database asks for."""
+    if not routes:
+        return []
+    owners = {names.org_of(route.source) for route in routes}
+    orgs = (org for org in proca.read(config.settings).orgs if org.id in owners)
+    wanted = {route for org in orgs for route in wanted_for(org, config.settings).routes}
+    return [route for route in routes if route in wanted]
 
 
 def _binding(api: Management, binding: Binding) -> tuple[str, ...]:

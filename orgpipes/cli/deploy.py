@@ -32,8 +32,9 @@ def deploy(
         from orgpipes.deploy.gather import gather
         from orgpipes.deploy.runs import runs_for
 
+        parsed = pool.submit(lambda: state.parse(export.result()))  # while the broker answers
         config = configured.result()
-        plan, deployed = gather(config, lambda: state.parse(export.result()), sweep=True)
+        plan, deployed = gather(config, parsed.result, sweep=True)
     runs = runs_for(plan, deployed, config, deployed.prefix or engine.urn_prefix())
     print((review.as_markdown if format == "markdown" else review.as_text)(plan, runs, config), flush=True)
 

@@ -26,7 +26,7 @@ def digest(plan: Plan, config: Config) -> str:
 
 def moved_on(plan: Plan, config: Config) -> str:
     """Why the plan is not the reviewed one, if it is not."""
-    if config.expect in ("", digest(plan, config)):
+    if not config.expect or config.expect == digest(plan, config):
         return ""
     return "The database or the config has moved on since that preview. Review it again."
 
