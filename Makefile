@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+INSTALL := $(BIN)/pip install --progress-bar off --constraint constraints.txt
 
 .PHONY: demo test lint bench pins
 
@@ -22,10 +23,14 @@ bench: $(INSTALLED)
 
 # Record the versions in .venv as the ones to install.
 pins:
-	$(BIN)/pip list --format freeze --exclude orgpipes --exclude pip --exclude setuptools > constraints.txt
+	$(BIN)/pip list --format freeze --exclude orgpipes --exclude setuptools > constraints.txt
 
+# Every Pulumi run calls `pip list`, which a recent pip answers in half the time. compileall, unlike pip,
+# uses all the cores and covers the checkout.
 $(INSTALLED): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("orgpipes needs Python 3.11 or later. Run: make PYTHON=python3.11 ...")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --progress-bar off --constraint constraints.txt --editable '.[dev]'
+	$(INSTALL) pip
+	$(INSTALL) --no-compile --editable '.[dev]'
+	$(BIN)/python -m compileall -qq -j 0 .venv/lib stacks components orgpipes republisher_job
 	touch $@
