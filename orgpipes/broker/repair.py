@@ -36,7 +36,7 @@ def restore(config: Config, values: Iterable[Value]) -> None:
 def remove(config: Config, values: list[Removable]) -> None:
     """Spares what the database wants by now: Proca binds a route as soon as its flag is on."""
     api = Management(config)
-    wanted = set(wanted_now(config, [value for value in values if isinstance(value, Binding)]))
+    wanted = wanted_now(config, [value for value in values if isinstance(value, Binding)])
     for value in values:
         match value:
             case Binding() if value.is_route and value not in wanted:
@@ -49,19 +49,20 @@ def remove(config: Config, values: list[Removable]) -> None:
 
 def rebind_if_wanted(config: Config, routes: list[Binding]) -> list[Binding]:
     """After unbinding: a flag may have come back on meanwhile, and we may have undone Proca's binding."""
-    back = wanted_now(config, routes)
+    wanted = wanted_now(config, routes)
+    back = [route for route in routes if route in wanted]
     restore(config, back)
     return back
 
 
-def wanted_now(config: Config, routes: list[Binding]) -> list[Binding]:
-    """Those of `routes` that a fresh read of the database asks for."""
-    if not routes:
-        return []
-    owners = {names.org_of(route.source) for route in routes}
-    orgs = (org for org in proca.read(config.settings).orgs if org.id in owners)
+def wanted_now(config: Config, among: list[Binding] | None = None) -> set[Binding]:
+    """The routes that a fresh read of the database asks for. With `among`, only those, which is quicker."""
+    if among == []:
+        return set()
+    owners = {names.org_of(route.source) for route in among or ()}
+    orgs = (org for org in proca.read(config.settings).orgs if among is None or org.id in owners)
     wanted = {route for org in orgs for route in wanted_for(org, config.settings).routes}
-    return [route for route in routes if route in wanted]
+    return wanted if among is None else wanted.intersection(among)
 
 
 def _binding(api: Management, binding: Binding) -> tuple[str, ...]:

@@ -2,8 +2,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-from orgpipes.watch import Watcher
+from orgpipes.watch import Watcher, poller
 from tests.support.site import eventually
+from tests.topology.support import config
 
 
 def runs(topologies, results=()):
@@ -33,6 +34,21 @@ def test_a_new_change_does_not_wait_for_the_retry_of_an_old_one():
 def test_a_flag_that_goes_back_while_the_command_runs_makes_it_run_again():
     running = Watcher(0).polled(1).polled(1).started()
     assert running.polled(2).polled(1).polled(1).ended(True, 9).due(9)
+
+
+def test_a_poll_follows_a_flag_there_and_back_and_an_org_that_comes_and_goes(site):
+    site.add_org(1)
+    poll = poller(config(databaseUrl=site.env["DATABASE_URL"]).settings)
+    first = poll()
+
+    site.set_org(1, push="sqs")
+    assert poll() != first
+    site.set_org(1, push=None, name="renamed")
+    assert poll() == first
+    site.add_org(2)
+    assert poll() != first
+    site.sql("DELETE FROM orgs WHERE id = 2")
+    assert poll() == first
 
 
 def test_watch_runs_for_topology_changes_only_and_outlives_an_outage(site):
