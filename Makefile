@@ -32,5 +32,5 @@ $(INSTALLED): pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(INSTALL) pip
 	$(INSTALL) --no-compile --editable '.[dev]'
-	$(BIN)/python -m compileall -qq -j 0 .venv/lib stacks components orgpipes republisher_job
+	-$(BIN)/python -m compileall -q -j 0 .venv/lib stacks components orgpipes republisher_job
 	touch $@
