@@ -20,8 +20,6 @@ os.environ.update(
     engine.OFFLINE,
     PULUMI_BACKEND_URL="file:///nonexistent",
     PUBSUB_EMULATOR_HOST="127.0.0.1:1",  # a closed port, until a test names the emulator
-    GOGC="400",  # Pulumi and the emulator live too briefly here for collecting and optimising to pay
-    JAVA_TOOL_OPTIONS="-XX:TieredStopAtLevel=1",
 )
 signal.signal(signal.SIGTERM, signal.default_int_handler)  # so a cancelled run still stops its servers
 
