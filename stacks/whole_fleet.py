@@ -24,7 +24,7 @@ def run_whole_fleet(config: Config) -> None:
     engine = _engine()
     # Without the state, any unwanted route might be one that this run deletes, so the guard counts them all.
     plan, _ = gather(config, lambda: state.parse(engine.export() if engine else "{}"), sweep=engine is None)
-    if reason := moved_on(plan, config):
+    if config.expect and (reason := moved_on(plan, config)):
         raise Refusal(reason)
     if plan.stops:
         raise Refusal("\n".join(line for _, line in lines(plan.stops)))
@@ -54,7 +54,7 @@ def _before_deletes(plan: Plan, config: Config) -> None:
             repair.remove(config, plan.dropping)  # for the other orgs
             repair.rebind_if_wanted(config, plan.unbinding)
             raise Refusal(plan.held_message)
-        if back := repair.wanted_now(config, plan.unbinding):
+        if plan.unbinding and (back := repair.wanted_now(config) & set(plan.unbinding)):
             routes = some(sorted(route.name for route in back))
             raise Refusal(
                 f"A flag came back on during this run ({routes}), so nothing was unbound. Run again."

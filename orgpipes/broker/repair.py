@@ -11,7 +11,7 @@ from orgpipes.broker.bodies import body
 from orgpipes.broker.management import Management
 from orgpipes.settings.config import Config
 from orgpipes.topology import names
-from orgpipes.topology.fleet import wanted_for
+from orgpipes.topology.fleet import fleet_for
 from orgpipes.topology.values import Binding, Exchange, Login, Policy, Queue, Removable, Value, Vhost
 
 _COLLECTIONS = {Exchange: "exchanges", Queue: "queues", Policy: "policies"}
@@ -56,12 +56,10 @@ def rebind_if_wanted(config: Config, routes: list[Binding]) -> list[Binding]:
 
 
 def wanted_now(config: Config, among: list[Binding] | None = None) -> set[Binding]:
-    """The routes that a fresh read of the database asks for. With `among`, only those, which is quicker."""
+    """The routes that a fresh read of the database asks for. With `among`, only those."""
     if among == []:
         return set()
-    owners = {names.org_of(route.source) for route in among or ()}
-    orgs = (org for org in proca.read(config.settings).orgs if among is None or org.id in owners)
-    wanted = {route for org in orgs for route in wanted_for(org, config.settings).routes}
+    wanted = fleet_for(proca.read(config.settings), config.settings).routes()
     return wanted if among is None else wanted.intersection(among)
 
 
