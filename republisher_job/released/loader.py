@@ -50,6 +50,9 @@ class _OldNameLoader(SourceFileLoader):
 
 
 def _moved(module: str, name: str) -> Any:
+    if name == "__all__":  # `import *` asks for this, and would otherwise miss the old names
+        present = [each for each in vars(sys.modules[module]) if not each.startswith("_")]
+        return present + [old for old in _ROWS[module] if old.isidentifier()]
     if name not in _ROWS[module]:
         raise AttributeError(f"module {module!r} has no attribute {name!r}")
     new_module, _, new_name = _ROWS[module][name].partition(":")

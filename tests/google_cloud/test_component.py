@@ -53,7 +53,7 @@ def test_the_preview_warns_once_where_the_ledger_is_absent(caplog, given, previe
 
 
 def test_the_released_config_declares_the_released_urns_and_inputs():
-    state = json.loads((Path(__file__).parents[1] / "released/state.json").read_text())
+    state = json.loads((Path(__file__).parents[1] / "released/8e30fc9/state.json").read_text())
     released = {key(each["urn"]): each for each in state["deployment"]["resources"] if "$gcp:" in each["urn"]}
     declared = declare(RELEASED_BLOCK)
     assert declared.keys() == released.keys()

@@ -1,9 +1,9 @@
-"""A program written against 8e30fc9 still imports and calls what it did."""
+"""A program written against a release still imports and calls what it did."""
 
 import ast
 import inspect
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from functools import reduce
 from importlib import import_module
 from pathlib import Path
@@ -12,7 +12,7 @@ from republisher_job.released.names import OLD_NAMES
 
 ROOT = Path(__file__).parents[2]
 SOURCES = ("stacks", "components", "orgpipes", "republisher_job")
-LINES = Path(__file__).with_name("interface.txt").read_text().splitlines()[1:]
+LINES = [line for path in Path(__file__).parent.glob("*/*.txt") for line in path.read_text().splitlines()[1:]]
 
 
 def look_up(owner, name):
@@ -53,6 +53,17 @@ def test_every_released_name_imports_and_takes_its_arguments():
         except (ImportError, AttributeError, TypeError, AssertionError) as error:
             broken.append(f"{line}: {error}")
     assert not broken, "\n".join(broken)
+
+
+def test_a_star_import_gives_every_released_name_of_its_module():
+    names = defaultdict(set)
+    for line in LINES:
+        module, name = re.match(r"(.+):(\w+)", line).groups()
+        names[module].add(name)
+    for module, released in names.items():
+        imported = {}
+        exec(f"from {module} import *", imported)
+        assert released - imported.keys() == set(), module
 
 
 def test_old_arguments_reach_todays_functions():

@@ -11,7 +11,7 @@ from orgpipes.topology.orgs import Org
 from tests.topology.mocked import register
 from tests.topology.support import SECRET, changes, drain, publish
 
-HERE = Path(__file__).parent
+HERE = Path(__file__).with_name("8e30fc9")
 OUTPUTS = json.loads((HERE / "outputs.json").read_text())
 RESOURCES = json.loads((HERE / "state.json").read_text())["deployment"]["resources"]
 

@@ -128,7 +128,7 @@ def test_an_extra_queue_without_a_retry_loop_is_saved_and_its_messages_can_come_
 
 
 def test_a_file_from_the_first_release_restores_whole(site, broker):
-    released = (ROOT / "tests/released/org-7.jsonl").read_text()
+    released = (ROOT / "tests/released/8e30fc9/org-7.jsonl").read_text()
     (site.dir / "as-saved").write_text(released)
     (site.dir / "ours").write_text(released.replace('"vhost": "released"', f'"vhost": "{site.vhost}"'))
     (site.dir / "newer").write_text(released.replace('{"vhost"', '{"version": 3, "vhost"'))
