@@ -27,6 +27,7 @@ JOB_NAMES = {
     "republisher_job.rawjson": "republisher_job.contract.rawjson",
     "republisher_job.run.drain:Drain(ledger)": "audit",
     "republisher_job.run.drain:Drain(pace)": "rate_limiter",
+    "republisher_job.run.leases:Leases.forget": "republisher_job.released.members:forget",
     "republisher_job.run:ENDINGS": "republisher_job.run.summary:ENDINGS",
     "republisher_job.run:PROGRESS_SECONDS": "republisher_job.run.task:PROGRESS_SECONDS",
     "republisher_job.run:run": "republisher_job.run.task:run",

@@ -55,11 +55,27 @@ def _moved(module: str, name: str) -> Any:
         return present + [old for old in _ROWS[module] if old.isidentifier()]
     if name not in _ROWS[module]:
         raise AttributeError(f"module {module!r} has no attribute {name!r}")
-    new_module, _, new_name = _ROWS[module][name].partition(":")
-    return attrgetter(new_name)(import_module(new_module))
+    return _find(_ROWS[module][name])
+
+
+def _find(place: str) -> Any:
+    module, _, name = place.partition(":")
+    return attrgetter(name)(import_module(module))
+
+
+class _AttachedMember:
+    """A function or property that stands in for an old member. Its module is imported on first use."""
+
+    def __init__(self, place: str) -> None:
+        self._place = place
+
+    def __get__(self, instance: object, owner: type) -> Any:
+        return _find(self._place).__get__(instance, owner)
 
 
 def _alias(owner: type, new: str) -> object:
+    if ":" in new:
+        return _AttachedMember(new)
     method = inspect.getattr_static(owner, new, None)
     if isinstance(method, classmethod | staticmethod) or inspect.isfunction(method):
         return method

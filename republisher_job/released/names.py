@@ -3,6 +3,7 @@
 "old.module"                 -> "new.module"
 "old.module:name"            -> "new.module:new_name"
 "module:Class.old"           -> "new"          a member, listed under today's module and class
+"module:Class.old"           -> "some.module:function"   the same, kept by a function that takes `self`
 "module:function(old)"       -> "new"          an argument, listed under today's module and function
 "module:function(old)"       -> "new=part"     the same, where it now takes only that part of the value
 """

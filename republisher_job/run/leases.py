@@ -53,12 +53,6 @@ class Leases:
             self._refusals.update(refused)
             return {message_id: self._refusals[message_id] for message_id in refused}
 
-    def forget(self, message_ids: list[str]) -> None:
-        """Stop renewing these inputs, without an ack."""
-        with self._lock:
-            for message_id in message_ids:
-                self._ack_ids.pop(message_id, None)
-
     def release(self, patience: float) -> bool:
         """Hand back what is still held. If that fails, the leases lapse and the inputs return later."""
         self._ending.set()
