@@ -8,6 +8,7 @@ import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from itertools import groupby
 from typing import Any, Self
 
 import pika
@@ -21,6 +22,8 @@ ANSWER_SECONDS = 60
 BATCH = 500
 LARGEST_PREFETCH = 65_535  # 0 would mean "unlimited", which a quorum queue takes for 2,000
 
+HEADER_FRAME_BYTES = 20  # what a frame holds besides a message's properties
+
 NOT_FOUND = 404
 PRECONDITION_FAILED = 406
 
@@ -28,6 +31,17 @@ PRECONDITION_FAILED = 406
 NO_QUEUE = "no queue to return to"
 REFUSED = "the queue refused it"
 OTHER_USER = "another user's user_id"
+LARGE_HEADERS = "headers too large"
+LARGE_BODY = "body too large"
+NO_TOPIC_PERMISSION = "no permission for its routing key"
+INVALID = "invalid properties"
+
+# By the words with which the broker closes the channel.
+_REFUSALS = {"user_id": OTHER_USER, "message size": LARGE_BODY, "access to topic": NO_TOPIC_PERMISSION}
+
+
+class QueueBusyError(Refusal):
+    """This queue cannot be read now; others may."""
 
 
 class AmqpError(Refusal):
@@ -59,13 +73,15 @@ class AmqpConnection:
         if not heartbeat:
             self._parameters.heartbeat = 0
         self.inbox: list[QueuedMessage] = []
-        self._unacked = 0
+        self.consumers = 0  # how many `batches` has started
+        self._unacked = self._total_prefetch = 0
         self._failure: AmqpError | None = None  # why the connection is of no more use
         self._channel_error: ChannelClosedError | None = None
         self._open_channel: Any = None
         self._was_open = False
         self._returned_keys: set[str] = set()
-        self._may_send_as = {None: True, self._parameters.credentials.username: True}
+        self._largest_accepted: dict[object, int] = {}  # by kind of message, the size of a body
+        self._refused_kinds: dict[object, str] = {}
         self._connection = pika.SelectConnection(
             self._parameters, on_open_error_callback=self._on_lost, on_close_callback=self._on_lost
         )
@@ -105,7 +121,10 @@ class AmqpConnection:
 
     def refuse_if_blocked(self) -> None:
         """Raise AlarmError under an alarm. The broker tells only a connection that has published."""
-        self._may_publish(pika.BasicProperties())
+        self._channel().basic_publish("", "", b"")  # no queue receives this
+        self._sent += 1
+        with suppress(ChannelClosedError):  # the user may not write to the default exchange
+            self.ask("basic_qos")
 
     def consume(self, queue: str, prefetch: int, tag: str) -> None:
         """Start a consumer, whose messages collect in `inbox`."""
@@ -123,16 +142,17 @@ class AmqpConnection:
         The socket is read only between batches, which bounds memory. A quorum queue takes messages back one
         consumer at a time, so to keep their order a consumer is added only when the last one is full.
         On a cluster, deliveries come from the local replica, which may be `lag_seconds` behind the count.
+        Call it again for the messages that came later, but not for another queue.
         """
-        self._unacked = 0
-        unread, total_prefetch, empty_looks = depth, 0, 0
+        unread, empty_looks = depth, 0
         heard_at = time.monotonic()
         while unread and (empty_looks < 2 or time.monotonic() < heard_at + lag_seconds):
-            if self._unacked == total_prefetch:
+            if self._unacked == self._total_prefetch:
                 prefetch = min(unread, LARGEST_PREFETCH)
-                self.consume(queue, prefetch, f"orgpipes-{total_prefetch:012}")
-                total_prefetch += prefetch
-            batch = self._receive(min(BATCH, unread, total_prefetch - self._unacked))
+                self.consume(queue, prefetch, f"orgpipes-{self._total_prefetch:012}")
+                self._total_prefetch += prefetch
+                self.consumers += 1
+            batch = self._receive(min(BATCH, unread, self._total_prefetch - self._unacked))
             if batch:
                 empty_looks = 0
                 unread -= len(batch)
@@ -144,35 +164,75 @@ class AmqpConnection:
         self.count(queue)  # the reply proves that the broker has the acks
 
     def ack(self, messages: Sequence[QueuedMessage]) -> None:
+        self.ack_tags([message.tag for message in messages])
+
+    def ack_tags(self, tags: Sequence[int]) -> None:
         self._raise_any_error()
-        for message in messages:
-            self._open_channel.basic_ack(message.tag)
-        self._unacked -= len(messages)
+        for tag in tags:
+            self._open_channel.basic_ack(tag)
+        self._unacked -= len(tags)
         self._poll(0)  # pika sends nothing until it polls
+
+    def has_room_for(self, properties: bytes) -> bool:
+        """Say whether these fit in one frame. The broker closes the connection over any that do not."""
+        return bool(len(properties) + HEADER_FRAME_BYTES <= self._connection.params.frame_max)
 
     def publish(
         self, exchange: str, messages: Sequence[QueuedMessage], reset_retries: bool = False
     ) -> list[str]:
-        """Send each with its origin as the key. Return, for each, "" once it is confirmed, or why not."""
-        allowed = [self._may_send_for(message.properties.user_id) for message in messages]
-        channel = self._channel()
-        self._returned_keys.clear()
-        self._answers: dict[int, str] = {}
-        numbers = [
-            self._send(channel, exchange, message, reset_retries) if is_allowed else None
-            for message, is_allowed in zip(messages, allowed, strict=True)
-        ]
+        """Send each with its origin as the key. Return, for each, "" once it is confirmed, or why not.
+
+        The broker refuses a message by closing the channel, which leaves all that are unconfirmed in doubt.
+        So a message goes alone unless one of its kind, and at least as large, has been accepted.
+        """
+        answers: list[str] = []
+        for is_safe, group in groupby(messages, lambda message: self._is_safe(exchange, message)):
+            if is_safe:
+                answers += self._publish_together(exchange, list(group), reset_retries)
+            else:
+                answers += (self._publish_alone(exchange, message, reset_retries) for message in group)
+        return answers
+
+    def _is_safe(self, exchange: str, message: QueuedMessage) -> bool:
+        return len(message.body) <= self._largest_accepted.get(_kind_of(exchange, message), -1)
+
+    def _publish_alone(self, exchange: str, message: QueuedMessage, reset_retries: bool) -> str:
+        kind = _kind_of(exchange, message)
+        if kind in self._refused_kinds:
+            return self._refused_kinds[kind]
         try:
-            self._wait(lambda: not self._unconfirmed)
+            (answer,) = self._confirmed(exchange, [message], reset_retries)
+        except ChannelClosedError as error:
+            answer = _refusal_in(error)
+            if answer not in (LARGE_BODY, INVALID):
+                self._refused_kinds[kind] = answer
+            return answer
+        if answer != LARGE_HEADERS:
+            self._largest_accepted[kind] = len(message.body)
+        return answer
+
+    def _publish_together(self, exchange: str, messages: list[QueuedMessage], reset: bool) -> list[str]:
+        try:
+            return self._confirmed(exchange, messages, reset)
         except ChannelClosedError as error:
             if error.code != NOT_FOUND:
                 raise
-            return [NO_QUEUE] * len(messages)  # the exchange is gone
+            return [NO_QUEUE] * len(messages)  # the exchange has just been deleted
+
+    def _confirmed(self, exchange: str, messages: list[QueuedMessage], reset_retries: bool) -> list[str]:
+        channel = self._channel()
+        self._returned_keys.clear()
+        self._answers: dict[int, str] = {}
+        numbers = [self._send(channel, exchange, message, reset_retries) for message in messages]
+        self._wait(lambda: not self._unconfirmed)
         return [self._answer(message, number) for message, number in zip(messages, numbers, strict=True)]
 
-    def _send(self, channel: Any, exchange: str, message: QueuedMessage, reset_retries: bool) -> int:
+    def _send(self, channel: Any, exchange: str, message: QueuedMessage, reset_retries: bool) -> int | None:
         """Publish one message, and return the number by which the broker will confirm it."""
         properties = ForwardedProperties(message, exchange, reset_retries)
+        # One that fits only without x-death would outgrow the frame again at its next failure.
+        if not self.has_room_for(properties.encoded) or not self.has_room_for(message.properties.raw):
+            return None
         channel.basic_publish(exchange, message.origin, message.body, properties, mandatory=True)
         self._sent += 1
         self._unconfirmed.add(self._sent)
@@ -180,27 +240,11 @@ class AmqpConnection:
 
     def _answer(self, message: QueuedMessage, number: int | None) -> str:
         if number is None:
-            return OTHER_USER
+            return LARGE_HEADERS
         # A return bears no number, so it counts against every message with its key.
         if message.origin in self._returned_keys:
             return NO_QUEUE
         return self._answers[number]
-
-    def _may_send_for(self, user: str | bytes | None) -> bool:
-        """Say whether the broker takes this user_id from us. Ask first: a refusal cuts a batch short."""
-        if user not in self._may_send_as:
-            self._may_send_as[user] = self._may_publish(pika.BasicProperties(user_id=user))
-        return self._may_send_as[user]
-
-    def _may_publish(self, properties: Any) -> bool:
-        """Publish an empty message that no queue receives, and say whether the channel survives that."""
-        self._channel().basic_publish("", "", b"", properties)
-        self._sent += 1
-        try:
-            self.ask("basic_qos")
-        except ChannelClosedError:
-            return False
-        return True
 
     def _receive(self, most: int) -> list[QueuedMessage]:
         self._poll_until(lambda: len(self.inbox) >= most, 0.2)
@@ -280,6 +324,22 @@ class AmqpConnection:
                 "the password in amqpUrl or AMQP_URL, and that user's permissions in the vhost."
             )
         self._failure = AmqpError(text)
+
+
+def _kind_of(exchange: str, message: QueuedMessage) -> object:
+    """Gather all that the broker checks before it accepts a message, apart from the size."""
+    wants_direct_reply = message.properties.reply_to == "amq.rabbitmq.reply-to"
+    return exchange, message.origin, message.properties.user_id, wants_direct_reply
+
+
+def _refusal_in(error: ChannelClosedError) -> str:
+    """Say why the broker closed the channel over one message. Raise if the message was not the reason."""
+    if error.code == NOT_FOUND:
+        return NO_QUEUE  # the exchange is gone
+    known = next((refusal for words, refusal in _REFUSALS.items() if words in str(error)), None)
+    if known is None and error.code != PRECONDITION_FAILED:
+        raise error
+    return known or INVALID
 
 
 def _cause(error: BaseException) -> str:

@@ -1,8 +1,6 @@
 """One message: where it belongs, how often and since when it has failed, and its properties as bytes."""
 
 import hashlib
-import re
-from collections.abc import Iterator
 from copy import copy
 from dataclasses import dataclass
 from datetime import datetime
@@ -12,29 +10,40 @@ from pika import data
 from pika.exceptions import InvalidFrameError
 from pika.spec import BasicProperties
 
+from orgpipes.broker import headers
 from orgpipes.topology import names
 
 ID_DIGITS = 12
+UNREJECTED_CAUSES = ("delivery_limit", "maxlen", "expired")  # RabbitMQ's reasons other than "rejected"
+
 # Parking publishes a message anew, so a confirmation carries the name of its own exchange in this header.
 EXCHANGE_HEADER = "x-orgpipes-exchange"
+# A release removes x-death, because clients discard a message by its count. These keep the rest of it.
+ROUTING_KEY_HEADER = "x-orgpipes-routing-key"
+FIRST_FAILURE_HEADER = "x-orgpipes-first-failure"
+
+_DEATH_HEADERS = (
+    "x-death",
+    *(f"x-{which}-death-{fact}" for which in ("first", "last") for fact in ("exchange", "queue", "reason")),
+)
 # CC and BCC would route copies, and hide that the origin is gone. The counts belong to the queue just left.
 _DROPPED_HEADERS = ("CC", "BCC", "x-delivery-count", "x-acquired-count", EXCHANGE_HEADER)
-# An x-death entry's count on the wire: the key's length, the key, the type "long", and eight bytes.
-_DEATH_COUNT = re.compile(rb"(?<=\x05countl).{8}", re.DOTALL)
 
 
 class ReceivedProperties(BasicProperties):
     """Keeps the bytes it was decoded from, because pika would change the types of some headers."""
 
     raw = b"\0\0"
-    opaque = False  # the headers are nested too deeply for pika, which would discard the message
+    opaque = False  # a header is nested too deeply for pika, so it is only in `raw`
 
     def decode(self, encoded: bytes, offset: int = 0) -> Any:
         self.raw = encoded[offset:]
         try:
-            super().decode(encoded, offset)
-        except InvalidFrameError:
+            super().decode(self.raw)
+        except InvalidFrameError:  # left to itself, pika would discard the message
             self.opaque = True
+            readable = [field for _, field in headers.split(self.raw, self) if _is_readable(field)]
+            super().decode(headers.replace(self.raw, self, readable))
         return self
 
 
@@ -78,19 +87,54 @@ class QueuedMessage:
         return self.properties.headers or {}
 
     @property
+    def fingerprint(self) -> bytes:
+        """A digest of all that is the same in each queue to which RabbitMQ sent the message at one time."""
+        address = repr((self.exchange, self.routing_key)).encode()
+        return hashlib.sha256(address + ForwardedProperties(self).encoded + self.body).digest()
+
+    @property
     def retries(self) -> int:
         """How often its origin rejected it, so the retry that it is waiting for counts too."""
         in_origin = (death for death in self._deaths() if death.get("queue") == self.origin)
-        return sum(_number(death.get("count")) for death in in_origin)
+        return sum(_number(d.get("count")) for d in in_origin if d.get("reason") not in UNREJECTED_CAUSES)
+
+    @property
+    def cause(self) -> str:
+        """Why it last left a work queue: "rejected", one of UNREJECTED_CAUSES, or "" if it never did."""
+        latest = {fact: self.headers.get(f"x-last-death-{fact}") for fact in ("queue", "reason")}
+        for death in (latest, *self._deaths()):
+            is_from_work_queue = not names.is_fail_queue(str(death.get("queue")))
+            if is_from_work_queue and death.get("reason") in ("rejected", *UNREJECTED_CAUSES):
+                return str(death["reason"])
+        return ""
+
+    @property
+    def died_unrejected(self) -> bool:
+        """Whether it has the header by which RabbitMQ picks the messages for org.N.dead."""
+        return self.headers.get("x-last-death-reason") in UNREJECTED_CAUSES
+
+    @property
+    def published_key(self) -> str:
+        """The routing key that it was first published with, such as petition.no_to_gmo."""
+        if isinstance(kept := self.headers.get(ROUTING_KEY_HEADER), str):
+            return kept
+        for death in self._deaths():
+            keys = death.get("routing-keys")
+            key = keys[0] if isinstance(keys, list) and keys else None
+            if isinstance(key, str) and key != self.origin:  # each retry has the origin as its key
+                return key
+        return self.routing_key
+
+    @property
+    def first_failure(self) -> datetime | None:
+        moments = (self.headers.get(FIRST_FAILURE_HEADER), *(death.get("time") for death in self._deaths()))
+        return min((moment for moment in moments if isinstance(moment, datetime)), default=None)
 
     @property
     def earliest_time(self) -> float | None:
-        """Its first rejection or its timestamp property, whichever is earlier."""
-        moments = (death.get("time") for death in self._deaths())
-        times = [moment.timestamp() for moment in moments if isinstance(moment, datetime)]
-        if self.properties.timestamp:
-            times.append(self.properties.timestamp)
-        return min(times, default=None)
+        """Its first failure or its timestamp property, whichever is earlier."""
+        failed = self.first_failure
+        return min(filter(None, (failed and failed.timestamp(), self.properties.timestamp)), default=None)
 
     @property
     def deliveries(self) -> int:
@@ -103,52 +147,48 @@ class QueuedMessage:
 
 
 class ForwardedProperties(BasicProperties):
-    """A message's properties byte for byte, less what would copy it or, in the parking queue, expire it."""
+    """A message's properties byte for byte, less what would copy it or, in the parking queue, expire it.
+
+    With `reset_retries`, RabbitMQ's record of its failures goes too.
+    """
 
     def __init__(self, message: QueuedMessage, to_exchange: str = "", reset_retries: bool = False) -> None:
         super().__init__()
-        self._source = message.properties
-        self._reset_retries = reset_retries
-        own_exchange = message.confirm_exchange
-        self._added_headers = {} if own_exchange in (None, to_exchange) else {EXCHANGE_HEADER: own_exchange}
+        source = copy(message.properties)
+        source.expiration = None
+        added = _added_headers(message, to_exchange, reset_retries)
+        if source.headers is None:
+            source.headers = added or None
+            self.encoded = b"".join(source.encode())
+            return
+        dropped = {*_DROPPED_HEADERS, *added, *(_DEATH_HEADERS if reset_retries else ())}
+        fields = [field for key, field in headers.split(source.raw, source) if key not in dropped]
+        fields += [headers.encode(key, value) for key, value in added.items()]
+        self.encoded = headers.join(source, fields)
 
     def encode(self) -> list[bytes]:
-        if self._source.opaque:
-            return [self._source.raw]
-        plain = copy(self._source)
-        plain.expiration = None
-        if plain.headers is None:
-            plain.headers = self._added_headers or None
-            return plain.encode()
-        # pika encodes the rest around an empty table, whose four bytes are then replaced by the real one.
-        plain.headers = {}
-        encoded = b"".join(plain.encode())
-        table_start = len(b"".join(BasicProperties(plain.content_type, plain.content_encoding).encode()))
-        table = b"".join(self._headers(table_start))
-        return [encoded[:table_start], len(table).to_bytes(4), table, encoded[table_start + 4 :]]
-
-    def _headers(self, table_start: int) -> Iterator[bytes]:
-        for key, field in _fields(self._source.raw, table_start):
-            if key == "x-death" and self._reset_retries:
-                yield _DEATH_COUNT.sub(bytes(8), field)
-            elif key not in _DROPPED_HEADERS:
-                yield field
-        for key, value in self._added_headers.items():
-            pieces: list[bytes] = []
-            data.encode_short_string(pieces, key)
-            data.encode_value(pieces, value)
-            yield from pieces
+        return [self.encoded]
 
 
-def _fields(raw: bytes, table_start: int) -> Iterator[tuple[object, bytes]]:
-    """Split an AMQP table into each field's key and its bytes."""
-    start = table_start + 4
-    table_end = start + int.from_bytes(raw[table_start:start])
-    while start < table_end:
-        key, value_start = data.decode_short_string(raw, start)
-        end = data.decode_value(raw, value_start)[1]
-        yield key, raw[start:end]
-        start = end
+def _added_headers(message: QueuedMessage, to_exchange: str, reset_retries: bool) -> dict[str, object]:
+    """Keep in headers of our own what the message would otherwise lose on its way."""
+    added: dict[str, object] = {}
+    if message.confirm_exchange not in (None, to_exchange):
+        added[EXCHANGE_HEADER] = message.confirm_exchange
+    loses_its_key = reset_retries or message.routing_key != message.origin
+    if loses_its_key and message.published_key != message.origin:
+        added[ROUTING_KEY_HEADER] = message.published_key
+    if reset_retries and message.first_failure:
+        added[FIRST_FAILURE_HEADER] = message.first_failure
+    return added
+
+
+def _is_readable(field: bytes) -> bool:
+    try:
+        data.decode_table(len(field).to_bytes(4) + field, 0)
+    except InvalidFrameError:
+        return False
+    return True
 
 
 def _number(value: object) -> int:

@@ -33,8 +33,8 @@ Ids = Annotated[
 ActionIds = Annotated[
     list[int] | None, typer.Option(metavar="N", help="Only those of this Proca action. May be repeated.")
 ]
-Parked = Annotated[bool, typer.Option("--parked", help="The parked messages, not the waiting ones.")]
-Unrouted = Annotated[bool, typer.Option("--unrouted", help="The unrouted messages, not the waiting ones.")]
+Parked = Annotated[bool, typer.Option("--parked", help="The parked messages, not the retrying ones.")]
+Unrouted = Annotated[bool, typer.Option("--unrouted", help="The unrouted messages, not the retrying ones.")]
 Apply = Annotated[bool, typer.Option("--apply", help="Do it, rather than only report.")]
 Overdue = Annotated[
     bool,
@@ -58,8 +58,9 @@ def list_(
     format: Format = "text",
     stack: Stack = None,
 ) -> None:
-    """Count each org's waiting, parked and unrouted messages."""
-    from orgpipes.retries import report
+    """Count each org's retrying, parked and unrouted messages."""
+    from orgpipes.retries import places, report
+    from orgpipes.retries.dead_letters import MOST_MESSAGES_READ, count_causes_of
     from orgpipes.retries.scanner import open_scanner
     from orgpipes.retries.selection import Selection
     from orgpipes.retries.tally import tally
@@ -67,21 +68,34 @@ def list_(
     from orgpipes.topology import names
 
     config = topology_config(stack)
-    only = org_ids(config, org)
+    only, org_names = org_ids(config, org), _org_names(config)
     with open_scanner(config, send_overdue) as scanner:
         unrouted = count_unrouted_now(config.amqp, scanner.live)
+
+        def depth_of(id: int) -> report.Depth:
+            retrying, parked, dead = map(scanner.depth, places.holding_queues(id))
+            causes = count_causes_of(config.amqp, scanner.live, id, MOST_MESSAGES_READ) if dead else {}
+            return report.Depth(id, retrying, parked + dead, unrouted[id], org_names.get(id), dict(causes))
+
         orgs = scanner.orgs(only, also=[id for id in unrouted if id is not None])
-        depths = [
-            report.Depth(id, scanner.depth(names.fail(id)), scanner.depth(names.parked(id)), unrouted[id])
-            for id in orgs
-        ]
+        depths = [depth_of(id) for id in orgs]
         queues: list[tuple[int | None, str]] = []
         if detail:
-            queues += [(id, queue) for id in orgs for queue in names.failed_queues(id)]
+            queues += [(id, queue) for id in orgs for queue in places.holding_queues(id)]
             queues.append((None, names.UNROUTED))
         result = tally(scanner, queues, Selection(time.time(), orgs=tuple(only)), "list", apply=False)
     print(report.listing(depths, result, format, unrouted[None]))
     raise typer.Exit(1 if result.unread else 0)
+
+
+def _org_names(config: "Config") -> dict[int, str]:
+    from orgpipes import proca
+
+    try:
+        return {org.id: org.name for org in proca.read(config.database).orgs}
+    except Refusal as refusal:
+        say(f"The orgs' names are left out. {refusal}")
+        return {}
 
 
 @app.command()
@@ -101,7 +115,7 @@ def show(
     format: Format = "text",
     stack: Stack = None,
 ) -> None:
-    """Print a few waiting messages: each one's id, action, campaign and headers."""
+    """Print a few retrying messages: each one's id, action, campaign and headers."""
     from orgpipes.retries import report
     from orgpipes.retries.scanner import open_scanner
     from orgpipes.retries.selection import Selection
@@ -111,6 +125,7 @@ def show(
     job = _Job.of(stack, org, selection, _place(parked=parked, unrouted=unrouted))
     with open_scanner(job.config, send_overdue) as scanner:
         result = pick(scanner, job.queues(scanner), job.selection, limit)
+        result = replace(result, notes=job.notes(scanner, "show"))
     _finish(report.examples(result, limit, body, format), result, apply=False)
 
 
@@ -153,7 +168,7 @@ def park(
     action: ActionIds = None,
     unrouted: Unrouted = False,
 ) -> None:
-    """Set waiting messages aside in org.N.parked. Only reports unless given --apply."""
+    """Set retrying messages aside in org.N.parked. Only reports unless given --apply."""
     from orgpipes.retries.selection import Selection
 
     selection = Selection.typed(queue, older_than, newer_than, retried_more_than, id, action)
@@ -182,7 +197,7 @@ def save(
     format: Format = "text",
     stack: Stack = None,
 ) -> None:
-    """Move waiting messages off the broker, into a file. Only reports unless given --apply."""
+    """Move retrying messages off the broker, into a file. Only reports unless given --apply."""
     from orgpipes.retries.archive import Archive
     from orgpipes.retries.selection import Selection
 
@@ -227,7 +242,7 @@ class _Job:
 
     config: "Config"
     selection: "Selection"
-    place: str  # waiting, parked, unrouted or everything
+    place: str  # retrying, parked, unrouted or everything
 
     @classmethod
     def of(cls, stack: str | None, orgs: list[str] | None, selection: "Selection", place: str) -> "_Job":
@@ -235,6 +250,7 @@ class _Job:
         return cls(config, replace(selection, orgs=tuple(org_ids(config, orgs))), place)
 
     def queues(self, scanner: "QueueScanner") -> "Queues":
+        from orgpipes.retries.places import parking_queues
         from orgpipes.retries.tally import every_queue_of
         from orgpipes.topology import names
 
@@ -244,15 +260,26 @@ class _Job:
         if self.place == "everything":
             orgs = sorted(set(self.selection.orgs))
             return [*((org, name) for org in orgs for name in every_queue_of(scanner, org)), unrouted]
-        queue_of = names.parked if self.place == "parked" else names.fail
-        return [(org, queue_of(org)) for org in scanner.orgs(self.selection.orgs)]
+        orgs = scanner.orgs(self.selection.orgs)
+        if self.place == "parked":
+            return [(org, name) for org in orgs for name in parking_queues(org)]
+        return [(org, names.fail(org)) for org in orgs]
+
+    def notes(self, scanner: "QueueScanner", command: str, more_options: str = "") -> list[str]:
+        from orgpipes.retries.tally import dead_letters_left
+
+        if self.place != "retrying":
+            return []
+        if not self.selection.takes_all:
+            more_options = ""  # the command lacks the other options, so it must only report
+        return [note + more_options for note in dead_letters_left(scanner, self.selection.orgs, command)]
 
 
 def _place(**flags: bool) -> str:
     given = [name for name, is_given in flags.items() if is_given]
     if len(given) > 1:
         raise Refusal(f"Give --{given[0]} or --{given[1]}, not both.")
-    return given[0] if given else "waiting"
+    return given[0] if given else "retrying"
 
 
 def _move(
@@ -269,6 +296,9 @@ def _move(
 
     with open_scanner(job.config, apply or send_overdue) as scanner:
         result = tally(scanner, job.queues(scanner), job.selection, action, apply, archive)
+        if action != "park":
+            command = "save NEW_FILE" if action == "save" else action
+            result = replace(result, notes=job.notes(scanner, command, " --apply" if apply else ""))
     _finish(report.moves(result, action, apply, format), result, apply)
 
 

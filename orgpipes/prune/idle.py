@@ -9,12 +9,12 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 
-from orgpipes.broker.amqp import AmqpConnection
+from orgpipes.broker.amqp import AmqpConnection, QueueBusyError
 from orgpipes.broker.management import Management
 from orgpipes.broker.message import QueuedMessage
-from orgpipes.retries.scanner import QueueBusyError, QueueScanner
+from orgpipes.retries.places import holding_queues
+from orgpipes.retries.scanner import QueueScanner
 from orgpipes.text import count
-from orgpipes.topology.names import failed_queues
 
 STATISTICS_SECONDS = 150  # two rounds on a broker that collects once a minute
 OWN_CONSUMERS = 3  # more than a scan starts, so that an earlier scan's statistics cannot pass for ours
@@ -31,7 +31,7 @@ def with_consumers(scanner: QueueScanner, queues: Mapping[str, int]) -> dict[str
     """Find the queues that have a consumer, or whose org's fail or parking queue has one."""
     busy = {}
     for name, org in queues.items():
-        for place in (*failed_queues(org), name):
+        for place in (*holding_queues(org), name):
             if place in scanner.live.queues and (consumers := scanner.connection.count(place)[1]):
                 busy[name] = f"{'it' if place == name else place} has {count(consumers, 'consumer')}"
     return busy
@@ -54,7 +54,7 @@ def listen(
     for name in queues:
         for tag in _consumer_tags(name):
             listener.consume(name, 1, tag)
-    others = {place for org in queues.values() for place in failed_queues(org)} - queues.keys()
+    others = {place for org in queues.values() for place in holding_queues(org)} - queues.keys()
 
     def is_fresh(rows: Rows, name: str) -> bool:
         if name in queues:
@@ -64,7 +64,7 @@ def listen(
     rows = _statistics(api, lambda rows: all(is_fresh(rows, name) for name in (*queues, *others)))
     busy = {}
     for name, org in queues.items():
-        for place in (*failed_queues(org), name):
+        for place in (*holding_queues(org), name):
             if not is_fresh(rows, place):
                 busy[name] = (
                     f"the broker gave no fresh statistics for {place}, which may hide unacked messages"
@@ -99,10 +99,10 @@ def _with_failed_messages(scanner: QueueScanner, org: int, names: list[str]) -> 
         return []
 
     try:
-        for place in failed_queues(org):
+        for place in holding_queues(org):
             # Where we listen, nothing is ready, and `stop_listening` sees to what arrives.
             if place not in names or scanner.depth(place):
-                scanner.scan(org, place, note)
+                scanner.scan(org, place, note, with_twins=True)
     except QueueBusyError as error:
         return dict.fromkeys(names, f"messages may be waiting for it, and {error}")
     return {

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from orgpipes.checks.drift import unwanted
+from orgpipes.retries import places
 from orgpipes.settings.stack import Settings
 from orgpipes.topology import names, routes
 from orgpipes.topology.fleet import Fleet
@@ -32,9 +33,16 @@ class AnyBinding(NamedTuple):
         org = names.org_of(queue)
         if kind != "queue" or org is None:
             return False
+        if queue == places.dead(org):
+            return self.source == "orgpipes.dead"
         if queue in names.failed_queues(org) and self.source == queue:
             return True
         return self.source == names.retry(org) and self.key == queue
+
+    @property
+    def is_dead_letter_binding(self) -> bool:
+        """Whether it is our own, from an org's fail exchange, and so may go with that exchange."""
+        return names.is_fail_queue(self.source) and self.destination == ("exchange", "orgpipes.dead.filter")
 
 
 @dataclass(frozen=True)
@@ -62,7 +70,7 @@ def retired(live: Live, fleet: Fleet, extra_queues: bool = False) -> dict[int, l
         queues = sorted({route.binding(org).destination for route in routes.ROUTES} - wanted)
         exchanges = []
         if org not in fleet.orgs:
-            queues += [*extra.get(org, ()), names.parked(org), names.fail(org)]
+            queues += [*extra.get(org, ()), names.parked(org), names.fail(org), places.dead(org)]
             exchanges = [exchange.name for exchange in routes.exchanges(org)]
         found[org] = [BrokerObject("queue", name) for name in queues if name in live.queues]
         found[org] += [BrokerObject("exchange", name) for name in exchanges if name in live.exchanges]
@@ -131,7 +139,8 @@ def _extra_queues(live: Live) -> dict[int, list[str]]:
 def _first_need(current: BrokerObject, org: int, needs: Needs, gone: set[BrokerObject]) -> str:
     """Give the reason why an object that stays needs this one, or ""."""
     users = needs[current]
-    if current == ("queue", names.fail(org)):  # whoever uses either end of the retry loop needs its middle
+    # Whoever uses either end of the retry loop needs its middle.
+    if current in (("queue", names.fail(org)), ("queue", places.dead(org))):
         for exchange in (names.fail(org), names.retry(org)):
             users = users | needs[BrokerObject("exchange", exchange)]
     return next((reason for user, reason in users.items() if user not in gone and user != current), "")
@@ -140,6 +149,8 @@ def _first_need(current: BrokerObject, org: int, needs: Needs, gone: set[BrokerO
 def _needs(live: Live, bindings: Iterable[AnyBinding], routed: Mapping[Binding, str]) -> Needs:
     needs: Needs = defaultdict(dict)
     for binding in bindings:
+        if binding.is_dead_letter_binding:
+            continue
         source = BrokerObject("exchange", binding.source)
         needs[source][binding.destination] = f"{binding.destination.name} is bound to it"
         if not binding.is_retry_binding:

@@ -1,13 +1,13 @@
 """One run of prune: plan, save, show the queues to be idle, plan again from fresh facts, and delete."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 from orgpipes import proca
 from orgpipes.audit import log_change
-from orgpipes.broker.amqp import PRECONDITION_FAILED, AmqpConnection, ChannelClosedError
+from orgpipes.broker.amqp import PRECONDITION_FAILED, AmqpConnection, ChannelClosedError, QueueBusyError
 from orgpipes.broker.management import Management
 from orgpipes.broker.message import QueuedMessage
 from orgpipes.broker.survey import survey
@@ -17,11 +17,12 @@ from orgpipes.progress import say
 from orgpipes.prune import idle
 from orgpipes.prune.plan import AnyBinding, BrokerObject, Verdict, plan, still_routed
 from orgpipes.retries.archive import Archive
-from orgpipes.retries.scanner import QueueBusyError, QueueScanner
+from orgpipes.retries.places import holding_queues
+from orgpipes.retries.scanner import QueueScanner
 from orgpipes.settings.config import Config
 from orgpipes.text import count, some
 from orgpipes.topology.fleet import fleet_for
-from orgpipes.topology.names import UNROUTED, failed_queues
+from orgpipes.topology.names import UNROUTED
 
 _IN_USE = "it came into use just now"
 
@@ -34,12 +35,12 @@ class Facts:
     ) -> None:
         self._settings, self._orgs, self._extra_queues = config.settings, orgs, extra_queues
         self.live = survey(config.management)
-        self._bindings = _bindings(api.call("GET", "bindings", api.vhost))
+        self.bindings = _bindings(api.call("GET", "bindings", api.vhost))
         self.fleet = fleet_for(proca.read(config.database), config.settings)
         self._still_routed = still_routed(self.live, self.fleet, config.settings)
 
     def verdicts(self, busy: Mapping[str, str]) -> list[Verdict]:
-        verdicts = plan(self.live, self._bindings, self.fleet, self._settings, busy, self._extra_queues)
+        verdicts = plan(self.live, self.bindings, self.fleet, self._settings, busy, self._extra_queues)
         return [verdict for verdict in verdicts if not self._orgs or verdict.org in self._orgs]
 
     def deletable_queues(self, busy: Mapping[str, str]) -> dict[str, int]:
@@ -90,7 +91,7 @@ def prune(
             if not kept and verdict.kind == "queue":
                 kept = _bound_again(api, verdict.name) or idle.stop_listening(listener, verdict.name)
             if not kept and apply:
-                kept = _delete(scanner, verdict)
+                kept = _delete(scanner, verdict, facts.bindings)
             if kept and not verdict.kept:
                 stopped.setdefault(verdict.org, f"{verdict.name} is kept")
             yield replace(verdict, kept=kept)
@@ -145,14 +146,11 @@ def _save(scanner: QueueScanner, archive: Archive, facts: Facts, queues: Mapping
             return True
         return message.queue in queues or message.origin in queues
 
-    def save(batch: list[QueuedMessage]) -> Sequence[QueuedMessage]:
-        return archive.save(list(filter(is_retired, batch)))
-
     for org in sorted(set(queues.values())):
         own = (name for name in queues if queues[name] == org)
-        for name in dict.fromkeys([*failed_queues(org), *own]):
-            scanner.scan(org, name, save, "save")
-    scanner.scan(None, UNROUTED, save, "save")
+        for name in dict.fromkeys([*holding_queues(org), *own]):
+            scanner.scan(org, name, archive.save, "save", selected=is_retired)
+    scanner.scan(None, UNROUTED, archive.save, "save", selected=is_retired)
 
 
 def _bound_again(api: Management, queue: str) -> str:
@@ -162,12 +160,12 @@ def _bound_again(api: Management, queue: str) -> str:
     return ""
 
 
-def _delete(scanner: QueueScanner, verdict: Verdict) -> str:
+def _delete(scanner: QueueScanner, verdict: Verdict, bindings: list[AnyBinding]) -> str:
     """Delete the object unless it is in use. Return why it was not deleted, or ""."""
     name, connection = verdict.name, scanner.connection
     try:
         if verdict.kind == "exchange":
-            connection.ask("exchange_delete", name, if_unused=True)
+            _delete_exchange(connection, name, bindings)
         elif scanner.live.queues[name].type == "classic":
             connection.ask("queue_delete", name, if_unused=True, if_empty=True)
         elif any(connection.count(name)):  # a quorum queue refuses both conditions
@@ -183,6 +181,21 @@ def _delete(scanner: QueueScanner, verdict: Verdict) -> str:
     else:
         log_change("delete-exchange", verdict.org, None, 1, exchange=name)
     return ""
+
+
+def _delete_exchange(connection: AmqpConnection, name: str, bindings: list[AnyBinding]) -> None:
+    """Delete it unless something is bound to it. Our own binding goes first, and returns if it stays."""
+    ours = [
+        (b.destination.name, name, b.key) for b in bindings if b.source == name and b.is_dead_letter_binding
+    ]
+    for binding in ours:
+        connection.ask("exchange_unbind", *binding)
+    try:
+        connection.ask("exchange_delete", name, if_unused=True)
+    except ChannelClosedError:
+        for binding in ours:
+            connection.ask("exchange_bind", *binding)
+        raise
 
 
 def _bindings(rows: list[dict[str, Any]]) -> list[AnyBinding]:

@@ -3,11 +3,12 @@
 import json
 import os
 from base64 import b64decode, b64encode
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from itertools import groupby, islice
 from pathlib import Path
 from struct import error as StructError
+from typing import NamedTuple
 
 from pika.exceptions import AMQPError
 
@@ -16,10 +17,17 @@ from orgpipes.broker.amqp import BATCH, AmqpError
 from orgpipes.broker.message import QueuedMessage, ReceivedProperties
 from orgpipes.errors import Refusal
 from orgpipes.retries.scanner import QueueScanner
+from orgpipes.text import count
 from orgpipes.topology import names
 
 VERSION = 2  # a line with no version is of version 1, which had no unrouted messages
 _WRITERS = "`orgpipes prune --save` or `orgpipes retries save`"
+
+
+class SavedLine(NamedTuple):
+    number: int
+    org: int
+    message: QueuedMessage
 
 
 class Archive:
@@ -84,47 +92,57 @@ def _line(message: QueuedMessage, vhost: str) -> str:
 def restore(path: Path, scanner: QueueScanner, apply: bool) -> Counter[int]:
     """Check the whole file and then, with `apply`, park its messages. Return how many each org has."""
     vhost = scanner.settings.vhost
-    orgs = Counter(org for org, _ in _load(path, vhost))
+    orgs = Counter(line.org for line in _load(path, vhost))
     if not orgs:
         raise Refusal(f"{path} holds no messages. Name a file that {_WRITERS} wrote.")
     for org in orgs:
         scanner.check_parking(org)
     if apply:
         scanner.refuse_under_alarm()
-        _park_all(path, (message for _, message in _load(path, vhost)), scanner)
+        _park_all(path, _load(path, vhost), scanner)
     return orgs
 
 
-def _park_all(path: Path, messages: Iterator[QueuedMessage], scanner: QueueScanner) -> None:
+def _park_all(path: Path, lines: Iterator[SavedLine], scanner: QueueScanner) -> None:
     parked: Counter[int | None] = Counter()
+    refused: dict[str, list[int]] = defaultdict(list)  # by reason, the numbers of the lines
     try:
-        while batch := list(islice(messages, BATCH)):
-            doubt = (
-                f"The file's first {parked.total():,} were parked, and perhaps some of the next "
-                f"{len(batch):,}. The file is unchanged; running again parks those twice."
-            )
+        while batch := list(islice(lines, BATCH)):
             try:
-                confirmed = scanner.park_each(batch)
+                answers = scanner.try_to_park([line.message for line in batch])
             except AmqpError as error:
-                raise AmqpError(f"{error} {doubt}") from None
-            parked.update(message.org for message in confirmed)
-            if len(confirmed) < len(batch):
-                raise Refusal(
-                    "A message was not parked: the parking queue is full, or it bears another user's user_id "
-                    f"and the AMQP user is no impersonator. {doubt}"
-                )
+                raise AmqpError(
+                    f"{error} {parked.total():,} from the start of the file were parked, and perhaps some of "
+                    f"the next {len(batch):,}. The file is unchanged; running again parks those twice."
+                ) from None
+            for line, stays in zip(batch, answers, strict=True):
+                if stays:
+                    refused[stays].append(line.number)
+                else:
+                    parked[line.org] += 1
     finally:
         for org, number in parked.items():
             log_change("restore", org, f"org.{org}.parked", number, file=str(path))
+    if refused:
+        reasons = "; ".join(f"line {_ranges(numbers)} ({stays})" for stays, numbers in refused.items())
+        raise Refusal(
+            f"Parked {count(parked.total(), 'message')}, but not these of {path}: {reasons}. "
+            "Put that right, copy only those lines to a new file, and restore it."
+        )
 
 
-def _load(path: Path, vhost: str) -> Iterator[tuple[int, QueuedMessage]]:
-    """Yield each message with its org."""
+def _ranges(numbers: list[int]) -> str:
+    """Write 1, 2, 3 and 7 as "1-3, 7"."""
+    runs = ([n for _, n in run] for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]))
+    return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+
+
+def _load(path: Path, vhost: str) -> Iterator[SavedLine]:
     try:
         with path.open("rb") as file:
             for number, line in enumerate(file, start=1):
                 if line.strip():
-                    yield _parse(line, vhost, f"{path}, line {number},")
+                    yield SavedLine(number, *_parse(line, vhost, f"{path}, line {number},"))
     except OSError as error:
         raise Refusal(f"Cannot read {path}: {error.strerror}.") from None
 
@@ -141,8 +159,8 @@ def _parse(line: bytes, vhost: str, place: str) -> tuple[int, QueuedMessage]:
             body = b64decode(record["body_base64"], validate=True)
         saved_in, queue, origin = record["vhost"], record["queue"], record["origin"]
         exchange = record["exchange"] if queue == names.UNROUTED else ""
-        # A work queue's message has that queue as its origin, so `origin` comes out as it was saved.
-        message = QueuedMessage(queue, exchange, origin, properties, body)
+        key = str(record.get("routing_key", origin)) if queue == origin else origin
+        message = QueuedMessage(queue, exchange, key, properties, body)
         if message.org is None or len(origin.encode()) > 255:
             raise ValueError
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError, StructError, AMQPError):

@@ -12,6 +12,7 @@ from orgpipes.topology.routes import ROUTES
 from orgpipes.topology.values import Binding
 
 DEFAULT_DELIVERY_LIMIT = 20  # since RabbitMQ 4
+HARMLESS_DELIVERY_LIMIT = 100_000_000  # one read a second would take years to reach it
 SPARE_READS = 3  # for runs that are killed before they can park a message that is near the limit
 
 
@@ -23,6 +24,12 @@ def delivery_limit(live: Live, name: str) -> int | None:
     if not limits and not live.version.startswith("3."):
         return DEFAULT_DELIVERY_LIMIT
     return min((limit for limit in limits if limit >= 0), default=None)
+
+
+def is_harmless_to_read(live: Live, name: str) -> bool:
+    """Say whether any number of reads leaves every message in the queue."""
+    limit = delivery_limit(live, name)
+    return live.queues[name].type != "stream" and (limit is None or limit >= HARMLESS_DELIVERY_LIMIT)
 
 
 def times_put_back(message: QueuedMessage, limit: int) -> int:

@@ -2,13 +2,21 @@
 
 import json
 import time
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from itertools import groupby
 from typing import Any
 
-from orgpipes.broker.amqp import NO_QUEUE, OTHER_USER, REFUSED
-from orgpipes.broker.message import QueuedMessage
+from orgpipes.broker.amqp import (
+    INVALID,
+    LARGE_BODY,
+    LARGE_HEADERS,
+    NO_QUEUE,
+    NO_TOPIC_PERMISSION,
+    OTHER_USER,
+    REFUSED,
+)
+from orgpipes.broker.message import UNREJECTED_CAUSES, QueuedMessage
 from orgpipes.retries.archive import body_as_json
 from orgpipes.retries.payload import summarise
 from orgpipes.retries.scanner import NO_ORG
@@ -24,8 +32,13 @@ _REMEDIES = {
     NO_QUEUE: "Run orgpipes deploy, or park them: they cannot go back when their delay ends.",
     REFUSED: "It is full or has no leader. Run again later.",
     OTHER_USER: "Run as that user, or give the AMQP user the impersonator tag.",
+    LARGE_HEADERS: "With RabbitMQ's x-death they exceed its frame size. Take them out with retries save.",
+    LARGE_BODY: "Raise the broker's max_message_size, or take them out with retries save.",
+    NO_TOPIC_PERMISSION: "Give the AMQP user a topic permission for it.",
+    INVALID: "The broker's log says which. Take them out with retries save.",
     NO_ORG: "Something else sends to this queue. Take them out in the management page.",
 }
+_CAUSES = {"delivery_limit": "delivery limit", "maxlen": "max-length"}
 _PARKED_WITH_NO_QUEUE = "Those that are parked are safe. Turn their flag on, and run orgpipes deploy."
 _UNROUTED_WITH_NO_QUEUE = "They are safe here. Turn on the flag that gives them a route; run orgpipes deploy."
 
@@ -33,24 +46,42 @@ _UNROUTED_WITH_NO_QUEUE = "They are safe here. Turn on the flag that gives them 
 @dataclass(frozen=True)
 class Depth:
     org: int
-    waiting: int
-    parked: int
+    waiting: int  # retrying
+    parked: int  # the dead letters too
     unrouted: int = 0
+    name: str | None = None
+    dead_letters: dict[str, int] = field(default_factory=dict)  # by cause
+
+    @property
+    def counts(self) -> dict[str, int]:
+        return {"retrying": self.waiting, "parked": self.parked, "unrouted": self.unrouted}
 
 
 def listing(depths: Sequence[Depth], outcome: ScanResult, format: str, unrouted_unknown: int = 0) -> str:
     if format == "json":
-        counts = {"orgs": [asdict(depth) for depth in depths], "unrouted_unknown": unrouted_unknown}
-        return json.dumps(counts | _as_json(outcome), indent=2)
-    columns = ["waiting", "parked", *(["unrouted"] if any(depth.unrouted for depth in depths) else [])]
-    rows = [[depth.org, *(getattr(depth, column) for column in columns)] for depth in depths]
-    rows = [row for row in rows if any(row[1:])]
-    *totals, last = (f"{sum(getattr(depth, column) for depth in depths):,} {column}" for column in columns)
-    lines = [*_table(["org", *columns], rows), *_detail(outcome)]
-    lines.append(f"{', '.join(totals)} and {last}, in {len(rows):,} of {count(len(depths), 'org')}.")
+        orgs = [asdict(depth) | depth.counts for depth in depths]
+        return json.dumps({"orgs": orgs, "unrouted_unknown": unrouted_unknown} | _as_json(outcome), indent=2)
+    listed = [depth for depth in depths if any(depth.counts.values())]
+    listed.sort(key=lambda depth: -sum(depth.counts.values()))
+    columns: dict[str, list[object]] = {
+        "org": [depth.org for depth in listed],
+        "name": [depth.name or "" for depth in listed],
+        **{kind: [depth.counts[kind] for depth in listed] for kind in ("retrying", "parked", "unrouted")},
+        "parked by RabbitMQ": [_causes(depth.dead_letters) for depth in listed],
+    }
+    shown = [head for head, cells in columns.items() if head in ("org", "retrying", "parked") or any(cells)]
+    lines = [*_table(shown, list(zip(*(columns[head] for head in shown), strict=True))), *_detail(outcome)]
+    kinds = (kind for kind in ("retrying", "parked", "unrouted") if kind in shown)
+    *totals, last = (f"{sum(depth.counts[kind] for depth in listed):,} {kind}" for kind in kinds)
+    lines.append(f"{', '.join(totals)} and {last}, in {len(listed):,} of {count(len(depths), 'org')}.")
     if unrouted_unknown:
         lines.append(f"{names.UNROUTED} holds {unrouted_unknown:,} more, whose org could not be read.")
     return "\n".join(lines)
+
+
+def _causes(counts: Mapping[str, int]) -> str:
+    most_first = sorted(counts, key=lambda cause: (-counts[cause], cause))
+    return ", ".join(f"{counts[cause]:,} {_cause(cause)}" for cause in most_first)
 
 
 def moves(outcome: ScanResult, action: str, apply: bool, format: str) -> str:
@@ -68,7 +99,7 @@ def moves(outcome: ScanResult, action: str, apply: bool, format: str) -> str:
 def examples(outcome: ScanResult, most: int, with_bodies: bool, format: str) -> str:
     if format == "json":
         messages = [_describe(m) | (body_as_json(m.body) if with_bodies else {}) for m in outcome.examples]
-        shown = {"messages": messages, "unread": outcome.unread}
+        shown = {"messages": messages, "unread": outcome.unread, "notes": outcome.notes}
         return json.dumps(shown, indent=2, default=str, skipkeys=True)
     lines = [printable(line) for message in outcome.examples for line in _example(message, with_bodies)]
     total = f"{count(len(outcome.examples), 'message')}."
@@ -85,6 +116,8 @@ def _describe(message: QueuedMessage) -> dict[str, Any]:
         "queue": message.queue,
         "origin": source_of(message),
         "routing_key": message.routing_key,
+        "published_key": message.published_key,
+        "cause": message.cause,
         "retries": message.retries,
         "age_seconds": None if age is None else int(age),
         **asdict(summarise(message.body)),
@@ -99,7 +132,8 @@ def _example(message: QueuedMessage, with_body: bool) -> Iterator[str]:
     campaign = "no campaign" if facts["campaign"] is None else f"campaign {facts['campaign'][:100]}"
     yield f"{message.id}  {action}, {campaign}, {count(len(message.body), 'byte')}"
     age = _age(facts["age_seconds"])
-    yield f"  in {message.queue}, from {facts['origin']}, retries {message.retries:,}, age {age}"
+    cause = f" ({_cause(message.cause)})" if message.cause in UNREJECTED_CAUSES else ""
+    yield f"  in {message.queue}, from {facts['origin']}{cause}, retries {message.retries:,}, age {age}"
     for key, value in message.headers.items():
         if not str(key).startswith(("x-first-death-", "x-last-death-")):  # x-death says the same
             yield f"  {key}: {json.dumps(value, default=str, skipkeys=True, ensure_ascii=False)}"
@@ -111,28 +145,35 @@ def _example(message: QueuedMessage, with_body: bool) -> Iterator[str]:
 
 
 def _as_json(outcome: ScanResult) -> dict[str, object]:
-    return {"groups": [asdict(group) for group in outcome.groups], "unread": outcome.unread}
+    return {
+        "groups": [asdict(group) for group in outcome.groups],
+        "unread": outcome.unread,
+        "notes": outcome.notes,
+    }
 
 
 def _detail(outcome: ScanResult) -> Iterator[str]:
     rows = []
-    for (queue, origin, stays, _), alike in groupby(outcome.groups, _row_key):
+    for (queue, origin, stays, cause, _), alike in groupby(outcome.groups, _row_key):
         groups = list(alike)
         fewest, most = groups[0].retries, groups[-1].retries
         retries = f"{fewest:,}" if fewest == most else f"{fewest:,}-{most:,}"
         ages = [group.oldest_seconds for group in groups if group.oldest_seconds is not None]
         messages = sum(group.messages for group in groups)
+        if cause in UNREJECTED_CAUSES:
+            origin += f" ({_cause(cause)})"
         rows.append((queue, origin, retries, messages, _age(max(ages, default=None)), stays))
     yield from _table(("in", "from", "retries", "messages", "oldest", ""), rows)
     for stays, remedy in sorted({(group.stays, _remedy(group)) for group in outcome.groups if group.stays}):
         yield f"{stays[0].upper()}{stays[1:]}: they stay put. {remedy}"
     yield from (printable(f"Not read: {reason}") for reason in outcome.unread)
+    yield from map(printable, outcome.notes)
 
 
-def _row_key(group: Group) -> tuple[str, str, str, int]:
+def _row_key(group: Group) -> tuple[str, str, str, str, int]:
     """Give retries from ten on one row for each power of ten: a backlog can have thousands of counts."""
     band = group.retries if group.retries < 10 else 10 ** (len(str(group.retries)) - 1)
-    return group.queue, group.origin, group.stays, band
+    return group.queue, group.origin, group.stays, group.cause, band
 
 
 def _remedy(group: Group) -> str:
@@ -141,6 +182,10 @@ def _remedy(group: Group) -> str:
     if group.stays == NO_QUEUE and not names.is_fail_queue(group.queue):
         return _PARKED_WITH_NO_QUEUE
     return _REMEDIES[group.stays]
+
+
+def _cause(cause: str) -> str:
+    return _CAUSES.get(cause, cause)
 
 
 def _age(seconds: int | None) -> str:

@@ -14,6 +14,7 @@ from orgpipes.errors import Refusal
 from orgpipes.retries.consumer_health import ConsumerHealth
 from orgpipes.retries.limits import delay_seconds
 from orgpipes.retries.scanner import QueueScanner
+from orgpipes.retries.twins import may_be_twin
 from orgpipes.settings.config import Config
 from orgpipes.topology import names
 from orgpipes.topology.live import LAG_SECONDS, Live
@@ -87,19 +88,21 @@ class RetryLimiter:
                 health = healths.setdefault(queue, ConsumerHealth())
                 health.observe(self._clock(), waiting[queue], _total_acks(api, scanner.live, queue), delay)
 
-        def handle(messages: list[QueuedMessage]) -> list[QueuedMessage]:
-            observe(_estimate_waiting(messages, depth))
+        def handle(read: list[QueuedMessage]) -> list[QueuedMessage]:
+            # To be sure of a twin takes a read of all org.N.dead, and these were not rejected anyway.
+            messages = [message for message in read if not may_be_twin(message, scanner.live)]
+            observe(_estimate_retrying(messages, scale=max(depth / len(read), 1)))
             over = [m for m in messages if m.retries >= limit and healths[m.origin].allows_parking]
             parked = scanner.park_each(over)
             for message in parked:
                 healths[message.origin].parked_since_last_ack += 1
             if len(parked) < len(over):
-                why = f"{names.parked(org)} is full, or they bear another user's user_id."
+                why = f"{names.parked(org)} is full, they are too large, or they bear another user's user_id."
                 self._refusals[org] = _not_enforced(org, f"Some messages were not parked: {why}")
             return parked
 
         if depth:
-            scanner.scan(org, names.fail(org), handle, "retry-limit", first=MOST_READ)
+            scanner.scan(org, names.fail(org), handle, "retry-limit", first=MOST_READ, with_twins=True)
         else:
             observe(Counter())
 
@@ -110,9 +113,8 @@ def _limits(config: Config, live: Live) -> dict[int, int]:
     return {org: limit for org, limit in limits.items() if limit}
 
 
-def _estimate_waiting(read: list[QueuedMessage], depth: int) -> Counter[str]:
-    """Count the waiting messages by origin, taking those that were read as a sample of them all."""
-    scale = max(depth / len(read), 1)
+def _estimate_retrying(read: list[QueuedMessage], scale: float) -> Counter[str]:
+    """Count the retrying messages by origin, taking those that were read as a sample of them all."""
     sample = Counter(message.origin for message in read)
     return Counter({origin: round(number * scale) for origin, number in sample.items()})
 

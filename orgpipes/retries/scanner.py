@@ -9,13 +9,14 @@ from functools import cache, cached_property, partial
 from typing import TypeVar
 
 from orgpipes.audit import log_change
-from orgpipes.broker.amqp import NO_QUEUE, AlarmError, AmqpConnection, AmqpError
+from orgpipes.broker.amqp import NO_QUEUE, AlarmError, AmqpConnection, AmqpError, QueueBusyError
 from orgpipes.broker.message import QueuedMessage
 from orgpipes.broker.survey import survey
 from orgpipes.errors import Refusal
 from orgpipes.progress import say
-from orgpipes.retries import limits
+from orgpipes.retries import limits, places
 from orgpipes.retries.moves import MoveCounter
+from orgpipes.retries.twins import TwinMatcher, may_be_twin
 from orgpipes.settings.config import Config
 from orgpipes.settings.connections import AmqpSettings
 from orgpipes.text import some
@@ -37,10 +38,6 @@ Handler = Callable[[list[QueuedMessage]], Sequence[QueuedMessage]]
 Key = TypeVar("Key")
 
 
-class QueueBusyError(Refusal):
-    """This queue cannot be read now; others may."""
-
-
 class QueueScanner:
     """Publishes and counts on `connection`. Each scan reads on a second one, whose closing puts back."""
 
@@ -57,10 +54,7 @@ class QueueScanner:
 
     def orgs(self, only: Sequence[int] | None, also: Collection[int] = ()) -> list[int]:
         """List the orgs that have a fail or parking queue or are in `also`; of those, `only` if given."""
-        found = set(also)
-        for name in self.live.queues:
-            if (org := names.org_of(name)) is not None and name in names.failed_queues(org):
-                found.add(org)
+        found = {*places.orgs_in(self.live.queues), *also}
         if unknown := set(only or ()) - found:
             raise Refusal(
                 f"The vhost {self.settings.vhost!r} has no queue {names.fail(min(unknown))}. "
@@ -82,11 +76,21 @@ class QueueScanner:
             self._knows_of_no_alarm = True
 
     def scan(
-        self, org: int | None, queue: str, handle: Handler, action: str = "", first: int | None = None
+        self,
+        org: int | None,
+        queue: str,
+        handle: Handler,
+        action: str = "",
+        first: int | None = None,
+        *,
+        selected: Callable[[QueuedMessage], bool] = lambda _: True,
+        with_twins: bool = False,
     ) -> None:
         """Show `handle` each message once, and ack those that it returns. The rest keep their places.
 
         `action` names the change in the audit log. With `first`, only that many are read, as one batch.
+        `handle` sees only the `selected` messages. It sees no twin (see twins.py) unless `with_twins`,
+        and must then leave each where it is. Otherwise a scan with an `action` drops the selected twins.
         """
         self.refuse_under_alarm()
         if org is not None and org in self._interrupted_orgs:
@@ -99,8 +103,36 @@ class QueueScanner:
         depth = self._depth_when_unread(queue)
         if org is not None and queue == names.fail(org) and depth > 1:
             self._check_blocked(org)
-        if depth:
-            self._read(queue, min(depth, first or depth), handle, action, as_one_batch=first is not None)
+        if not depth:
+            return
+        with (
+            MoveCounter(queue, action) as moves,
+            TwinMatcher(self.settings, self.live, self._read_new) as matcher,
+            AmqpConnection(self.settings, heartbeat=True) as reader,
+        ):
+            limit = limits.delivery_limit(self.live, queue)
+            most_put_back = 0
+            for batch in self._batches(reader, queue, depth, first):
+                twins, own = ([], batch) if with_twins else matcher.sort_out_twins(batch)
+                chosen = [m for m in own if selected(m) and (not action or matcher.hold_twin_of(m))]
+                moves.begin(chosen)
+                moved = handle(chosen)
+                moves.end(moved)
+                matcher.ack(reader, moved, [twin for twin in twins if action and selected(twin)])
+                if limit is not None:
+                    tags = {message.tag for message in moved}
+                    staying = [message for message in own if message.tag not in tags]
+                    if with_twins:
+                        staying = [message for message in staying if not may_be_twin(message, self.live)]
+                    most_put_back = max(most_put_back, self._park_near_limit(reader, matcher, staying, limit))
+            reader.count(queue)  # the reply proves that the broker has the acks
+        if limit and most_put_back >= limit // 2:
+            say(
+                f"{queue} is a quorum queue that gives up on a message after {limit} reads, and some have "
+                f"had {most_put_back + 1}. Shortly before that, a read parks them. Release or park them."
+            )
+        for other, reason in matcher.unreadable.items():
+            raise QueueBusyError(f"{queue} has dead letters that may also be in {other}, and {reason}")
 
     def can_release(self, message: QueuedMessage) -> bool:
         """Say whether its own route exists. `mandatory` cannot: an alternate exchange satisfies that too."""
@@ -114,19 +146,17 @@ class QueueScanner:
             return exchange if self._has_route(exchange, origin) else None
         if limits.can_return(self.live, org, origin):
             return names.retry(org)
-        if message.queue == names.parked(org) and limits.has_no_retry_loop(self.live, org, origin):
+        if message.queue in places.parking_queues(org) and limits.has_no_retry_loop(self.live, org, origin):
             return ""  # the default exchange, which routes by the queue's name
         return None
 
     def release(self, org: int, messages: Sequence[QueuedMessage]) -> list[str]:
         """Send each on to its own queue. Return, for each, "" or why it was not sent."""
-        # RabbitMQ 4 restarts the count of a message that a client publishes. RabbitMQ 3 counts on.
-        reset_retries = self.live.version.startswith("3.")
         answers = [NO_QUEUE] * len(messages)
-        for exchange, places in _places_by(map(self._exchange_for, messages)).items():
-            sent = self.connection.publish(exchange, [messages[place] for place in places], reset_retries)
-            for place, answer in zip(places, sent, strict=True):
-                answers[place] = answer
+        for exchange, indexes in _indexes_by(map(self._exchange_for, messages)).items():
+            sent = self.connection.publish(exchange, [messages[i] for i in indexes], reset_retries=True)
+            for index, answer in zip(indexes, sent, strict=True):
+                answers[index] = answer
         return answers
 
     def park(self, org: int, messages: Sequence[QueuedMessage]) -> list[str]:
@@ -140,11 +170,15 @@ class QueueScanner:
 
     def park_each(self, messages: Sequence[QueuedMessage]) -> list[QueuedMessage]:
         """Park each with its own org, and return those that the broker confirmed."""
-        parked = []
-        for org, places in _places_by(message.org for message in messages).items():
-            own = [messages[place] for place in places]
-            parked += [m for m, failure in zip(own, self.park(org, own), strict=True) if not failure]
-        return parked
+        return [m for m, stays in zip(messages, self.try_to_park(messages), strict=True) if not stays]
+
+    def try_to_park(self, messages: Sequence[QueuedMessage]) -> list[str]:
+        """Park each with its own org. Return, for each, "" or why it was not parked."""
+        answers = [NO_ORG] * len(messages)
+        for org, indexes in _indexes_by(message.org for message in messages).items():
+            for index, answer in zip(indexes, self.park(org, [messages[i] for i in indexes]), strict=True):
+                answers[index] = answer
+        return answers
 
     def check_parking(self, org: int) -> None:
         name = names.parked(org)
@@ -175,37 +209,36 @@ class QueueScanner:
                 ) from None
             raise
 
-    def _read(self, queue: str, depth: int, handle: Handler, action: str, as_one_batch: bool) -> None:
-        limit = limits.delivery_limit(self.live, queue)
-        is_replicated = len(self.live.nodes) > 1 and self.live.queues[queue].type == "quorum"
-        lag_seconds = REPLICA_LAG_SECONDS if is_replicated else 0
-        read, most_put_back, told_at = 0, 0, time.monotonic()
-        with MoveCounter(queue, action) as moves, AmqpConnection(self.settings, heartbeat=True) as reader:
-            batches: Iterable[list[QueuedMessage]] = reader.batches(queue, depth, lag_seconds)
-            if as_one_batch:
-                batches = [[message for batch in batches for message in batch]]
-            for batch in filter(None, batches):
-                self._refuse_if_reader_is_gone(queue)
-                moves.begin(batch)
-                moved = handle(batch)
-                moves.end(moved)
-                reader.ack(moved)
-                if limit is not None:
-                    tags = {message.tag for message in moved}
-                    staying = [message for message in batch if message.tag not in tags]
-                    most_put_back = max(most_put_back, self._park_near_limit(reader, staying, limit))
-                read += len(batch)
-                if time.monotonic() > told_at + PROGRESS_SECONDS:
-                    told_at = time.monotonic()
-                    say(f"{queue}: read {read:,} of {depth:,}")
-            reader.count(queue)  # the reply proves that the broker has the acks
-        if limit and most_put_back >= limit // 2:
-            say(
-                f"{queue} is a quorum queue that gives up on a message after {limit} reads, and some have "
-                f"had {most_put_back + 1}. Shortly before that, a read parks them. Release or park them."
-            )
-        if read < depth and not as_one_batch:
+    def _batches(
+        self, reader: AmqpConnection, queue: str, depth: int, first: int | None
+    ) -> Iterator[list[QueuedMessage]]:
+        batches: Iterable[list[QueuedMessage]] = self._read(reader, queue, min(depth, first or depth))
+        if first is not None:
+            batches = [[message for batch in batches for message in batch]]
+        read, told_at = 0, time.monotonic()
+        for batch in filter(None, batches):
+            self._refuse_if_reader_is_gone(queue)
+            yield batch
+            read += len(batch)
+            if time.monotonic() > told_at + PROGRESS_SECONDS:
+                told_at = time.monotonic()
+                say(f"{queue}: read {read:,} of {depth:,}")
+        if read < depth and first is None:
             say(f"{queue}: {depth - read:,} were due, and the broker sent them on while the queue was read.")
+
+    def _read(self, reader: AmqpConnection, queue: str, depth: int) -> Iterator[list[QueuedMessage]]:
+        is_replicated = len(self.live.nodes) > 1 and self.live.queues[queue].type == "quorum"
+        return reader.batches(queue, depth, REPLICA_LAG_SECONDS if is_replicated else 0)
+
+    def _read_new(self, reader: AmqpConnection, queue: str) -> Iterator[QueuedMessage]:
+        """Yield all that `reader` does not hold yet. Refuse if another consumer may hold any of it."""
+        self._check_may_hold(queue)
+        while True:
+            unread = depth_when_unread(reader, queue) + len(reader.inbox)
+            for batch in self._read(reader, queue, unread):
+                yield from batch
+            if reader.count(queue)[1] <= reader.consumers:
+                return
 
     def _refuse_if_reader_is_gone(self, queue: str) -> None:
         """Ask the broker, because the reader would learn of it only after thousands of buffered messages."""
@@ -213,17 +246,33 @@ class QueueScanner:
         if not consumers:
             raise AmqpError(f"The connection that read {queue} was closed. No message was lost; run again.")
 
-    def _park_near_limit(self, reader: AmqpConnection, staying: list[QueuedMessage], limit: int) -> int:
+    def _park_near_limit(
+        self, reader: AmqpConnection, matcher: TwinMatcher, staying: list[QueuedMessage], limit: int
+    ) -> int:
         """Park what a quorum queue would soon give up on. Return the highest count among the rest."""
         near = [message for message in staying if limits.is_near_delivery_limit(message, limit)]
+        for message in near:
+            matcher.hold_twin_of(message)  # even if that fails, a doubled message is better than a lost one
         parked = self.park_each(near)
-        reader.ack(parked)
+        matcher.ack(reader, parked)
         for org, number in Counter(message.org for message in parked).items():
             queue = near[0].queue
             log_change("park", org, queue, number, reason="delivery limit")
             say(f"{queue}: moved {number:,} to org.{org}.parked, as its delivery limit was near.")
         rest = (message for message in staying if not limits.is_near_delivery_limit(message, limit))
         return max((limits.times_put_back(message, limit) for message in rest), default=0)
+
+    def _check_may_hold(self, queue: str) -> None:
+        """Refuse to read a queue for the other halves of dead letters, where that could cost a message."""
+        org = names.org_of(queue)
+        if org is not None and queue == names.fail(org):
+            if self.depth(queue) > 1:
+                self._check_blocked(org)
+        elif self.depth(queue) and not limits.is_harmless_to_read(self.live, queue):
+            raise QueueBusyError(
+                f"{queue} has a delivery limit, against which each read counts. "
+                "Lift that limit, or first release or save what it holds."
+            )
 
     def _check_blocked(self, org: int) -> None:
         """Refuse where it matters that taking a blocked queue's first message sends on the overdue ones."""
@@ -259,7 +308,7 @@ class QueueScanner:
         if staying := self.depth(name):
             raise QueueBusyError(
                 f"{name} keeps {staying:,} that {names.parked(org)} would not take: "
-                "it is full, or they bear another user's user_id."
+                "it is full, they are too large, or they bear another user's user_id."
             )
         self.connection.ask("queue_delete", name, if_empty=True, if_unused=True)
         self.live = replace(self.live, queues={n: q for n, q in self.live.queues.items() if n != name})
@@ -267,11 +316,11 @@ class QueueScanner:
 
 
 def depth_when_unread(connection: AmqpConnection, queue: str) -> int:
-    """Count a queue's messages once it has no consumer, as those that a consumer holds would be missed."""
+    """Count a queue's messages once nobody else consumes, as those that a consumer holds would be missed."""
     deadline = time.monotonic() + BUSY_SECONDS
     while True:
         depth, consumers = connection.count(queue)
-        if not consumers:
+        if consumers <= connection.consumers:
             return depth
         if time.monotonic() >= deadline:
             raise QueueBusyError(
@@ -280,13 +329,13 @@ def depth_when_unread(connection: AmqpConnection, queue: str) -> int:
         time.sleep(0.1)
 
 
-def _places_by(keys: Iterable[Key | None]) -> dict[Key, list[int]]:
-    """List the places at which each key occurs, leaving out None."""
-    places = defaultdict(list)
-    for place, key in enumerate(keys):
+def _indexes_by(keys: Iterable[Key | None]) -> dict[Key, list[int]]:
+    """List the indexes at which each key occurs, leaving out None."""
+    indexes = defaultdict(list)
+    for index, key in enumerate(keys):
         if key is not None:
-            places[key].append(place)
-    return places
+            indexes[key].append(index)
+    return indexes
 
 
 @contextmanager

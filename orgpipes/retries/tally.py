@@ -5,11 +5,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from orgpipes.broker.amqp import NO_QUEUE
+from orgpipes.broker.amqp import LARGE_HEADERS, NO_QUEUE, QueueBusyError
 from orgpipes.broker.message import QueuedMessage
+from orgpipes.retries import places
 from orgpipes.retries.archive import Archive
-from orgpipes.retries.scanner import NO_ORG, QueueBusyError, QueueScanner
+from orgpipes.retries.scanner import NO_ORG, QueueScanner
 from orgpipes.retries.selection import Selection, UnmatchedSelectors
+from orgpipes.text import count
 from orgpipes.topology import names
 
 Action = Literal["list", "release", "park", "save"]
@@ -25,6 +27,7 @@ class Group:
     retries: int
     messages: int = 0
     oldest_seconds: int | None = None
+    cause: str = ""  # why they left their origin
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,7 @@ class ScanResult:
     unread: list[str]  # a reason for each queue that was passed over
     unmatched: str = ""  # about a selector that named nothing
     examples: list[QueuedMessage] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # about messages in queues that were not asked for
 
 
 def tally(
@@ -44,7 +48,7 @@ def tally(
     archive: Archive | None = None,
 ) -> ScanResult:
     """Count the selected messages in groups, and with `apply` move them. "save" needs the `archive`."""
-    groups: dict[tuple[int | None, str, str, str, int], Group] = {}
+    groups: dict[tuple[int | None, str, str, str, str, int], Group] = {}
     unmatched = UnmatchedSelectors(selection, scanner.live.queues)
 
     def move(org: int | None, messages: list[QueuedMessage]) -> Sequence[str]:
@@ -57,14 +61,19 @@ def tally(
             return [""] * len(messages)
         if action == "park":
             scanner.check_parking(org)
-            return scanner.park(org, messages) if apply else [""] * len(messages)
         if apply:
-            return scanner.release(org, messages)
-        return ["" if scanner.can_release(message) else NO_QUEUE for message in messages]
+            return scanner.park(org, messages) if action == "park" else scanner.release(org, messages)
+        return [foresee(message) for message in messages]
+
+    def foresee(message: QueuedMessage) -> str:
+        if action != "park" and not scanner.can_release(message):
+            return NO_QUEUE
+        return "" if scanner.connection.has_room_for(message.properties.raw) else LARGE_HEADERS
 
     def add(message: QueuedMessage, stays: str) -> None:
-        key = (message.org, message.queue, source_of(message), stays, message.retries)
-        group = groups.setdefault(key, Group(*key))
+        alike = (message.org, message.queue, source_of(message), stays)
+        cause, retries = message.cause, message.retries
+        group = groups.setdefault((*alike, cause, retries), Group(*alike, retries, cause=cause))
         group.messages += 1
         if (age := selection.age(message)) is not None:
             group.oldest_seconds = max(group.oldest_seconds or 0, int(age))
@@ -72,8 +81,7 @@ def tally(
     def handle(batch: list[QueuedMessage]) -> list[QueuedMessage]:
         by_org, moved = defaultdict(list), []
         for message in batch:
-            if message in selection:
-                by_org[message.org].append(message)
+            by_org[message.org].append(message)
         for org, selected in by_org.items():
             unmatched.note(selected)
             for message, stays in zip(selected, move(org, selected), strict=True):
@@ -85,7 +93,7 @@ def tally(
     unread = []
     for org, queue in queues:
         try:
-            scanner.scan(org, queue, handle, action if apply else "")
+            scanner.scan(org, queue, handle, action if apply else "", selected=selection.__contains__)
         except QueueBusyError as error:
             unread.append(str(error))
     in_order = sorted(groups, key=lambda key: (key[0] or 0, *key[1:]))
@@ -109,6 +117,8 @@ def pick(scanner: QueueScanner, queues: Queues, selection: Selection, most: int)
         first = most - len(examples) if selection.takes_all and org is not None else None
         if first == 0:
             break
+        if org is not None and queue == names.fail(org) and scanner.depth(places.dead(org)):
+            first = None  # the first ones may be twins, which are not shown
         try:
             scanner.scan(org, queue, handle, first=first)
         except QueueBusyError as error:
@@ -125,4 +135,16 @@ def every_queue_of(scanner: QueueScanner, org: int) -> list[str]:
     """List the org's queues. The fail queue comes first, as reading it can send messages on to the others."""
     own = sorted(name for name in scanner.live.queues if names.org_of(name) == org)
     others = (name for name in own if not name.startswith(names.overdue(org)))  # any scan parks its messages
-    return list(dict.fromkeys([*names.failed_queues(org), *others]))
+    in_order = dict.fromkeys([*names.failed_queues(org), *others])
+    return sorted(in_order, key=lambda name: name == places.dead(org))  # last, as the others can add to it
+
+
+def dead_letters_left(scanner: QueueScanner, only: Sequence[int], command: str) -> list[str]:
+    """Tell what a command on the retrying messages does not reach, and give the one that does."""
+    orgs = only or places.orgs_in(scanner.live.queues)
+    depths = {org: depth for org in orgs if (depth := scanner.depth(places.dead(org)))}
+    return [
+        f"{places.dead(org)} holds {count(depths[org], 'message')} that RabbitMQ parked. "
+        f"For those, run: orgpipes retries {command} --org {org} --parked"
+        for org in sorted(depths, key=lambda org: -depths[org])
+    ]

@@ -107,6 +107,28 @@ class Broker:
         }
         self.site.api.put(f"policies/{self.site.vhost}/orgpipes-unrouted", json=policy).raise_for_status()
 
+    def keep_dead_letters(self, *orgs):
+        """What a deploy declares for the dead letters that nobody rejected."""
+        self.channel.exchange_declare("orgpipes.dead.filter", "headers", durable=True)
+        alternate = {"alternate-exchange": "orgpipes.unrouted"}
+        self.channel.exchange_declare("orgpipes.dead", "topic", durable=True, arguments=alternate)
+        for cause in ("delivery_limit", "expired", "maxlen"):
+            match = {"x-match": "all-with-x", "x-last-death-reason": cause}
+            self.channel.exchange_bind("orgpipes.dead", "orgpipes.dead.filter", "", match)
+        policy = {"pattern": r"\.dead$", "definition": {"delivery-limit": 10**9}, "priority": 9}
+        self.site.api.put(f"policies/{self.site.vhost}/orgpipes-dead-quorum", json=policy).raise_for_status()
+        for org in orgs:
+            self.channel.queue_declare(f"org.{org}.dead", durable=True)
+            self.channel.queue_bind(f"org.{org}.dead", "orgpipes.dead", f"*.{org}.*.#")
+            self.channel.exchange_bind("orgpipes.dead.filter", f"org.{org}.fail", "")
+
+    def expire(self, queue, *bodies, org=None):
+        """Has RabbitMQ dead-letter these with no rejection, and waits until the fail queue has them."""
+        fail = f"org.{org or queue.split('.')[1]}.fail"
+        before = self.site.depth(fail)
+        self.put(queue, *bodies, expiration="0")
+        self.expect(fail, before + len(bodies))
+
     def publish(self, exchange, key, *bodies, **properties):
         for body in bodies:
             self.channel.basic_publish(

@@ -6,18 +6,27 @@ def test_list_counts_each_org_at_once_and_needs_no_database(site, broker):
         broker.org(org)
     broker.channel.queue_declare("org.1.mtt.fail", durable=True)
     broker.put("org.1.mtt.fail", "not ours")
-    broker.fail("cus.1.deliver", "a", "b")
-    broker.fail("cus.11.deliver", "c")
+    broker.fail("cus.1.deliver", "a")
+    broker.fail("cus.11.deliver", "b", "c")
 
     done = site.orgpipes("retries", "list", env={"DATABASE_URL": None})
 
     assert done.stdout.splitlines() == [
-        "org  waiting  parked",
-        "1    2        0",
-        "11   1        0",
+        "org  retrying  parked",
+        "11   2         0",
+        "1    1         0",
         "",
-        "3 waiting and 0 parked, in 2 of 3 orgs.",
+        "3 retrying and 0 parked, in 2 of 3 orgs.",
     ]
+    assert done.stderr.startswith("The orgs' names are left out.")
+    site.add_org(1, "delta-watch")
+    assert broker.orgpipes("retries", "list").stdout.splitlines()[:3] == [
+        "org  name         retrying  parked",
+        "11                2         0",
+        "1    delta-watch  1         0",
+    ]
+    counts = {"waiting": 1, "retrying": 1, "parked": 0, "unrouted": 0, "dead_letters": {}}
+    assert broker.retries("list")["orgs"][0] == {"org": 1, "name": "delta-watch", **counts}
 
 
 def test_detail_counts_by_origin_and_retries_and_keeps_the_order(broker):
@@ -56,7 +65,7 @@ def test_a_read_parks_messages_before_a_quorum_queue_gives_up_on_them(quorum):
 
     first, second = (quorum.orgpipes("retries", "list", "--detail").stderr for _ in range(2))
 
-    assert first == ""
+    assert "org.1.fail" not in first
     assert second.endswith("org.1.fail: moved 3 to org.1.parked, as its delivery limit was near.\n")
     assert quorum.audit(second) == [("park", 1, "org.1.fail", 3)]
     assert quorum.drain("org.1.parked", 3) == ["a", "b", "c"]

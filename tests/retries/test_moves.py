@@ -4,6 +4,7 @@ import time
 import pika
 import pytest
 
+from orgpipes.broker.amqp import AmqpConnection
 from orgpipes.broker.survey import survey
 
 
@@ -139,9 +140,7 @@ def test_body_and_properties_survive_parking_and_release(broker, monkeypatch):
     )
     assert {key: getattr(properties, key) for key in given} == given
     assert (properties.delivery_mode, properties.headers["é"]) == (2, {"list": [1, None, True]})
-    count = 0 if broker.site.servers.rabbitmq.version().startswith("3.") else 1  # 4 restarts it by itself
-    assert [(d["queue"], d["count"]) for d in properties.headers["x-death"]] == [("cus.1.deliver", count)]
-    assert {key for key in properties.headers if "death" not in key} <= {"é", "x-delivery-count"}
+    assert properties.headers.keys() - {"x-delivery-count"} == {"é", "x-orgpipes-first-failure"}
     wire = broker.get("cus.1.deliver")[1].wire
     assert [field in wire for field in Typed.FIELDS] == [True] * 4
 
@@ -151,15 +150,84 @@ class Nested(pika.BasicProperties):
         table = struct.pack(">I", 0)
         for _ in range(40):
             table = struct.pack(">I", len(table) + 3) + b"\1nF" + table
-        return [b"\x20\0", table]
+        return [b"\x21\0", table, b"\x010"]  # and an expiration of 0
 
 
 def test_a_message_with_headers_too_deep_for_pika_is_moved_all_the_same(broker):
     broker.org(1)
-    broker.channel.basic_publish("org.1.fail", "cus.1.deliver", "a", Nested())
+    broker.channel.basic_publish("", "cus.1.deliver", "a", Nested())
+    broker.expect("org.1.fail", 1)
 
-    assert broker.retries("park", "--org", 1, "--apply")["moved"] == 1
-    broker.expect("org.1.parked", 1)
+    assert broker.retries("release", "--apply")["groups"][0]["cause"] == "expired"
+
+    with AmqpConnection(broker.config().amqp) as connection:  # pika alone would discard it
+        ((message,),) = connection.batches("cus.1.deliver", 1)
+    assert message.properties.raw.count(b"\1nF") == 40
+    assert b"death" not in message.properties.raw
+
+
+def test_a_released_message_has_no_count_and_keeps_its_first_key_and_age(broker):
+    broker.org(1)
+    broker.plant("cus.1.deliver", "a", retries=7, days=30)
+
+    for _ in range(2):
+        broker.retries("release", "--apply")
+        method, properties, _ = broker.get("cus.1.deliver")
+        assert [key for key in properties.headers if "death" in key] == []
+        assert properties.headers["x-orgpipes-routing-key"] == "petition.delta"
+        broker.channel.basic_reject(method.delivery_tag, requeue=False)
+        broker.expect("org.1.fail", 1)
+
+        (shown,) = broker.retries("show", "--older-than", "29d")["messages"]
+        assert (shown["retries"], shown["published_key"]) == (1, "petition.delta")
+
+
+def test_a_message_whose_headers_outgrew_the_frame_stays_and_the_rest_move_once(site, broker):
+    broker.org(1)
+    broker.fail("cus.1.deliver", "before")
+    broker.fail("cus.1.deliver", "large", headers={"h": "x" * 130_900})
+    broker.fail("cus.1.deliver", "behind")
+
+    assert broker.retries("park", "--org", 1)["stayed"] == 1
+    moved = [broker.retries("park", "--org", 1, "--apply", code=1)["moved"] for _ in range(2)]
+    said = broker.orgpipes("retries", "release", "--apply", code=1).stdout
+
+    assert moved == [2, 0]
+    assert "Headers too large: they stay put. With RabbitMQ's x-death" in said
+    assert [site.depth(queue) for queue in ("cus.1.deliver", "org.1.fail", "org.1.parked")] == [0, 1, 2]
+    assert broker.retries("save", "file", "--org", 1, "--everything", "--apply")["moved"] == 3
+    refusal = broker.refusal("retries", "restore", "file", "--apply")
+    assert "Parked 2 messages, but not these of file: line 1 (headers too large)." in refusal
+    assert broker.drain("org.1.parked", 2) == ["before", "behind"]
+
+
+def test_no_message_over_which_the_broker_closes_the_channel_costs_or_doubles_another(site, broker):
+    broker.catch_unrouted()
+    broker.org(1)
+    for key, body in (("a.ok", "1"), ("a.denied", "2"), ("a.ok", "x" * 5000), ("a.ok", "4")):
+        broker.publish("org.1.confirm.action", key, body)
+    broker.org(1, "cus.N.deliver")
+    broker.channel.queue_bind("cus.1.deliver", "org.1.confirm.action", "#")
+    broker.log_in_as("management")
+    rights = {"exchange": "org.1.confirm.action", "write": "ok$", "read": ".*"}
+    site.api.put(f"topic-permissions/{site.vhost}/on-call-{site.vhost}", json=rights).raise_for_status()
+
+    def limit_size(size):
+        setting = f"max_message_size, {size}"
+        site.servers.rabbitmq.rabbitmqctl(
+            "eval", f"application:set_env(rabbit, {setting}), persistent_term:put({setting})."
+        )
+
+    limit_size(4096)
+    try:
+        groups = broker.retries("release", "--unrouted", "--apply", code=1)["groups"]
+    finally:
+        limit_size(2**24)
+
+    stayed = {group["stays"]: group["messages"] for group in groups}
+    assert stayed == {"": 2, "body too large": 1, "no permission for its routing key": 1}
+    assert broker.drain("cus.1.deliver", 2) == ["1", "4"]
+    assert broker.drain("orgpipes.unrouted", 2) == ["2", "x" * 5000]
 
 
 def test_messages_that_cannot_return_stay_put_and_are_reported(site, broker):

@@ -2,7 +2,9 @@
 
 import json
 import re
+from datetime import UTC, datetime
 
+from tests.support.proca import declare
 from tests.support.site import ROOT
 
 
@@ -146,8 +148,36 @@ def test_a_file_from_the_first_release_restores_whole(site, broker):
         "application/json",
         "a",
     )
-    assert first.headers["x-death"][0]["routing-keys"] == ["petition.delta"]
+    assert first.headers["x-orgpipes-routing-key"] == "petition.delta"
     assert (second_body, second.delivery_mode) == (b"\xff\0binary", 2)
+
+
+def test_a_file_from_the_second_release_restores_whole(site, broker):
+    released = (ROOT / "tests/released/8a2b731/org-7.jsonl").read_text()
+    (site.dir / "ours").write_text(released.replace('"vhost": "released"', f'"vhost": "{site.vhost}"'))
+    stages = ("confirm.action", "confirm.supporter", "deliver")
+    declare(broker.channel, 7, *((stage, f"cus.N.{stage}") for stage in stages))
+
+    broker.orgpipes("retries", "restore", "ours", "--apply")
+
+    assert [(m["id"], m["origin"], m["retries"]) for m in broker.retries("show", "--parked")["messages"]] == [
+        ("d237afbd6679", "cus.7.deliver", 3),
+        ("1b9a5cb443b3", "org.7.confirm.action", 0),
+        ("0180ac179da6", "cus.7.deliver", 0),
+        ("4a8d89323a35", "org.7.confirm.supporter", 0),
+    ]
+    broker.retries("release", "--parked", "--apply")
+    (_, retried, retried_body), (_, queued, queued_body) = (broker.get("cus.7.deliver") for _ in range(2))
+    assert (retried_body, retried.content_type) == (b'{"actionId": 1}', "application/json")
+    assert retried.headers == {
+        "trace": "a",
+        "x-orgpipes-routing-key": "petition.delta",
+        "x-orgpipes-first-failure": datetime(2026, 12, 29, 6, 12, 30, tzinfo=UTC),
+    }
+    assert (queued_body, queued.headers) == (b"\xff\0binary", {"x-orgpipes-routing-key": "petition.delta"})
+    for stage, body in (("confirm.action", b'{"actionId": 3}'), ("confirm.supporter", b'{"actionId": 2}')):
+        method, _, arrived = broker.get(f"cus.7.{stage}")
+        assert (method.exchange, method.routing_key, arrived) == (f"org.7.{stage}", "petition.delta", body)
 
 
 def test_the_manuals_examples_offboard_an_org_and_bring_its_messages_back(site, broker):

@@ -27,11 +27,11 @@ def test_list_counts_them_by_org_and_keeps_their_order(broker):
     broker.publish("orgpipes.unrouted", "stray", "nobody's")
 
     assert broker.orgpipes("retries", "list").stdout.splitlines() == [
-        "org  waiting  parked  unrouted",
-        "1    1        0       2",
-        "2    0        0       2",
+        "org  retrying  parked  unrouted",
+        "1    1         0       2",
+        "2    0         0       2",
         "",
-        "1 waiting, 0 parked and 4 unrouted, in 2 of 2 orgs.",
+        "1 retrying, 0 parked and 4 unrouted, in 2 of 2 orgs.",
         "orgpipes.unrouted holds 1 more, whose org could not be read.",
     ]
     (group,) = broker.retries("list", "--org", 2, "--detail")["groups"]
