@@ -1,5 +1,7 @@
 import re
 import shutil
+import signal
+import sys
 from typing import Annotated
 
 import typer
@@ -11,13 +13,16 @@ Command = Annotated[
     list[str] | None,
     typer.Argument(metavar="[-- COMMAND]", help="Run after each change, as given, with no shell."),
 ]
-Interval = Annotated[float, typer.Option(min=0.1, max=3600, help="Seconds between polls of the database.")]
+Interval = Annotated[
+    float, typer.Option(min=0.1, max=3600, metavar="SECONDS", help="The time between polls of the database.")
+]
 AtStart = Annotated[bool, typer.Option("--at-start", help="Also run COMMAND once now, for missed changes.")]
 Apply = Annotated[bool, typer.Option("--apply", help="Add what is missing at once, and enforce retryLimit.")]
 BrokerInterval = Annotated[
-    float, typer.Option(min=0.1, max=3600, help="Seconds between looks at the broker.")
+    float,
+    typer.Option(min=0.1, max=3600, metavar="SECONDS", help="The time between looks at the broker."),
 ]
-Metrics = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Serve Prometheus metrics.")]
+Metrics = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Serve /metrics and /healthz.")]
 
 
 def watch(
@@ -40,9 +45,26 @@ def watch(
         )
     address = None if metrics is None else _host_and_port(metrics)
 
+    # Before the slow imports: as a container's process 1, a program without a handler ignores SIGTERM.
+    signal.signal(signal.SIGTERM, _exit_once_work_in_hand_is_done)
+
+    from orgpipes.watch.log import in_one_format, log
     from orgpipes.watch.loop import WatchOptions, watch_stack
 
-    watch_stack(stack, WatchOptions(command or (), interval, at_start, apply, broker_interval, address))
+    with in_one_format():
+        try:
+            watch_stack(
+                stack, WatchOptions(command or (), interval, at_start, apply, broker_interval, address)
+            )
+        except Refusal as refusal:
+            log(f"error: {refusal}", "error")
+            raise typer.Exit(2) from None
+
+
+def _exit_once_work_in_hand_is_done(*_: object) -> None:
+    """Interrupt the polls. Writes and moves run in other threads, which the watcher then waits for."""
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    sys.exit(0)
 
 
 def _host_and_port(text: str) -> tuple[str, int]:

@@ -1,56 +1,105 @@
 # Prometheus rules for `orgpipes watch --metrics HOST:PORT`. Add this file to `rule_files`.
 # The runbook has a row for each alert. `max without (instance)` gives one alert from two watchers.
+# The `_over_time` functions keep an alert firing through a short dip, or a restart of the watcher.
 groups:
   - name: orgpipes
     rules:
       - alert: OrgpipesQueueUnread
         expr: >-
-          max without (instance) (orgpipes_waiting_messages) > 0
-          and max without (instance) (orgpipes_consumers) == 0
+          max without (instance) (last_over_time(orgpipes_waiting_messages[5m])) > 0
+          and max without (instance) (last_over_time(orgpipes_consumers[5m])) == 0
         for: 15m
         labels:
           severity: warning
         annotations:
-          summary: "Nobody reads {{ $labels.queue }}, which holds {{ $value }} messages."
+          summary: "Nobody reads org {{ $labels.org }}'s queue {{ $labels.queue }}, which holds {{ $value }} messages."
           runbook: "orgpipes verify"
+          org_name: &org_name >-
+            {{ with printf "orgpipes_org_info{org='%s'}" $labels.org | query }}{{ . | first | label "name" }}{{ end }}
 
+      # A message stays in the fail queue for one delay, so a backlog that lasts is failing again and again.
+      # Raise the 10 for an org so large that this many ordinary retries are always under way.
       - alert: OrgpipesRetriesGrowing
-        expr: >-
-          max without (instance) (orgpipes_retrying_messages) >= 10
-          > 1.1 * max without (instance) (orgpipes_retrying_messages offset 15m)
-        for: 20m  # longer than the offset, so that one burst of failures does not count
+        expr: max without (instance) (max_over_time(orgpipes_retrying_messages[5m])) >= 10
+        for: 20m
         labels:
           severity: warning
         annotations:
-          summary: "Org {{ $labels.org }} has {{ $value }} messages waiting to retry, and they keep growing."
+          summary: "Org {{ $labels.org }} has {{ $value }} messages retrying, and they keep failing."
           runbook: "orgpipes retries show --org {{ $labels.org }}"
+          org_name: *org_name
 
-      - alert: OrgpipesMessagesUnrouted
-        expr: max without (instance) (orgpipes_unrouted_messages) > 0
-        for: 2m
+      - alert: OrgpipesEndpointDown
+        expr: max without (instance) (max_over_time(orgpipes_org_findings{code="endpoint-down"}[5m]))
+        for: 10m
         labels:
           severity: critical
         annotations:
-          summary: "{{ $value }} messages of org {{ $labels.org }} had no route, and wait in orgpipes.unrouted."
-          runbook: "orgpipes retries show --unrouted"
+          summary: "A consumer of org {{ $labels.org }} rejects nearly every message."
+          runbook: "orgpipes retries show --org {{ $labels.org }}"
+          org_name: *org_name
+
+      - alert: OrgpipesFailQueueBlocked
+        expr: max without (instance) (max_over_time(orgpipes_org_findings{code="fail-queue-blocked"}[5m]))
+        for: 10m
+        labels:
+          severity: critical
+        annotations:
+          summary: "Org {{ $labels.org }} has no retries: nothing can leave its fail queue."
+          runbook: "orgpipes retries list --org {{ $labels.org }} --detail"
+          org_name: *org_name
+
+      - alert: OrgpipesFailQueueStalled
+        expr: max without (instance) (max_over_time(orgpipes_org_findings{code="fail-queue-stalled"}[5m]))
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "The fail queue of org {{ $labels.org }} is not getting shorter."
+          runbook: "orgpipes retries show --org {{ $labels.org }}"
+          org_name: *org_name
+
+      - alert: OrgpipesDeadLetters
+        expr: max without (instance) (last_over_time(orgpipes_dead_letters[5m])) > 0
+        for: 2m
+        labels:
+          severity: warning
+        annotations:
+          summary: "RabbitMQ has parked {{ $value }} messages of org {{ $labels.org }}. The cause is {{ $labels.cause }}."
+          runbook: "orgpipes retries show --org {{ $labels.org }} --parked"
+          org_name: *org_name
 
       - alert: OrgpipesMessagesParked
-        expr: max without (instance) (orgpipes_parked_messages) > 0
+        expr: max without (instance) (last_over_time(orgpipes_parked_messages[5m])) > 0
         for: 2m
         labels:
           severity: warning
         annotations:
           summary: "Org {{ $labels.org }} has {{ $value }} parked messages, which nothing retries."
           runbook: "orgpipes retries show --org {{ $labels.org }} --parked"
+          org_name: *org_name
 
-      - alert: OrgpipesErrorFound
-        expr: max without (instance) (orgpipes_findings{level=~"stop|error"}) > 0
-        for: 5m
+      - alert: OrgpipesMessagesUnrouted
+        expr: max without (instance) (last_over_time(orgpipes_unrouted_messages[5m])) > 0
+        for: 2m
         labels:
           severity: critical
         annotations:
-          summary: "The finding {{ $labels.code }} has lasted. Routes may be missing."
+          summary: "{{ $value }} messages of org {{ $labels.org }} had no route, and are kept in orgpipes.unrouted."
+          runbook: "orgpipes retries show --unrouted"
+          org_name: *org_name
+
+      - alert: OrgpipesErrorFound
+        expr: max without (instance) (max_over_time(orgpipes_org_findings{level=~"stop|error"}[2m]))
+        for: 7m
+        labels:
+          severity: critical
+        annotations:
+          summary: >-
+            The finding {{ $labels.code }}{{ with $labels.org }} of org {{ . }}{{ end }} has lasted.
+            Routes may be missing.
           runbook: "orgpipes verify"
+          org_name: *org_name
 
       # Keep the 300 seconds well above --interval and --broker-interval.
       - alert: OrgpipesWatcherBlind

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import Generic, TypeVar
 
 Result = TypeVar("Result")
@@ -44,6 +44,11 @@ class Repeated(Generic[Result]):
         assert self._running is not None
         finished, self._running = self._running, None
         return finished.result()
+
+    def finish(self) -> None:
+        """Wait for the run in progress."""
+        if self._running:
+            wait([self._running])
 
     def pause(self, seconds: float) -> None:
         self._not_before = time.monotonic() + seconds

@@ -81,12 +81,20 @@ class CommandRunner:
             # No daemon thread: after Ctrl-C a deploy needs time to release its lock.
             self._running = in_background(self._run, daemon=False)
 
+    def finish(self) -> None:
+        """Wait for the run in progress."""
+        if self._running:
+            self._running.result()
+
     def _run(self) -> bool:
         log(f"Running {self._command[0]}.")  # not its arguments, which may hold a token
         try:
             code = subprocess.run(self._command, stdin=subprocess.DEVNULL).returncode
         except OSError as error:
-            log(f"It could not start: {error.strerror}. It will be run again.")
+            log(f"It could not start: {error.strerror}. It will be run again.", "error")
             return False
-        log(f"It failed with exit code {code}, and will be run again." if code else "It succeeded.")
+        if code:
+            log(f"It failed with exit code {code}, and will be run again.", "error")
+        else:
+            log("It succeeded.")
         return code == 0

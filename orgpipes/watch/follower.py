@@ -57,6 +57,10 @@ class BrokerFollower:
             if task:
                 task.step(self._look)
 
+    def finish(self) -> None:
+        if self._limit:
+            self._limit.finish()
+
     def status(self, database_source: Source) -> Status:
         """Give the metrics their facts. What cannot be read now is None, not its last value."""
         tasks = [task.source for task in (self._limit, self._unrouted) if task]

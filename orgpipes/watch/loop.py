@@ -60,7 +60,13 @@ def watch_stack(name: str | None, options: WatchOptions) -> None:
         stack.refresh()
         return stack.config.settings
 
-    _poll_for_ever(current_settings, source, options.interval, follower, runner)
+    try:
+        _poll_for_ever(current_settings, source, options.interval, follower, runner)
+    finally:
+        if follower:
+            follower.finish()
+        if runner:
+            runner.finish()
 
 
 def watch(settings: Settings, command: Sequence[str], interval: float, at_start: bool) -> None:

@@ -3,12 +3,11 @@
 from collections import Counter
 from functools import partial
 
-from orgpipes.checks.finding import Finding, gravest_first
-from orgpipes.report import findings as report
+from orgpipes.checks.finding import Finding
 from orgpipes.retries.retry_limit import LimitResult, RetryLimiter
 from orgpipes.retries.unrouted import count_unrouted
 from orgpipes.watch.background import Repeated
-from orgpipes.watch.log import log
+from orgpipes.watch.log import log_findings
 from orgpipes.watch.look import Look
 from orgpipes.watch.sources import Source
 
@@ -53,8 +52,10 @@ class LimitEnforcer:
         if self._runs.is_due():
             self._runs.start(partial(self._limiter.enforce, look.config, look.live))
 
+    def finish(self) -> None:
+        """Wait for the move in hand."""
+        self._runs.finish()
+
     def _log_new(self, findings: tuple[Finding, ...]) -> None:
         known = {(finding.code, finding.object) for finding in self.findings}
-        new = (finding for finding in findings if (finding.code, finding.object) not in known)
-        for level, line in report.lines(gravest_first(new)):
-            log(f"{level}: {line}")
+        log_findings(finding for finding in findings if (finding.code, finding.object) not in known)

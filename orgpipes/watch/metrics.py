@@ -4,16 +4,16 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from prometheus_client import CollectorRegistry, ProcessCollector, start_http_server
+from prometheus_client import CollectorRegistry, ProcessCollector
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from orgpipes.checks.finding import LEVELS, Finding
-from orgpipes.errors import Refusal
 from orgpipes.text import printable
 from orgpipes.topology import names
 from orgpipes.topology.live import Live
 from orgpipes.topology.orgs import Org
+from orgpipes.watch import endpoint
 from orgpipes.watch.sources import Source
 
 UNKNOWN_ORG = "unknown"
@@ -43,20 +43,15 @@ class StatusCollector(Collector):
             yield from _failed_messages(status.live, status.orgs)
             yield _unrouted(status.live, status.orgs, status.unrouted)
         if status.findings is not None:
-            yield _findings(status.findings)
+            yield from _findings(status.findings)
 
 
 def serve(host: str, port: int, status: Callable[[], Status]) -> None:
-    """Answer scrapes in a background thread."""
+    """Answer scrapes and health checks in background threads."""
     registry = CollectorRegistry()
     registry.register(StatusCollector(status))
     ProcessCollector(registry=registry)
-    try:
-        start_http_server(port, host, registry)
-    except (OSError, UnicodeError) as error:
-        raise Refusal(
-            f"Cannot serve metrics on {printable(host)}:{port}: {error}. Give --metrics another HOST:PORT."
-        ) from None
+    endpoint.start(host, port, registry, lambda: status().sources)
 
 
 def _gauge(name: str, text: str, *labels: str) -> GaugeMetricFamily:
@@ -82,7 +77,7 @@ def _org_names(orgs: Sequence[Org]) -> GaugeMetricFamily:
 
 def _work_queues(live: Live) -> tuple[GaugeMetricFamily, ...]:
     labels = ("org", "stage", "queue")
-    waiting = _gauge("waiting_messages", "Ready and unacked messages in a work queue.", *labels)
+    waiting = _gauge("waiting_messages", "Messages queued in a work queue, ready or unacked.", *labels)
     consumers = _gauge("consumers", "Consumers of a work queue.", *labels)
     for name, queue in live.queues.items():
         org = names.org_of(name)
@@ -97,7 +92,7 @@ def _work_queues(live: Live) -> tuple[GaugeMetricFamily, ...]:
 
 
 def _failed_messages(live: Live, orgs: Sequence[Org]) -> tuple[GaugeMetricFamily, ...]:
-    retrying = _gauge("retrying_messages", "Rejected messages that wait for their retry.", "org")
+    retrying = _gauge("retrying_messages", "Rejected messages in the fail queue.", "org")
     parked = _gauge("parked_messages", "Messages set aside until someone releases them.", "org")
     # An org that has left the database may still have messages.
     on_broker = {names.org_of(name) for name in live.queues}
@@ -122,9 +117,15 @@ def _unrouted(live: Live, orgs: Sequence[Org], by_org: Counter[int | None] | Non
     return gauge
 
 
-def _findings(findings: Sequence[Finding]) -> GaugeMetricFamily:
-    gauge = _gauge("findings", "What `orgpipes verify` would report.", "code", "level")
-    counts = Counter(code for code, _ in {(finding.code, finding.object) for finding in findings})
+def _findings(findings: Sequence[Finding]) -> tuple[GaugeMetricFamily, ...]:
+    distinct = {(finding.code, finding.object): finding for finding in findings}.values()
+    in_all = _gauge("findings", "What `orgpipes verify` would report.", "code", "level")
+    counts = Counter(finding.code for finding in distinct)
     for code, level in LEVELS.items():
-        gauge.add_metric([code, level], counts[code])
-    return gauge
+        in_all.add_metric([code, level], counts[code])
+    by_org = _gauge(
+        "org_findings", "The same by org, which is empty for shared ones.", "org", "code", "level"
+    )
+    for (org, code), number in Counter((finding.org, finding.code) for finding in distinct).items():
+        by_org.add_metric(["" if org is None else str(org), code, LEVELS[code]], number)
+    return in_all, by_org

@@ -75,11 +75,15 @@ class Watch:
         assert self.log().count(text) >= times, self.log()
 
     def audit(self):
-        return [json.loads(line) for line in self.log().splitlines() if line.startswith("{")]
+        lines = (json.loads(line) for line in self.log().splitlines() if line.startswith("{"))
+        return [line for line in lines if "audit" in line]
+
+    def get(self, path):
+        return httpx.get(f"http://127.0.0.1:{self.port}{path}", trust_env=False, verify=False)
 
     def metrics(self):
         """The value of each series, by its name and labels as the scrape spells them."""
-        text = httpx.get(f"http://127.0.0.1:{self.port}/metrics", trust_env=False, verify=False).text
+        text = self.get("/metrics").text
         rows = (line.rpartition(" ") for line in text.splitlines() if line.startswith("orgpipes_"))
         return {series.removeprefix("orgpipes_"): float(value) for series, _, value in rows}
 

@@ -53,7 +53,7 @@ def look_ends(applier, look, *orgs, repair=True):
 
 
 def audit(capsys):
-    return [json.loads(line) for line in capsys.readouterr().err.splitlines() if line.startswith("{")]
+    return [line for line in map(json.loads, capsys.readouterr().err.splitlines()) if "audit" in line]
 
 
 def test_a_route_that_the_last_look_still_lists_is_bound_again_when_its_flag_returns(vhost, started):
