@@ -113,12 +113,12 @@ def test_one_that_arrives_during_a_release_is_not_doubled(broker, monkeypatch, f
     broker.org(1)
     broker.keep_dead_letters(1)
     broker.expire("cus.1.deliver", "early")
-    read = QueueScanner._read_new
+    read, late = QueueScanner._read_new, ["late"]
 
     def read_then_add(*arguments):
         yield from read(*arguments)
-        monkeypatch.setattr(QueueScanner, "_read_new", read)
-        broker.put("cus.1.deliver", "late", expiration="0")
+        if late:
+            broker.put("cus.1.deliver", late.pop(), expiration="0")
 
     def count_too_many(connection, queue):
         """As if one more had been there, and expired: the scan then reads on to the late one."""
