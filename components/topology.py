@@ -1,10 +1,10 @@
 """One component for each org's objects, and one for the shared ones.
 
-Pulumi may delete only what holds no message and that no waiting message needs: routes, logins, and the
+Pulumi may delete only what holds no message and that no retrying message needs: routes, logins, and the
 policies of delays other than the default. Everything else is retained from its first run.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import pulumi
@@ -13,7 +13,7 @@ import pulumi_rabbitmq as rabbitmq
 from orgpipes.engine import urns
 from orgpipes.topology import names
 from orgpipes.topology.live import NOTHING
-from orgpipes.topology.values import Binding, Exchange, Login, Policy, Queue, Topology, Value
+from orgpipes.topology.values import Binding, Exchange, Login, Policy, Queue, Topology, Value, is_safeguard
 
 _VHOST_SETTINGS = ["description", "defaultQueueType", "tracing", "maxConnections", "maxQueues"]
 
@@ -54,6 +54,7 @@ class SharedTopology(pulumi.ComponentResource):
         ]
         policies = [children.policy(value, vhosts, args.protect) for value in topology.policies]
         self.resources = [*vhosts, *exchanges.values(), *queues.values(), *bindings, *policies]
+        self.resources += children.dead_letters(topology.dead_letters, vhosts)
         # The vhost's name, once the shared objects exist. Orgs wait on this and not with `depends_on`,
         # because the engine refuses a run that targets a resource and leaves its dependents out.
         self.ready: pulumi.Output[str] = pulumi.Output.from_input(self._when_ready(args.vhost))
@@ -87,6 +88,7 @@ class OrgTopology(pulumi.ComponentResource):
             children.login(login, args.passwords.get(login.name, args.password)) for login in topology.logins
         ]
         self.resources = [*exchanges.values(), *queues.values(), *ways.values(), *routes, *logins]
+        self.resources += children.dead_letters(topology.dead_letters, [exchanges.get(fail)])
         self.queues = list(queues)
         self.usernames = [login.name for login in topology.logins]
         self.register_outputs({"queues": self.queues, "usernames": self.usernames})
@@ -105,12 +107,25 @@ class _Children:
         opts = self._retained(ignore_changes=_VHOST_SETTINGS)
         return rabbitmq.VHost(self._name(vhost), name=vhost.name, opts=opts)
 
+    def dead_letters(self, values: Sequence[Value], needs: Needs) -> list[pulumi.Resource]:
+        """Declare the objects that keep dead letters: first the ends, and then the bindings between them."""
+        ends = [self.exchange(value, needs) for value in values if isinstance(value, Exchange)]
+        ends += [self.queue(value, needs) for value in values if isinstance(value, Queue)]
+        return [
+            *ends,
+            *(self.policy(value, needs, protect=False) for value in values if isinstance(value, Policy)),
+            *(self.binding(value, [*needs, *ends]) for value in values if isinstance(value, Binding)),
+        ]
+
     def exchange(self, exchange: Exchange, needs: Needs = ()) -> pulumi.Resource:
+        arguments = dict(exchange.arguments) or None
         return rabbitmq.Exchange(
             self._name(exchange),
             name=exchange.name,
             vhost=self.vhost_when_ready,
-            settings=rabbitmq.ExchangeSettingsArgs(type=exchange.type, durable=True, auto_delete=False),
+            settings=rabbitmq.ExchangeSettingsArgs(
+                type=exchange.type, durable=True, auto_delete=False, arguments=arguments
+            ),
             opts=self._retained(needs, ignore_changes=["settings"]),
         )
 
@@ -132,8 +147,9 @@ class _Children:
             vhost=self.args.vhost,
             source=binding.source,
             destination=binding.destination,
-            destination_type="queue",
+            destination_type="exchange" if binding.to_exchange else "queue",
             routing_key=binding.key,
+            arguments=dict(binding.arguments) or None,
             opts=self._deletable(needs) if binding.is_route else self._retained(needs),
         )
 
@@ -142,8 +158,8 @@ class _Children:
         if policy.name == names.DEFAULT_POLICY:
             # `destroy` runs no program. This policy always exists, so protecting it stops one at its preview.
             opts = opts.merge(pulumi.ResourceOptions(retain_on_delete=True, protect=protect))
-        elif policy.name == names.UNROUTED_POLICY:
-            # The delay outlives the stack, so what catches a retry with no way back must too.
+        elif is_safeguard(policy):
+            # The delay outlives the stack, so what keeps the messages that it would drop must too.
             opts = self._retained(needs)
         return rabbitmq.Policy(
             self._name(policy),

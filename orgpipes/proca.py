@@ -4,6 +4,7 @@ import os
 import re
 import socket
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
@@ -20,6 +21,7 @@ from orgpipes.topology.orgs import Database, Org
 
 CONNECT_SECONDS = 10
 READ_SECONDS = 20
+CATCH_UP_SECONDS = 1  # for a standby to replay what it has received
 
 GRANTS = """\
 GRANT SELECT (id, name, inserted_at, action_schema_version, supporter_confirm, custom_supporter_confirm,
@@ -63,6 +65,11 @@ FROM (SELECT org_id AS org, name::text FROM campaigns
       UNION SELECT p.org_id, c.name::text FROM campaigns c JOIN action_pages p ON p.campaign_id = c.id) named
 WHERE org = ANY(%s) AND name IS NOT NULL
 GROUP BY org"""
+# Any role sees whether there is a receiver. Postgres ends one after a minute of the primary's silence.
+_STANDBY = """
+SELECT pg_is_wal_replay_paused() AS is_paused, EXISTS (SELECT FROM pg_stat_wal_receiver) AS is_streaming,
+       pg_last_wal_receive_lsn()::text AS received"""
+_HAS_REPLAYED = "SELECT pg_last_wal_replay_lsn() >= %s::pg_lsn AS has_replayed"
 _ECTO_ONLY = ("pool_size=", "timeout=", "idle_interval=", "queue_target=", "queue_interval=", "ssl=false")
 _CERTIFICATE_REMEDY = (
     "In databaseUrl or DATABASE_URL, use a host name that the server's certificate holds, "
@@ -100,6 +107,8 @@ def read(settings: DatabaseSettings) -> Database:
 
 def _snapshot(connection: psycopg.Connection[DictRow], campaigns_of: frozenset[int]) -> Database:
     connection.read_only = True
+    stale_reason = _why_stale(connection)
+    connection.rollback()  # the snapshot must be taken after that
     connection.isolation_level = psycopg.IsolationLevel.REPEATABLE_READ
     # With row security off, a role that may see only some orgs gets an error instead of a part of them.
     connection.execute("SET LOCAL row_security = off; SET LOCAL TimeZone = 'UTC'")
@@ -115,7 +124,29 @@ def _snapshot(connection: psycopg.Connection[DictRow], campaigns_of: frozenset[i
     placements = connection.execute(sql.SQL(_PLACEMENTS).format(**flags)).fetchall()
     campaigns = connection.execute(_CAMPAIGN_NAMES, [sorted(campaigns_of)]) if campaigns_of else ()
     names = {row["org"]: row["names"] for row in campaigns}
-    return Database.model_validate({"orgs": orgs, "placements": placements, "campaign_names": names})
+    return Database.model_validate(
+        {"orgs": orgs, "placements": placements, "campaign_names": names, "stale_reason": stale_reason}
+    )
+
+
+def _why_stale(connection: psycopg.Connection[DictRow]) -> str:
+    """Say why a standby may lack the primary's latest changes. Gives "" for a current database."""
+    if not connection.execute("SELECT pg_is_in_recovery() AS is_standby").fetchall()[0]["is_standby"]:
+        return ""
+    try:
+        (standby,) = connection.execute(_STANDBY)
+    except (psycopg.NotSupportedError, psycopg.ProgrammingError):  # some hosts withhold these functions
+        return "it does not show how far it has got"
+    if standby["is_paused"]:
+        return "its replay is paused"
+    if not standby["is_streaming"]:
+        return "it is not streaming from a primary"
+    deadline = time.monotonic() + CATCH_UP_SECONDS
+    while not connection.execute(_HAS_REPLAYED, [standby["received"]]).fetchall()[0]["has_replayed"]:
+        if time.monotonic() > deadline:
+            return "it has not replayed all that it has received"
+        time.sleep(0.02)
+    return ""
 
 
 @lru_cache(maxsize=1)

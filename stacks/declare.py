@@ -1,19 +1,27 @@
-"""Registers a declaration's components, and exports its outputs."""
+"""Hands a declaration to Pulumi: its components, its outputs, and the last looks before an unbind."""
 
+import time
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import pulumi
 
 from orgpipes.engine.handover import Declaration
-from orgpipes.engine.urns import PASSWORDS, component_name, resource_name
+from orgpipes.engine.urns import PASSWORDS, TOKENS, component_name, resource_name
+from orgpipes.errors import Refusal
 from orgpipes.planning.outputs import REPUBLISHER, STAMPS
 from orgpipes.planning.stamps import REPUBLISHER_STAMP, republisher_stamp
 from orgpipes.pulumi_private import engine_has_hooks, no_stack_traces
 from orgpipes.settings.config import Config
-from orgpipes.topology.fleet import password_of
-from stacks.last_look import before_delete_hook
+from orgpipes.text import some, without_colour_markup
+from orgpipes.topology.fleet import password_of, routes_to_keep
+from orgpipes.topology.orgs import Database
+from orgpipes.topology.values import Binding
 
 ORGS_AT_A_TIME = 25
+HOOK = "orgpipes-protect-is-on"  # stacks store this name, and a refused `destroy` prints it
+FRESH_SECONDS = 0.25  # deletes that come this close together share one read of the database
 
 
 def declare(declaration: Declaration, config: Config) -> pulumi.Output[Any]:
@@ -85,3 +93,53 @@ async def _declare_topology(
 async def _in_place(resources: list[pulumi.Resource]) -> None:
     for resource in resources:
         await resource.urn.future()
+
+
+@contextmanager
+def refusals_fail_the_run() -> Iterator[None]:
+    try:
+        yield
+    except Refusal as refusal:
+        raise pulumi.RunError(without_colour_markup(str(refusal))) from None
+
+
+@refusals_fail_the_run()
+def refuse_if_wanted(config: Config, routes: Collection[Binding]) -> None:
+    """Take the last look before Pulumi's deletes, which come once the program has ended without failing."""
+    if not routes:
+        return
+    database = _read_database(config)
+    if back := routes_to_keep(database, config.settings, routes):
+        names = some(sorted(route.name for route in back))
+        raise Refusal(f"{_why_kept(database)} ({names}), so nothing was unbound. Run again.")
+
+
+def before_delete_hook(config: Config, declared: Collection[str]) -> pulumi.ResourceHook:
+    """Make the hook that refuses to delete a resource whose name is `declared`, or a route that is wanted.
+
+    While any resource has it, the engine also refuses a `destroy` that does not run the program.
+    """
+    database, read_at = Database(orgs=()), float("-inf")
+
+    def before_delete(resource: pulumi.ResourceHookArgs) -> None:
+        nonlocal database, read_at
+        if resource.name in declared:
+            raise Refusal("protect is on. Run `pulumi config set protect false` and `pulumi up` first.")
+        if resource.type == TOKENS[Binding] and (inputs := resource.old_inputs):
+            if time.monotonic() > read_at + FRESH_SECONDS:
+                database, read_at = _read_database(config), time.monotonic()
+            route = Binding(inputs["source"], inputs["destination"], inputs["routingKey"])
+            if routes_to_keep(database, config.settings, [route]):
+                raise Refusal(f"{_why_kept(database)}, so {route.name} stays. Run again.")
+
+    return pulumi.ResourceHook(HOOK, before_delete)
+
+
+def _why_kept(database: Database) -> str:
+    return "The standby has fallen behind" if database.stale_reason else "A flag came back on during this run"
+
+
+def _read_database(config: Config) -> Database:
+    from orgpipes import proca  # slow to import, and most runs unbind nothing
+
+    return proca.read(config.database)

@@ -1,27 +1,118 @@
 """The Pulumi program. Every guard finishes before the first resource is registered."""
 
-import gc
 import os
+from dataclasses import replace
+from typing import Any
 
 import pulumi
 
-from orgpipes.engine.handover import handed_over
+from orgpipes.checks.finding import Finding, Phase
+from orgpipes.engine.command import Engine
+from orgpipes.engine.handover import Declaration, WholeFleet, read_handover
+from orgpipes.engine.process import EngineProcess, find_engine
+from orgpipes.engine.state import State
+from orgpipes.engine.state import parse as parse_state
 from orgpipes.engine.user_program import share_folder_name
+from orgpipes.errors import Refusal
+from orgpipes.planning import outputs as out
+from orgpipes.planning.digest import why_not_the_reviewed_plan
+from orgpipes.planning.stamps import PROGRAM_STAMP, TOPOLOGY_STAMP, topology_stamp
+from orgpipes.planning.steps import Plan
 from orgpipes.pulumi_private import all_config
-from orgpipes.settings.config import parse
-from stacks.declare import declare
-from stacks.last_look import refusals_fail_the_run, refuse_if_wanted
+from orgpipes.report.findings import lines
+from orgpipes.settings.config import Config, parse
+from republisher_job import process
+from stacks.declare import declare, refusals_fail_the_run, refuse_if_wanted
+
+# Not the remove phase: a plain `pulumi up` removes nothing that its own preview did not list.
+PHASES: tuple[Phase, ...] = ("add", "record")
 
 
 def run() -> None:
-    gc.set_threshold(200_000, 2)  # at Python's own pace, collecting takes half the CPU time
+    process.collect_garbage_rarely()
     with refusals_fail_the_run():
         share_folder_name("components")
-        config = parse(pulumi.get_project(), all_config(), os.environ)
-        if declaration := handed_over():
-            done = declare(declaration, config)  # `orgpipes deploy` has run the guards, on the whole fleet
-            done.apply(lambda _: refuse_if_wanted(config, declaration.leaving))
+        config = parse(pulumi.get_project(), all_config(), os.environ, pulumi.get_stack())
+        handover = read_handover()
+        if isinstance(handover, Declaration):
+            done = declare(handover, config)  # `orgpipes deploy` has run the guards, on the whole fleet
+            done.apply(lambda _: refuse_if_wanted(config, handover.leaving))
         else:
-            from stacks.whole_fleet import run_whole_fleet
+            run_whole_fleet(config, handover)
 
-            run_whole_fleet(config)
+
+def run_whole_fleet(config: Config, handover: WholeFleet | None = None) -> None:
+    """Read, plan, and carry the plan out around the declaration."""
+    from orgpipes import executor  # these are slow to import, and most of a deploy's runs need none of them
+    from orgpipes.planning.gather import read
+    from orgpipes.planning.planner import plan_for
+
+    engine = find_engine()
+    is_update, is_whole = not pulumi.runtime.is_dry_run(), handover is not None or not engine.is_partial
+    if handover:
+        config = replace(config, expect=handover.expect)
+    plan = plan_for(read(config, lambda: _read_state(engine)))
+    if reason := why_not_the_reviewed_plan(plan, has_begun=handover is not None):
+        raise Refusal(reason)
+    _refuse_or_warn(plan.findings_for(PHASES))
+    if is_update and is_whole:
+        outcome = executor.add(plan)
+        plan = outcome.plan
+        _refuse_or_warn(outcome.findings)
+        _refuse_or_warn(executor.before_record(plan))
+    if is_update:
+        executor.announce_unbinds(plan)  # the next run withdraws it, as the unbinds come after this program
+
+    @refusals_fail_the_run()
+    def before_deletes(_: object) -> None:
+        if is_whole:
+            _refuse_or_warn(executor.after_record(plan))
+        if not plan.failure or handover:  # a deploy reports the failure itself
+            refuse_if_wanted(config, plan.leaving)
+            return
+        if is_whole:  # Pulumi deletes nothing in a run that fails, so the other orgs' removals are made here
+            executor.remove(config, plan.removals(["record"]))
+        raise Refusal(plan.failure)
+
+    declared = plan.record.declared
+    orgs = {org: topology for org, topology in declared.items() if org is not None}
+    done = declare(Declaration(declared.get(None), orgs, True, _outputs(plan, engine, handover)), config)
+    # A failed preview would keep `pulumi up` from deploying the other orgs, so only the update fails.
+    if is_update:
+        done.apply(before_deletes)
+    elif plan.failure:
+        pulumi.log.warn(f"The update will fail. {plan.failure}")
+
+
+def _refuse_or_warn(findings: list[Finding]) -> None:
+    if stops := [finding for finding in findings if finding.is_stop]:
+        raise Refusal("\n".join(line for _, line in lines(stops)))
+    for _, line in lines(findings):
+        pulumi.log.warn(line)
+
+
+def _outputs(plan: Plan, engine: EngineProcess, handover: WholeFleet | None) -> dict[str, Any]:
+    """The outputs tell the next deploy what is still to do, so they cover only what this run does."""
+    snapshot, last = plan.snapshot, out.ours(plan.state.outputs)
+    outputs = out.named(out.outputs_by_org(plan)) | out.copies_of_records(plan)
+    if handover is None and engine.is_partial:
+        # An engine that was not found probably has no targets, and its user needs the orgs' outputs.
+        return last if engine.arguments else outputs | {key: last[key] for key in out.STAMPS if key in last}
+    if plan.fleet:
+        outputs[TOPOLOGY_STAMP] = topology_stamp(snapshot.config)
+    is_program_deployed = handover is None or handover.with_own_resources
+    if program := snapshot.program_stamp if is_program_deployed else last.get(PROGRAM_STAMP):
+        outputs[PROGRAM_STAMP] = program
+    return outputs
+
+
+def _read_state(engine: EngineProcess) -> State:
+    organization, project, stack = pulumi.get_organization(), pulumi.get_project(), pulumi.get_stack()
+    if organization != "organization":  # which is what self-managed backends report
+        stack = f"{organization}/{project}/{stack}"
+    try:
+        return parse_state(Engine(stack, engine.program, project).export())
+    except Refusal as refusal:
+        raise Refusal(
+            f"The guards need the stack's state to know what this run would delete, so it stops. {refusal}"
+        ) from None

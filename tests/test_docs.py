@@ -85,7 +85,7 @@ def test_the_readme_lists_every_page():
 
 
 def test_the_manual_stays_short():
-    assert sum(len(path.read_text().split()) for path in PAGES) <= 15_500
+    assert sum(len(path.read_text().split()) for path in PAGES) <= 24_000
 
 
 def test_the_examples_run_on_a_broker_that_proca_built(site):

@@ -5,7 +5,17 @@ from typing import Any
 
 from orgpipes.topology import names
 from orgpipes.topology.live import NOTHING
-from orgpipes.topology.values import Binding, Exchange, Login, Policy, Queue, Value, Vhost, pairs
+from orgpipes.topology.values import (
+    Binding,
+    Exchange,
+    Login,
+    Policy,
+    Queue,
+    Value,
+    Vhost,
+    keeps_dead_letters,
+    pairs,
+)
 
 _DURABLE = {"durable": True, "auto_delete": False}
 
@@ -16,11 +26,11 @@ def body(value: Value) -> dict[str, object]:
         case Vhost():
             return {}
         case Exchange():
-            return {"type": value.type, **_DURABLE, "internal": False, "arguments": {}}
+            return {"type": value.type, **_DURABLE, "internal": False, "arguments": dict(value.arguments)}
         case Queue():
             return {**_DURABLE, "arguments": dict(value.arguments)}
         case Binding():
-            return {"routing_key": value.key, "arguments": {}}
+            return {"routing_key": value.key, "arguments": dict(value.arguments)}
         case Login():
             return {"configure": NOTHING, "write": NOTHING, "read": value.read}
         case Policy():
@@ -41,21 +51,31 @@ def body(value: Value) -> dict[str, object]:
 def definition(value: Value) -> dict[str, object]:
     """Build an object's entry in the definitions of one vhost."""
     if isinstance(value, Binding):
-        ends = {"source": value.source, "destination": value.destination, "destination_type": "queue"}
+        kind = "exchange" if value.to_exchange else "queue"
+        ends = {"source": value.source, "destination": value.destination, "destination_type": kind}
         return {**ends, **body(value)}
     return {"name": value.name, **body(value)}
 
 
-def record_definition(record: str) -> dict[str, object]:
-    return definition(Binding(names.RECORDS, names.RECORDS, record)) | {"destination_type": "exchange"}
+def record_definition(record: str, exchange: str = names.RECORDS) -> dict[str, object]:
+    return definition(Binding(exchange, exchange, record, to_exchange=True))
+
+
+def binding_of(row: dict[str, Any]) -> Binding | None:
+    """Read a row of a list of bindings. Gives None for a kind that we never create."""
+    ends = row["source"], row["destination"], row["routing_key"]
+    to_exchange, arguments = row["destination_type"] != "queue", row.get("arguments")
+    if not (to_exchange or arguments):
+        return Binding(*ends)
+    binding = Binding(*ends, to_exchange=to_exchange, arguments=pairs(arguments or {}))
+    return binding if keeps_dead_letters(binding) else None
 
 
 def value_of(kind: type, row: dict[str, Any]) -> Value | None:
     """Read a row of a list of exchanges, queues or bindings. Gives None for one that we never create."""
-    arguments = dict(row.get("arguments") or {})
     if kind is Binding:
-        is_plain = row["destination_type"] == "queue" and not arguments
-        return Binding(row["source"], row["destination"], row["routing_key"]) if is_plain else None
+        return binding_of(row)
+    arguments = dict(row.get("arguments") or {})
     if not row.get("durable") or row.get("auto_delete"):
         return None
     if kind is Exchange:

@@ -13,7 +13,7 @@ _ALARM_FIELDS = {"disk_free_alarm": "disk space", "mem_alarm": "memory"}
 def with_health(api: Management, live: Live, vhost_states: dict[str, str]) -> Live:
     """Fill in `alarms` and `nodes`. What cannot be read is listed in `unreadable`, and stops nothing.
 
-    `vhost_states` gives the vhost's state on each node. Any user may see it, unlike the list of nodes.
+    `vhost_states` gives the vhost's state on each running node. Any user may see that, and no more.
     """
     alarms, rows = _alarms(api), _node_rows(api)
     unreadable = list(live.unreadable)
@@ -21,8 +21,10 @@ def with_health(api: Management, live: Live, vhost_states: dict[str, str]) -> Li
         alarms = _alarms_in_statistics(rows)
     if alarms is None:
         unreadable.append("alarms")
+    if not rows:
+        unreadable.append("stopped nodes")
     if not any("partitions" in row for row in rows.values()):
-        unreadable.append("network partitions" if rows or vhost_states else "nodes")
+        unreadable.append("network partitions")
     nodes = tuple(
         LiveNode(
             name,

@@ -7,13 +7,14 @@ from datetime import UTC, datetime
 from typing import Any
 from urllib.parse import quote
 
-from orgpipes.broker import cluster, history, users
+from orgpipes.broker import bodies, cluster, history, users
 from orgpipes.broker.management import DENIED, MANGLED_BY_PROXY, Management, endpoint_form
 from orgpipes.errors import Refusal
 from orgpipes.settings.connections import ManagementSettings
 from orgpipes.topology.live import Live, LiveExchange, LiveQueue
-from orgpipes.topology.names import RECORDS
-from orgpipes.topology.values import Binding, Pairs, Policy, pairs
+from orgpipes.topology.names import RECORDS, RECORDS_COPY
+from orgpipes.topology.records import with_copies
+from orgpipes.topology.values import Pairs, Policy, pairs
 
 Row = dict[str, Any]
 
@@ -112,17 +113,21 @@ def _read_vhost(api: Management, vhost: Row, version: str) -> Live:
 
 
 def _with_bindings(live: Live, rows: list[Row]) -> Live:
-    bindings, other_sources, records = set(), set(), set()
+    bindings, other_sources = set(), set()
+    lines: dict[str, set[str]] = {RECORDS: set(), RECORDS_COPY: set()}
     for row in rows:
         source = row["source"]
-        if source == RECORDS:
-            records.add(row["routing_key"])
-        elif row["destination_type"] != "queue" or row.get("arguments"):
+        if not source:  # every queue is bound to the default exchange, whose name is empty
+            continue
+        if source in lines:
+            lines[source].add(row["routing_key"])
+        elif binding := bodies.binding_of(row):
+            bindings.add(binding)
+        else:
             other_sources.add(source)
-        elif source:  # every queue is bound to the default exchange, whose name is empty
-            bindings.add(Binding(source, row["destination"], row["routing_key"]))
+    records = with_copies(lines[RECORDS], lines[RECORDS_COPY])
     return replace(
-        live, bindings=frozenset(bindings), other_sources=frozenset(other_sources), records=frozenset(records)
+        live, bindings=frozenset(bindings), other_sources=frozenset(other_sources), records=records
     )
 
 

@@ -37,25 +37,27 @@ _Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
-class Refused:
+class NotCreated:
     value: Value
     reason: str
 
 
-def add(api: Management, values: Iterable[Value]) -> list[Refused]:
+def add(api: Management, values: Iterable[Value], absent: Iterable[Value] = ()) -> list[NotCreated]:
     """Create these objects in a safe order, and return those that are not on the broker as asked.
 
-    That is each one that the broker refused, and each binding that needs one of those. The rest are created
-    all the same. It is safe to repeat, and to cut short. Logins are ignored.
+    That is each one that the broker refused, and each binding that needs one of those or of the `absent`.
+    The rest are created all the same. It is safe to repeat, and to cut short. Logins are ignored.
     Raises Refusal when the broker stops answering.
     """
-    refused: list[Refused] = []
-    missing: dict[order.Identity, Value] = {}
+    refused: list[NotCreated] = []
+    missing = {order.identity(value): value for value in absent}
     for step in order.steps(values):
         ready, failed = [], []
         for value in step:
             if lacking := [missing[need] for need in order.needs(value) if need in missing]:
-                failed.append(Refused(value, f"It needs the {describe(lacking[0])}, which was not created."))
+                failed.append(
+                    NotCreated(value, f"It needs the {describe(lacking[0])}, which was not created.")
+                )
             else:
                 ready.append(value)
         failed += _create_all(api, ready)
@@ -91,18 +93,23 @@ def remove(api: Management, values: Iterable[Removable]) -> None:
                 api.call("DELETE", "users", value.name, allow=(404,))
 
 
-def add_records(api: Management, records: Iterable[str]) -> None:
+def add_records(api: Management, records: Iterable[str], exchange: str = names.RECORDS) -> None:
     """Store each as the key of a binding from the records exchange to itself, where no message ever goes."""
     left = list(records)
     if not left:
         return
-    exchange = body(Exchange(names.RECORDS, "direct")) | {"internal": True}
-    api.call("PUT", "exchanges", api.vhost, names.RECORDS, json=exchange)
+    if not api.call("GET", "exchanges", api.vhost, exchange, params={"disable_stats": "true"}, allow=(404,)):
+        api.call("PUT", "exchanges", api.vhost, exchange, json=body(Exchange(exchange, "direct")))
     if len(left) >= IMPORT_FROM:
-        _import(api, "bindings", [bodies.record_definition(record) for record in left])
-        stored = {row["routing_key"] for row in api.call("GET", *_records_path(api))}
+        _import(api, "bindings", [bodies.record_definition(record, exchange) for record in left])
+        stored = read_records(api, exchange)
         left = [record for record in left if record not in stored]
-    _in_parallel(lambda record: api.call("POST", *_records_path(api), json={"routing_key": record}), left)
+    path = _records_path(api, exchange)
+    _in_parallel(lambda record: api.call("POST", *path, json={"routing_key": record}), left)
+
+
+def read_records(api: Management, exchange: str = names.RECORDS) -> set[str]:
+    return {row["routing_key"] for row in api.call("GET", *_records_path(api, exchange), allow=(404,)) or ()}
 
 
 def remove_records(api: Management, records: Iterable[str]) -> None:
@@ -110,7 +117,12 @@ def remove_records(api: Management, records: Iterable[str]) -> None:
         api.call("DELETE", *_records_path(api), bodies.properties_key(record), allow=(404,))
 
 
-def _create_all(api: Management, values: list[Value]) -> list[Refused]:
+def refuse_if_gone(api: Management) -> None:
+    """After a refusal, raise Refusal if the fault is not the object's: the broker, login or vhost is gone."""
+    api.call("GET", "exchanges", api.vhost, "amq.direct", params={"disable_stats": "true"})
+
+
+def _create_all(api: Management, values: list[Value]) -> list[NotCreated]:
     """Create the objects of one step, which are all of one kind."""
     if not values:
         return []
@@ -141,7 +153,7 @@ def _import(api: Management, collection: str, definitions: list[dict[str, object
             api.call("POST", "definitions", api.vhost, json=part, timeout=IMPORT_SECONDS)
 
 
-def _create(api: Management, value: Value) -> Refused | None:
+def _create(api: Management, value: Value) -> NotCreated | None:
     try:
         match value:
             case Vhost():
@@ -151,9 +163,8 @@ def _create(api: Management, value: Value) -> Refused | None:
             case _:
                 api.call("PUT", _COLLECTIONS[type(value)], api.vhost, value.name, json=body(value))
     except Refusal as refusal:
-        # This raises in turn if the fault is not the object's: the broker, the login or the vhost is gone.
-        api.call("GET", "exchanges", api.vhost, "amq.direct", params={"disable_stats": "true"})
-        return Refused(value, str(refusal))
+        refuse_if_gone(api)
+        return NotCreated(value, str(refusal))
     return None
 
 
@@ -170,8 +181,15 @@ def _in_parallel(call: Callable[[_Item], _Result], items: Sequence[_Item]) -> li
 
 
 def _binding_path(api: Management, binding: Binding) -> tuple[str, ...]:
-    return "bindings", api.vhost, "e", binding.source, "q", binding.destination
+    return (
+        "bindings",
+        api.vhost,
+        "e",
+        binding.source,
+        "e" if binding.to_exchange else "q",
+        binding.destination,
+    )
 
 
-def _records_path(api: Management) -> tuple[str, ...]:
-    return "bindings", api.vhost, "e", names.RECORDS, "e", names.RECORDS
+def _records_path(api: Management, exchange: str = names.RECORDS) -> tuple[str, ...]:
+    return "bindings", api.vhost, "e", exchange, "e", exchange

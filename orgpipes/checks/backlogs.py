@@ -1,4 +1,4 @@
-"""Messages that are not moving: blocked, unread, waiting, parked or unrouted."""
+"""Messages that are not moving: blocked, unread, retrying, parked or unrouted."""
 
 from collections.abc import Iterator
 
@@ -32,13 +32,13 @@ def stuck_fail_queues(fleet: Fleet, live: Live, settings: Settings) -> Iterator[
         )
         if delay is None or queue.idle_seconds > delay + LAG_SECONDS:
             fact = f"{holds} behind one that is older than the retry policy, so the org has no retries."
-            yield Finding("fail-queue-blocked", name, fact, remedy, org)
+            yield Finding("fail-queue-blocked", name, fact, remedy, org, size=queue.messages)
         elif queue.unshrunk_seconds > 2 * (delay + LAG_SECONDS):
             fact = (
                 f"{holds} and has not got shorter in {queue.unshrunk_seconds:.0f} s. It is blocked by "
                 "a message older than the retry policy, or the same messages keep failing."
             )
-            yield Finding("fail-queue-stalled", name, fact, remedy, org)
+            yield Finding("fail-queue-stalled", name, fact, remedy, org, size=queue.messages)
 
 
 def unread_queues(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Finding]:
@@ -52,22 +52,26 @@ def unread_queues(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Find
             if name not in wanted:
                 remedy = "It is retired: have it read to the end, or see `orgpipes prune --save`."
             fact = f"holds {count(queue.messages, 'message')} and has no consumer."
-            yield Finding("backlog-unread", name, fact, remedy, names.org_of(name))
+            yield Finding("backlog-unread", name, fact, remedy, names.org_of(name), size=queue.messages)
 
 
 def failed_messages(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Finding]:
-    """Note how many messages each org has waiting to retry, and parked."""
+    """Note how many messages each org has retrying, and parked."""
     for name, queue in live.queues.items():
         org = names.org_of(name)
         if org is None or not queue.messages:
             continue
         holds, show = f"holds {count(queue.messages, 'message')}", f"orgpipes retries show --org {org}"
         if name == names.fail(org):
-            yield Finding("messages-waiting", name, f"{holds} to be retried.", f"Look: {show}", org)
+            yield Finding(
+                "messages-waiting", name, f"{holds} to be retried.", f"Look: {show}", org, size=queue.messages
+            )
         elif name == names.parked(org):
             release = f"orgpipes retries release --org {org} --parked --apply"
             remedy = f"Look: {show} --parked. Send them back: {release}"
-            yield Finding("messages-parked", name, f"{holds} that nothing retries.", remedy, org)
+            yield Finding(
+                "messages-parked", name, f"{holds} that nothing retries.", remedy, org, size=queue.messages
+            )
 
 
 def unrouted_messages(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Finding]:
@@ -98,7 +102,7 @@ def quorum_refusal(org: int, live: Live) -> Finding | None:
         "retry-limit-refused",
         name,
         f"is a {kind} queue, so retryLimit is not applied: each read would count as a delivery of every "
-        "waiting message, which its consumer sees and a delivery limit acts on.",
+        "retrying message, which its consumer sees and a delivery limit acts on.",
         f"Set orgs.{org}.retryLimit to 0, and park by hand: "
         f"orgpipes retries park --org {org} --retried-more-than N --apply",
         org,

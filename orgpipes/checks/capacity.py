@@ -1,6 +1,11 @@
-"""Which orgs fit under the vhost's limit on queues. An org gets all of its new queues, or none."""
+"""What fits under the vhost's limit on queues.
+
+Proca's own queues come first, and an org gets all of those or none. The extra queues come next, and then the
+ones that keep unrouted messages and dead letters. So none of the others costs an org its routes.
+"""
 
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 
 from orgpipes.checks.finding import Finding
 from orgpipes.settings.stack import Settings
@@ -8,37 +13,54 @@ from orgpipes.text import count
 from orgpipes.topology import names
 from orgpipes.topology.fleet import Fleet
 from orgpipes.topology.live import Live
+from orgpipes.topology.routes import is_extra_queue
+
+
+@dataclass
+class NoRoom:
+    orgs: dict[int, int] = field(default_factory=dict)  # with the number of new queues that each needs
+    others: list[str] = field(default_factory=list)  # the names of the other queues
 
 
 def queue_limit(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Finding]:
     if live.max_queues is None:
         return
-    needed = len(live.queues.keys() | fleet.queue_names() | {queue.name for queue in fleet.shared.queues})
-    for org, queues in _share_out(fleet, live)[0].items():
-        yield Finding(
-            "queue-limit",
-            f"org {org}",
-            f"needs {count(queues, 'new queue')}, and the vhost's max-queues of {live.max_queues:,} leaves "
-            "no room for them.",
-            f"Raise the limit to {needed + 1:,} or more, or free some queues: orgpipes prune",
-            org,
-        )
+    wanted = {
+        *fleet.queue_names(),
+        *(queue.name for queue in fleet.shared.queues),
+        *map(names.dead, fleet.orgs),
+    }
+    limit = f"the vhost's max-queues of {live.max_queues:,} leaves no room for"
+    needed = len(live.queues.keys() | wanted) + 1
+    remedy = f"Raise the limit to {needed:,} or more, or free some queues: orgpipes prune"
+    no_room = share_out(fleet, live)
+    for org, queues in no_room.orgs.items():
+        fact = f"needs {count(queues, 'new queue')}, and {limit} them."
+        yield Finding("queue-limit", f"org {org}", fact, remedy, org)
+    for name in filter(is_extra_queue, no_room.others):
+        yield Finding("queue-limit", name, f"is left out: {limit} it.", remedy, names.org_of(name), only=name)
 
 
 def has_room_for_unrouted(fleet: Fleet, live: Live) -> bool:
-    """The queue for unrouted messages comes last, so that it never costs an org its routes."""
-    return live.max_queues is None or names.UNROUTED in live.queues or _share_out(fleet, live)[1] > 0
+    return names.UNROUTED not in share_out(fleet, live).others
 
 
-def _share_out(fleet: Fleet, live: Live) -> tuple[dict[int, int], int]:
-    """Return how many new queues each org needs that does not fit, and the room that the others leave."""
+def share_out(fleet: Fleet, live: Live) -> NoRoom:
+    no_room = NoRoom()
+    if live.max_queues is None:
+        return no_room
     shared = {queue.name for queue in fleet.shared.queues} - {names.UNROUTED}
-    room = (live.max_queues or 0) - len(live.queues.keys() | shared)
-    left_out = {}
+    room = max(live.max_queues - len(live.queues.keys() | shared), 0)
+    extra: list[str] = []
     for org, topology in fleet.orgs.items():
-        new = sum(queue.name not in live.queues for queue in topology.queues)
-        if new > max(room, 0):
-            left_out[org] = new
+        new = [queue.name for queue in topology.queues if queue.name not in live.queues]
+        procas = sum(not is_extra_queue(name) for name in new)
+        if procas > room:
+            no_room.orgs[org] = procas
         else:
-            room -= new
-    return left_out, room
+            room -= procas
+            extra += filter(is_extra_queue, new)
+    safeguards = [names.UNROUTED] if fleet.catches_unrouted else []
+    safeguards += (names.dead(org) for org in fleet.orgs if org not in no_room.orgs)
+    no_room.others = [*extra, *(name for name in safeguards if name not in live.queues)][room:]
+    return no_room

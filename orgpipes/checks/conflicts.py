@@ -8,7 +8,7 @@ from orgpipes.text import count
 from orgpipes.topology import names
 from orgpipes.topology.fleet import Fleet
 from orgpipes.topology.live import Live
-from orgpipes.topology.routes import is_table_queue
+from orgpipes.topology.routes import is_extra_queue
 from orgpipes.topology.values import Pairs, Queue
 
 _REDO = "delete it and run again"
@@ -21,8 +21,8 @@ def conflicts(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Finding]
             remedy = f"Empty it, {_REDO}; or leave it alone: pulumi config set {key} false"
             yield Finding("shared-conflict", queue.name, fact, remedy)
     for org, topology in fleet.orgs.items():
-        # Deleting any part of the loop unbinds the way back of the messages that wait in it.
-        park = f"set waiting messages aside (orgpipes retries park --org {org} --apply)"
+        # Deleting any part of the loop unbinds the way back of the messages that are in it.
+        park = f"set retrying messages aside (orgpipes retries park --org {org} --apply)"
         for exchange in topology.exchanges:
             found = live.exchanges.get(exchange.name)
             if found and (found.type != exchange.type or found.traits):
@@ -36,21 +36,18 @@ def conflicts(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Finding]
             if fact := _queue_conflict(queue, live):
                 empty = "" if queue.name == names.fail(org) else "let its consumers empty it, "
                 remedy = f"Stop Proca, {empty}{park}, {_REDO}."
-                if not (
-                    queue.name == names.fail(org)
-                    or is_table_queue(queue.name)
-                    or live.queues[queue.name].traits
-                ):
+                only = queue.name if is_extra_queue(queue.name) else ""
+                if only and not live.queues[queue.name].traits:
                     remedy = (
                         "To adopt it as it is, with no retry loop, give it `retry: false` in extraQueues."
                     )
-                yield Finding("conflict", queue.name, fact, remedy, org)
+                yield Finding("conflict", queue.name, fact, remedy, org, only=only)
         for login in topology.logins:
             user = live.users.get(login.name)
             if user and names.LOGIN_TAG not in user.tags:
                 fact = f"exists without the {names.LOGIN_TAG} tag, so it is somebody else's."
                 remedy = f"Delete that user, or turn orgs.{org}.client off."
-                yield Finding("login-taken", f"user {login.name}", fact, remedy, org)
+                yield Finding("login-taken", f"user {login.name}", fact, remedy, org, only=login.name)
 
 
 def _queue_conflict(queue: Queue, live: Live) -> str | None:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 
 from orgpipes.checks.capacity import queue_limit
 from orgpipes.checks.conflicts import conflicts
+from orgpipes.checks.dead_letters import delays_that_would_drop
 from orgpipes.checks.finding import Finding
 from orgpipes.settings.stack import Settings
 from orgpipes.topology import names
@@ -34,7 +35,8 @@ def stranded(queues: Iterable[str], live: Live) -> Iterator[tuple[str, int, str 
 def dead_ends(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Finding]:
     """Report the dead ends among the queues that we do not declare."""
     wanted = fleet.queue_names()
-    for name, org, key in stranded(sorted(live.queues.keys() - wanted), live):
+    others = (name for name in live.queues.keys() - wanted if not names.is_for_dead_letters(name))
+    for name, org, key in stranded(sorted(others), live):
         fail, retry = names.fail(org), names.retry(org)
         remedy = f"Bind it to {retry} with the key {key or name}"
         if not key:
@@ -55,16 +57,23 @@ def dead_ends(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Finding]
 
 
 def broken_loops(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Finding]:
-    """Report the broken loops that a run does not repair: those of blocked and of deleted orgs."""
-    blocked = {finding.org for rule in (conflicts, queue_limit) for finding in rule(fleet, live, settings)}
-    for name in live.queues:
-        org = names.org_of(name)
-        if org is None or name != names.fail(org) or (org in fleet.orgs and org not in blocked):
-            continue
-        if cause := _why_broken(org, fleet, live):
-            fact = f"is left out of the retry policy, which would lose or misroute its messages: {cause}."
+    """Report the orgs that get no delay: it would drop messages, or their loop is broken and stays so."""
+    errors = (finding for rule in (conflicts, queue_limit) for finding in rule(fleet, live, settings))
+    blocked = {finding.org for finding in errors if finding.blocks_org}
+    deployable = fleet.orgs.keys() - blocked
+    on_broker = {
+        org for name in live.queues if names.is_fail_queue(name) and (org := names.org_of(name)) is not None
+    }
+    dropping = delays_that_would_drop(fleet.without_dead_letters(fleet.orgs.keys() & blocked), live)
+    for org in sorted(on_broker | deployable):
+        if org not in deployable and (cause := _why_broken(org, fleet, live)):
             remedy = "Resolve the org's error." if org in blocked else "Its org is gone: see orgpipes prune."
-            yield Finding("retry-withheld", name, fact, remedy, org)
+        elif org in dropping:
+            cause, remedy = dropping[org]
+        else:
+            continue
+        fact = f"is left out of the retry policy, which would lose or misroute its messages: {cause}."
+        yield Finding("retry-withheld", names.fail(org), fact, remedy, org)
 
 
 def _why_broken(org: int, fleet: Fleet, live: Live) -> str | None:

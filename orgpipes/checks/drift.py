@@ -65,19 +65,36 @@ def unlisted_routes(
         yield Finding("unlisted-route", route.name, fact, remedy, fed[route.destination])
 
 
-def differences(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Finding]:
+def differences(
+    fleet: Fleet,
+    live: Live,
+    settings: Settings,
+    blocked: Collection[int] = (),
+    leaving: Collection[Binding] = (),
+) -> Iterator[Finding]:
+    """Report what is missing and what is extra. `leaving` has routes that the state shows to be ours."""
+
+    def remedy(org: int | None) -> str:
+        return "A deploy leaves this org as it is: first resolve its error." if org in blocked else _DEPLOY
+
     for org, topology in ((None, fleet.shared), *fleet.orgs.items()):
         for value in missing(topology, org, live, settings):
             if isinstance(value, Binding) and value.is_route:
                 yield Finding(
-                    "missing-route", value.name, f"is wanted ({value.reason}) and not bound.", _DEPLOY, org
+                    "missing-route",
+                    value.name,
+                    f"is wanted ({value.reason}) and not bound.",
+                    remedy(org),
+                    org,
                 )
             else:
                 fact = "is not as wanted." if _altered(value, live) else "is missing."
-                yield Finding("missing-object", describe(value), fact, _DEPLOY, org)
-    for value, org in unwanted(fleet, live, settings).items():
+                yield Finding("missing-object", describe(value), fact, remedy(org), org)
+    extra = unwanted(fleet, live, settings)
+    extra |= {route: names.org_of(route.source) for route in leaving if live.has(route)}
+    for value, org in extra.items():
         if isinstance(value, Binding):
-            yield Finding("extra-route", value.name, "is bound, and no flag asks for it.", _DEPLOY, org)
+            yield Finding("extra-route", value.name, "is bound, and no flag asks for it.", remedy(org), org)
         else:
             yield Finding("extra-object", describe(value), "is no longer wanted.", _DEPLOY, org)
 
@@ -93,6 +110,15 @@ def retired_queues(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Fin
     for name, queue in live.queues.items():
         if name in wanted or (org := names.org_of(name)) is None:
             continue
-        if is_table_queue(name) or (org not in fleet.orgs and name in (names.fail(org), names.parked(org))):
+        if is_table_queue(name) or (
+            org not in fleet.orgs and name in (*names.failed_queues(org), names.dead(org))
+        ):
             fact = f"is retired, with {contents(queue)}."
-            yield Finding("retired-queue", name, fact, "Once it is idle, run: orgpipes prune", org)
+            yield Finding(
+                "retired-queue",
+                name,
+                fact,
+                "Once it is idle, run: orgpipes prune",
+                org,
+                size=queue.messages or 0,
+            )

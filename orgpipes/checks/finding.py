@@ -1,16 +1,23 @@
 """What a check returns, and every code that one can have."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
-from orgpipes.text import count
+from orgpipes.text import count, printable
 from orgpipes.topology.live import LiveQueue
 
 # stop: nothing is deployed. error: the run fails, or verify does. warning: verify fails. note: nothing fails.
 Level = Literal["stop", "error", "warning", "note"]
+# add: put on the broker at once. record: run Pulumi, which makes its own removals.
+# remove: take off the broker what Pulumi's state does not list.
+Phase = Literal["add", "record", "remove"]
+PHASES: tuple[Phase, ...] = ("add", "record", "remove")
 
 LEVELS: dict[str, Level] = {
+    "wrong-stack": "stop",
+    "vhost-changed": "stop",
+    "topology-protected": "stop",
     "broker-version": "stop",
     "policy-outranks": "stop",
     "policy-shadowed": "stop",
@@ -24,6 +31,7 @@ LEVELS: dict[str, Level] = {
     "object-refused": "error",
     "conflict": "error",
     "login-taken": "error",
+    "rejections-dropped": "error",
     "missing-route": "error",
     "missing-object": "error",
     "broker-alarm": "error",
@@ -31,6 +39,8 @@ LEVELS: dict[str, Level] = {
     "partition": "error",
     "queue-down": "error",
     "retry-limit-refused": "error",
+    "stale-standby": "warning",
+    "dead-letters": "warning",
     "extra-route": "warning",
     "extra-object": "warning",
     "unlisted-route": "warning",
@@ -44,6 +54,9 @@ LEVELS: dict[str, Level] = {
     "retry-unrouted": "warning",
     "retry-dropped": "warning",
     "retry-withheld": "warning",
+    "dead-letters-not-kept": "warning",
+    "queue-expires": "warning",
+    "safeguard-refused": "warning",
     "fail-queue-blocked": "warning",
     "fail-queue-stalled": "warning",
     "backlog-unread": "warning",
@@ -55,8 +68,12 @@ LEVELS: dict[str, Level] = {
     "unrouted-not-caught": "warning",
     "endpoint-down": "warning",
     "owner-renamed": "warning",
+    "owner-unrecorded": "warning",
+    "records-refused": "warning",
+    "backup-broken": "warning",
     "password-retired": "warning",
     "key-matches-nothing": "warning",
+    "action-schema": "note",
     "health-hidden": "note",
     "messages-waiting": "note",
     "messages-parked": "note",
@@ -64,6 +81,7 @@ LEVELS: dict[str, Level] = {
     "logins-hidden": "note",
     "retired-queue": "note",
 }
+_BLOCKING = ("new-owner", "queue-limit", "object-refused", "conflict")
 
 
 @dataclass(frozen=True)
@@ -73,15 +91,32 @@ class Finding:
     fact: str  # reads on from the object's name
     remedy: str
     org: int | None = None
+    size: int = field(default=0, compare=False)  # such as a backlog's; the largest of a code is shown first
+    phase: Phase | None = None  # the phase whose steps it is about; None if it holds whatever a run does
+    only: str = ""  # the one extra queue or login that this error holds back, instead of its whole org
 
     @property
     def level(self) -> Level:
         return LEVELS[self.code]
 
+    @property
+    def sentence(self) -> str:
+        return printable(f"[{self.code}] {self.object} {self.fact} {self.remedy}")
+
+    @property
+    def is_stop(self) -> bool:
+        """Every org needs the shared objects, so the refusal of one of those is a stop as well."""
+        return self.level == "stop" or (self.code == "object-refused" and self.org is None)
+
+    @property
+    def blocks_org(self) -> bool:
+        """Tell whether its org must stay as it is. A setting that cannot apply never has that effect."""
+        return self.code in _BLOCKING and self.org is not None and not self.only
+
 
 def gravest_first(findings: Iterable[Finding]) -> list[Finding]:
     order = {code: place for place, code in enumerate(LEVELS)}
-    return sorted(findings, key=lambda finding: order[finding.code])
+    return sorted(findings, key=lambda finding: (order[finding.code], -finding.size))
 
 
 def contents(queue: LiveQueue) -> str:

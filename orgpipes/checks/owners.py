@@ -1,11 +1,11 @@
 """Does each id still stand for the org whose messages and login are on the broker under that id?"""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from orgpipes.checks.finding import Finding
 from orgpipes.settings.stack import Settings
 from orgpipes.text import count, some
-from orgpipes.topology import names
+from orgpipes.topology import dead_letters, names
 from orgpipes.topology.fleet import Fleet
 from orgpipes.topology.live import Live, LiveQueue
 from orgpipes.topology.orgs import Database, Org
@@ -59,6 +59,30 @@ def renamed_owners(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Fin
                 "If it is, stop and check the database. To let orgpipes tell, grant it orgs.inserted_at.",
                 org.id,
             )
+
+
+def unrecorded_owners(fleet: Fleet, live: Live, deployed: Collection[int | None]) -> Iterator[Finding]:
+    """Report the ids that have been deployed before, of which the broker has no record."""
+    for org in sorted(without_record(fleet.orgs, live, deployed)):
+        yield Finding(
+            "owner-unrecorded",
+            f"org id {org}",
+            "has been deployed, and the broker has no record of whom it stood for.",
+            "If it may have passed to another org, check its queues. The next deploy records today's org.",
+            org,
+        )
+
+
+def without_record(orgs: Iterable[int], live: Live, deployed: Collection[int | None]) -> set[int]:
+    """Only orgpipes binds a queue for dead letters, so that shows an earlier run even without the state."""
+    known = latest_records(live.records)
+    unknown = (org for org in orgs if org not in known)
+    return {org for org in unknown if org in deployed or dead_letters.are_kept(org, live)}
+
+
+def holds_anything(org: int, live: Live, settings: Settings) -> bool:
+    """Tell whether another org under this id would take over a message or a client."""
+    return bool(_obstacles(org, _queues_by_org(live).get(org, {}), live, settings))
 
 
 def may_change_owner(

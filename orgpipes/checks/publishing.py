@@ -22,7 +22,9 @@ def uncaught(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Finding]:
     if not settings.catch_unrouted:
         return
     if not fleet.catches_unrouted:
-        fact = "has no room under the vhost's max-queues, so what finds no route is lost."
+        fact = (
+            "has no room under max-queues or another of the broker's limits, so what finds no route is lost."
+        )
         yield Finding("unrouted-not-caught", names.UNROUTED, fact, "Raise the limit, and deploy again.")
         return
     exchanges = defaultdict(list)

@@ -41,16 +41,15 @@ def removals(routes: Collection[Binding], fleet: Fleet, live: Live, config: Conf
         yield Finding(
             "route-going", names.SYSTEM_QUEUE, fact, "If that is not meant, set systemDeliver to true."
         )
-    # Fullest first, since a summary shows only the first few.
-    queues = {route: live.queues[route.destination] for route in routes if route.destination in live.queues}
-    for route, queue in sorted(queues.items(), key=lambda item: -(item[1].messages or 0)):
-        if not _is_system(route):
+    for route in routes:
+        if (queue := live.queues.get(route.destination)) and not _is_system(route):
             yield Finding(
                 "route-going",
                 route.name,
                 f"will be unbound. The queue stays, with {contents(queue)}.",
                 "If that is not meant, turn the flag back on first.",
                 names.org_of(route.source),
+                size=queue.messages or 0,
             )
 
 

@@ -1,4 +1,4 @@
-"""The checks that `pulumi up`, `orgpipes deploy` and `orgpipes verify` all run."""
+"""The checks that need only what is wanted and what is live. The planner adds the others."""
 
 from orgpipes.checks import (
     backlogs,
@@ -6,15 +6,16 @@ from orgpipes.checks import (
     capacity,
     conflicts,
     dead_ends,
-    drift,
+    dead_letters,
     health,
     logins,
     owners,
     policies,
     publishing,
+    stack,
 )
-from orgpipes.checks.config import doubtful_config
-from orgpipes.checks.finding import Finding, gravest_first
+from orgpipes.checks.config import doubtful_config, old_action_schemas, stale_standby
+from orgpipes.checks.finding import Finding
 from orgpipes.settings.config import Config
 from orgpipes.topology.fleet import Fleet
 from orgpipes.topology.live import Live
@@ -32,6 +33,9 @@ CHECKS = (
     conflicts.conflicts,
     dead_ends.dead_ends,
     dead_ends.broken_loops,
+    dead_letters.kept_dead_letters,
+    dead_letters.unkept_dead_letters,
+    dead_letters.expiring_queues,
     publishing.unrouted,
     publishing.uncaught,
     backlogs.stuck_fail_queues,
@@ -41,7 +45,10 @@ CHECKS = (
     binding_keys.unmatched_keys,
     logins.rotations,
     logins.retired_passwords,
+    stack.broken_backup,
     doubtful_config,
+    old_action_schemas,
+    stale_standby,
 )
 
 
@@ -53,13 +60,3 @@ def check(fleet: Fleet, live: Live, config: Config) -> list[Finding]:
         remedy = f"Upgrade to 3.13.3 or later, or accept that with ORGPIPES_ALLOW_BROKER_VERSION={version}"
         findings.append(Finding("broker-version", f"RabbitMQ {version}", fact, remedy))
     return findings
-
-
-def audit(fleet: Fleet, live: Live, config: Config) -> list[Finding]:
-    """For `verify`: also what a run would put right, and what only `prune` removes."""
-    gaps = (
-        finding
-        for rule in (drift.differences, drift.unlisted_routes, drift.retired_queues, backlogs.failed_messages)
-        for finding in rule(fleet, live, config.settings)
-    )
-    return gravest_first([*check(fleet, live, config), *gaps])

@@ -1,13 +1,13 @@
-import gc
-import os
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Annotated, Literal
 
 import typer
 
 from orgpipes.cli.options import Stack
+from republisher_job import process
 
 
 def deploy(
@@ -28,9 +28,7 @@ def deploy(
     started = time.monotonic()
     from orgpipes.engine.command import Engine
 
-    gc.set_threshold(200_000, 2)  # at Python's own pace, collecting takes half the CPU time
-    if expect:
-        os.environ["ORGPIPES_EXPECT"] = expect  # so that a full run checks it too
+    process.collect_garbage_rarely()
     engine = Engine(stack)
     with ThreadPoolExecutor() as pool:
         # Both wait for Pulumi, so they start before the heavy imports.
@@ -41,7 +39,8 @@ def deploy(
         state = pool.submit(lambda: parse(export.result()))  # while the broker answers
         options = run.DeployOptions(preview, format == "markdown", unreviewed, wait, started)
         try:
-            run.deploy(config.result(), engine, state.result, options)
+            reviewed = replace(config.result(), expect=expect.strip() or config.result().expect)
+            run.deploy(reviewed, engine, state.result, options)
         except run.DeployFailedError as failure:
             print(f"error: {failure}", file=sys.stderr)
             raise typer.Exit(1) from None

@@ -2,23 +2,53 @@
 
 import re
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from difflib import get_close_matches
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from orgpipes.errors import Refusal
+from orgpipes.progress import say
+from republisher_job import process
 
 if TYPE_CHECKING:
+    from orgpipes.planning.steps import Plan
     from orgpipes.settings.config import Config
 
 Stack = Annotated[str | None, typer.Option("--stack", "-s", help="The stack. Default: the selected one.")]
 
 
 def topology_config(stack: str | None) -> "Config":
+    """Read the config for a command that works on the vhost, and refuse another stack's vhost."""
+    from orgpipes.engine.command import Engine
+    from orgpipes.planning.gather import refuse_wrong_stack
+
+    engine = Engine(stack)
+    config = _with_topology(engine.config())
+    refuse_wrong_stack(config, engine)
+    return config
+
+
+def read_plan(stack: str | None) -> "Plan":
+    """Read everything and plan, for a command that only reports. It can do without the state."""
     from orgpipes.engine.command import Engine
 
-    config = Engine(stack).config()
+    process.never_collect_garbage()
+    engine = Engine(stack)
+    with ThreadPoolExecutor() as pool:
+        config = pool.submit(engine.config)  # it waits for Pulumi, so it starts before the heavy imports
+        from orgpipes.planning.gather import read, state_if_readable
+        from orgpipes.planning.planner import plan_for
+
+        state = pool.submit(state_if_readable, engine)
+        snapshot = read(_with_topology(config.result()), state.result)
+    if snapshot.state is None:
+        say("The stack's state cannot be read, so what depends on it is not checked. See: orgpipes doctor")
+    return plan_for(snapshot)
+
+
+def _with_topology(config: "Config") -> "Config":
     if not config.settings.topology:
         raise Refusal("This stack has topology false, so it has no queues. Choose another with --stack.")
     return config

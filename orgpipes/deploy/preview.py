@@ -14,7 +14,7 @@ _NO_CHANGE = ("same", "read", "refresh", "create-replacement", "delete-replaced"
 
 
 def further_steps(runs: list[Run], engine: Engine) -> list[str]:
-    """A full run comes last and covers the republisher too, so one preview is enough."""
+    """The last run covers all that the earlier ones do beyond the plan, so one preview is enough."""
     if not runs or isinstance(runs[-1], OrgsRun):
         return []
     with start_pulumi(runs[-1], engine, "preview", "--json") as process:

@@ -2,29 +2,29 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
-from orgpipes.broker import writer
-from orgpipes.broker.management import Management
+from orgpipes import executor
 from orgpipes.checks.finding import Finding
 from orgpipes.deploy import review
-from orgpipes.deploy.apply import apply
+from orgpipes.deploy.apply import run_pulumi
 from orgpipes.deploy.preview import further_steps
 from orgpipes.engine.command import Engine, StackLockedError
 from orgpipes.engine.state import State, parse
 from orgpipes.errors import Refusal
-from orgpipes.planning.digest import moved_on
-from orgpipes.planning.gather import gather, wanted_now
-from orgpipes.planning.plan import Plan, plan_for
-from orgpipes.planning.runs import Run, changes_beyond_the_database, runs_for
+from orgpipes.planning.digest import why_not_the_reviewed_plan
+from orgpipes.planning.gather import last_look, read
+from orgpipes.planning.planner import plan_for
+from orgpipes.planning.runs import Run, pulumi_runs, unreviewed_changes
+from orgpipes.planning.steps import Add, DropLine, Plan
 from orgpipes.progress import say
 from orgpipes.report.findings import lines
 from orgpipes.settings.config import Config
 from orgpipes.text import count, printable
-from orgpipes.topology.values import Login, describe, org_of_value
 
 LOCK_POLL_SECONDS = 2
 MOST_ROUNDS = 4  # a flag that keeps changing must not keep a deploy going
+_CANNOT_RUN = ("vhost-changed", "topology-protected")  # stops with exit code 2
 
 
 class DeployFailedError(Exception):
@@ -41,91 +41,119 @@ class DeployOptions:
 
 
 def deploy(config: Config, engine: Engine, read_state: Callable[[], State], options: DeployOptions) -> None:
-    plan, state = gather(config, read_state, sweep=True)
-    runs = _runs(plan, state, config, engine)
-    steps = further_steps(runs, engine) if options.preview and not (plan.stops or config.expect) else []
-    show = review.as_markdown if options.markdown else review.as_text
-    print(show(plan, runs, config, changes_beyond_the_database(plan, state, config), steps), flush=True)
-    _refuse_if_unfit(plan, state, config, options, has_begun=False)
+    plan = plan_for(read(config, read_state))
+    for finding in plan.stops():
+        if finding.code in _CANNOT_RUN:
+            raise Refusal(finding.sentence)
+    runs = _runs(plan, engine)
+    steps = further_steps(runs, engine) if options.preview and not (plan.stops() or config.expect) else []
+    show = review.plan_as_markdown if options.markdown else review.plan_as_text
+    print(show(plan, runs, unreviewed_changes(plan), steps), flush=True)
+    _refuse_if_unfit(plan, options, has_begun=False)
     if not options.preview:
-        plan = _carry_out(plan, state, config, engine, options)
-    if plan.blocked_orgs:
-        raise DeployFailedError(plan.blocked_message)
+        plan = _carry_out(plan, runs, engine, options)
+    if plan.failure:
+        raise DeployFailedError(plan.failure)
 
 
-def _carry_out(plan: Plan, state: State, config: Config, engine: Engine, options: DeployOptions) -> Plan:
+def record_and_remove(plan: Plan, runs: list[Run], engine: Engine) -> bool:
+    """Carry out the last two phases. Returns whether Pulumi succeeded."""
+    config = plan.snapshot.config
+    _tell(executor.before_record(plan))
+    engine.refuse_if_locked()
+    announcements = executor.announce_unbinds(plan)
+    try:
+        if not run_pulumi(runs, engine, config.expect):
+            return False
+        announcements += map(DropLine, plan.record.contested)  # that run has ended, as this one had the lock
+        _tell(executor.after_record(plan))
+        if unrecorded := plan.removals(["remove"]):
+            say(f"Removing {count(len(unrecorded), 'object')} that the state does not list.")
+            executor.remove(config, unrecorded)
+        return True
+    finally:
+        try:
+            for route in executor.rebind_if_wanted(config, plan.leaving):
+                say(f"{route.name} is wanted again, so it stays bound.")
+        finally:
+            executor.withdraw(config, announcements)
+
+
+def _carry_out(plan: Plan, runs: list[Run], engine: Engine, options: DeployOptions) -> Plan:
     """Carry the plan out, and return the last one.
 
     It plans again after a lock, after another run's unbind, and when a flag came back on.
     """
-    rounds, deadline, has_recorded = 0, None, False
+    config, rounds, deadline, has_recorded = plan.snapshot.config, 0, None, False
     while True:
-        plan = _add(plan, state, config, options)
-        runs = _runs(plan, state, config, engine)
+        if (without_refused := _add(plan, options)) is not plan:
+            plan, runs = without_refused, _runs(without_refused, engine)
         try:
-            succeeded = apply(plan, runs, config, engine)
+            succeeded = record_and_remove(plan, runs, engine)
         except StackLockedError as lock:
             deadline = _wait_for(lock, deadline, options)
         else:
             rounds += 1
             has_recorded = has_recorded or bool(runs)
-            is_settled = not plan.contested if succeeded else not wanted_now(config, plan.leaving)
-            if is_settled and succeeded:
+            if succeeded and not plan.record.contested:
                 if has_recorded:
                     say(f"Recorded after {time.monotonic() - options.started:.1f} s.")
                 return plan
-            if is_settled or rounds == MOST_ROUNDS:
+            if not succeeded and not last_look(config, plan.leaving):
                 raise DeployFailedError("Pulumi failed. Put right what it reports and deploy again.")
-        plan, state = gather(config, lambda: parse(engine.export()), sweep=True)
-        for _, line in lines(plan.stops):
-            say(line)
-        _refuse_if_unfit(plan, state, config, options, has_begun=True)
+            if rounds == MOST_ROUNDS:
+                raise DeployFailedError(_why_unsettled(succeeded))
+        plan = plan_for(read(config, lambda: parse(engine.export())))
+        _tell(plan.stops())
+        _refuse_if_unfit(plan, options, has_begun=True)
+        runs = _runs(plan, engine)
 
 
-def _refuse_if_unfit(
-    plan: Plan, state: State, config: Config, options: DeployOptions, *, has_begun: bool
-) -> None:
+def _why_unsettled(succeeded: bool) -> str:
+    if succeeded:
+        return (
+            f"In each of {MOST_ROUNDS} rounds, another run was about to unbind a route that this one wants. "
+            "Check that every run reads the same database and config, and deploy again."
+        )
+    return (
+        f"In each of {MOST_ROUNDS} rounds, a flag came back on or the standby fell behind before the unbind. "
+        "Those routes stay bound. Deploy again once the database has settled."
+    )
+
+
+def _refuse_if_unfit(plan: Plan, options: DeployOptions, *, has_begun: bool) -> None:
     outcome = "Nothing more was changed." if has_begun else "Nothing was changed."
-    if reason := moved_on(plan, config, has_begun=has_begun):
+    if reason := why_not_the_reviewed_plan(plan, has_begun=has_begun):
         raise DeployFailedError(f"{reason} {outcome}")
-    if plan.stops:
+    if plan.stops():
         raise DeployFailedError(f"The findings marked stop prevent a deploy. {outcome}")
-    if (
-        options.unreviewed
-        and not config.expect
-        and (changes := changes_beyond_the_database(plan, state, config))
-    ):
+    if options.unreviewed and not plan.snapshot.config.expect and (changes := unreviewed_changes(plan)):
         raise DeployFailedError(
             f"This run is unreviewed, and would do more than follow the database: {'; '.join(changes)}. "
             f"{outcome} Review `orgpipes deploy --preview`, then deploy with --expect and its digest."
         )
 
 
-def _add(plan: Plan, state: State, config: Config, options: DeployOptions) -> Plan:
-    """Put the additions on the broker. Returns what is left to do, without the orgs that it refused."""
-    if plan.fleet is None or plan.live is None:
-        return plan
-    with Management(config.management) as api:
-        refused = [_as_finding(each) for each in writer.add(api, plan.additions)]
-        if plan.additions:
-            made = count(len(plan.additions) - len(refused), "object")
-            which = "The other routes" if refused else "Routes"
-            say(f"{which} are live after {time.monotonic() - options.started:.1f} s. Added {made}.")
-        writer.add_records(api, plan.records)
-    if refused:
-        for level, line in lines(refused):
-            say(f"{level}: {line}")
-        if any(finding.org is None for finding in refused):
-            raise DeployFailedError("The broker refused a shared object, so nothing was recorded or removed.")
-        without = plan_for(plan.fleet, plan.live, state, config, sweep=True, refused=refused)
-        plan = replace(without, program_stamp=plan.program_stamp)
-    return replace(plan, restoring=[value for value in plan.restoring if isinstance(value, Login)])
+def _add(plan: Plan, options: DeployOptions) -> Plan:
+    """Carry out the add phase, and return the plan to go on with."""
+    outcome = executor.add(plan)
+    if plan.each(Add, ["add"]):
+        made = count(sum(isinstance(step, Add) for step in outcome.done), "object")
+        which = "The other routes" if outcome.plan.failure != plan.failure else "Routes"
+        say(f"{which} are live after {time.monotonic() - options.started:.1f} s. Added {made}.")
+    _tell(outcome.findings)
+    if outcome.plan.stops():
+        raise DeployFailedError("The broker refused a shared object, so nothing was recorded or removed.")
+    return outcome.plan
 
 
-def _as_finding(refused: writer.Refused) -> Finding:
-    value, org = refused.value, org_of_value(refused.value)
-    remedy = "Put that right and deploy again."
-    return Finding("object-refused", describe(value), f"was not created. {refused.reason}", remedy, org)
+def _runs(plan: Plan, engine: Engine) -> list[Run]:
+    return pulumi_runs(plan, plan.state.prefix or engine.urn_prefix())
+
+
+def _tell(findings: list[Finding]) -> None:
+    for level, line in lines(findings):
+        say(f"{level}: {line}")
 
 
 def _wait_for(lock: StackLockedError, deadline: float | None, options: DeployOptions) -> float:
@@ -143,7 +171,3 @@ def _wait_for(lock: StackLockedError, deadline: float | None, options: DeployOpt
         )
     time.sleep(LOCK_POLL_SECONDS)
     return deadline
-
-
-def _runs(plan: Plan, state: State, config: Config, engine: Engine) -> list[Run]:
-    return runs_for(plan, state, config, state.prefix or engine.urn_prefix())

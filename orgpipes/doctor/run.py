@@ -7,6 +7,7 @@ from orgpipes.doctor import servers, stack
 from orgpipes.doctor.diagnosis import Diagnosis
 from orgpipes.engine.command import Engine
 from orgpipes.errors import Refusal
+from orgpipes.planning.gather import state_if_readable
 from orgpipes.settings.config import Config, parse
 
 
@@ -27,14 +28,11 @@ def diagnose(engine: Engine, *, read_only: bool = False) -> Iterator[Diagnosis]:
         return
     yield Diagnosis("ok", "config", "Every key is known and valid.")
     yield stack.check_plugins(engine, config.settings)
-    yield from _with_config(config, read_only)
+    yield from _with_config(config, engine, read_only)
 
 
-def _with_config(config: Config, read_only: bool) -> Iterator[Diagnosis]:
-    if config.settings.topology:
-        diagnosis, database = servers.check_database(config.database)
-        yield diagnosis
-        yield from servers.check_broker(config, database, read_only=read_only)
+def _with_config(config: Config, engine: Engine, read_only: bool) -> Iterator[Diagnosis]:
+    yield from servers.check_servers(config, state_if_readable(engine), read_only=read_only)
     if config.settings.republisher and not read_only:
         from orgpipes.doctor.google_cloud import check_google_cloud  # slow to import
 

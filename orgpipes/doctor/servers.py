@@ -6,18 +6,20 @@ from collections.abc import Iterator
 from orgpipes import proca
 from orgpipes.broker.management import Management, endpoint_form
 from orgpipes.broker.survey import survey
-from orgpipes.checks.finding import gravest_first
-from orgpipes.checks.suite import check
+from orgpipes.checks.finding import PHASES
 from orgpipes.doctor.diagnosis import Diagnosis
 from orgpipes.engine.state import State
 from orgpipes.errors import Refusal
-from orgpipes.planning.wanted import fleet_on
+from orgpipes.planning.planner import plan_for
+from orgpipes.planning.snapshot import Snapshot
 from orgpipes.report import findings
 from orgpipes.settings.config import Config
 from orgpipes.settings.connections import DatabaseSettings, ManagementSettings
 from orgpipes.text import count
+from orgpipes.topology.live import Live
 from orgpipes.topology.orgs import Database
 
+_ALSO_NOTED = ("stale-standby", "health-hidden", "backup-broken")
 INSERTED_AT_ADVICE = (
     "The role cannot read orgs.inserted_at, so an id that now stands for another org may go unnoticed.\n"
     "Run: GRANT SELECT (inserted_at) ON orgs TO orgpipes;"
@@ -35,30 +37,46 @@ def check_database(settings: DatabaseSettings) -> tuple[Diagnosis, Database]:
     return Diagnosis("ok", "database", f"{count(len(database.orgs), 'org')}, with every grant"), database
 
 
-def check_broker(config: Config, database: Database, *, read_only: bool) -> Iterator[Diagnosis]:
-    diagnosis, tags = check_broker_user(config.management, read_only=read_only)
-    yield diagnosis
+def check_servers(config: Config, state: State | None, *, read_only: bool) -> Iterator[Diagnosis]:
+    """Read each source by itself, so that every fault shows. Then plan, as a deploy would."""
+    database = live = None
+    if config.settings.topology:
+        diagnosis, found = check_database(config.database)
+        database = found if found.orgs else None
+        yield diagnosis
+    if config.settings.topology or (state and state.urns):
+        diagnoses, live = check_vhost(config, read_only=read_only)
+        yield from diagnoses
+    yield from check_plan(Snapshot(config, database, live, state), read_only=read_only)
+
+
+def check_vhost(config: Config, *, read_only: bool) -> tuple[list[Diagnosis], Live | None]:
+    user, tags = check_broker_user(config.management, read_only=read_only)
     if tags is None:
-        yield Diagnosis("skip", "vhost", "It needs a login to the broker.")
-        return
+        return [user, Diagnosis("skip", "vhost", "It needs a login to the broker.")], None
     try:
         live = survey(config.management)
         if live.vhost_exists:
-            yield _check_permissions(config.management, tags, read_only)
-        else:
-            yield Diagnosis("ok", "vhost", f"The first deploy creates {config.settings.vhost}.")
+            return [user, _check_permissions(config.management, tags, read_only)], live
     except Refusal as refusal:
-        yield Diagnosis("FAIL", "vhost", str(refusal))
-        return
+        return [user, Diagnosis("FAIL", "vhost", str(refusal))], None
+    return [user, Diagnosis("ok", "vhost", f"The first deploy creates {config.settings.vhost}.")], live
 
-    fleet = fleet_on(database, live, State(), config)
-    found = gravest_first(check(fleet, live, config))
-    grave = [finding for finding in found if finding.level in ("stop", "error")]
-    for level, line in findings.lines(grave):
-        # After an error, a deploy still does all that it can.
-        yield Diagnosis("FAIL" if level == "stop" else "note", "broker", line)
-    if not grave:
-        yield Diagnosis("ok", "broker", f"RabbitMQ {live.version}")
+
+def check_plan(snapshot: Snapshot, *, read_only: bool) -> Iterator[Diagnosis]:
+    """Fail on whatever would stop a deploy. A preview is there to show removals, so those do not fail it."""
+    plan = plan_for(snapshot)
+    stops = plan.stops(["add"] if read_only else PHASES)
+    notes = [
+        finding
+        for finding in plan.findings_for()
+        if finding not in stops and (finding.level in ("stop", "error") or finding.code in _ALSO_NOTED)
+    ]
+    yield from (Diagnosis("FAIL", "broker", line) for _, line in findings.lines(stops))
+    # After an error, a deploy still does all that it can.
+    yield from (Diagnosis("note", "broker", line) for _, line in findings.lines(notes))
+    if snapshot.live and not any(finding.level in ("stop", "error") for finding in stops + notes):
+        yield Diagnosis("ok", "broker", f"RabbitMQ {snapshot.live.version}")
 
 
 def check_broker_user(settings: ManagementSettings, *, read_only: bool) -> tuple[Diagnosis, list[str] | None]:

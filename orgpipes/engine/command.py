@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -28,8 +29,11 @@ class Engine:
     project_name: str | None = None  # None for the one in Pulumi.yaml
 
     def config(self) -> Config:
-        keys = json.loads(self.ask("config", "--json", "--show-secrets"))
-        return parse(self.project(), {key: entry.get("value", "") for key, entry in keys.items()}, os.environ)
+        with ThreadPoolExecutor() as pool:
+            name = pool.submit(self.name)
+            entries = json.loads(self.ask("config", "--json", "--show-secrets"))
+        keys = {key: entry.get("value", "") for key, entry in entries.items()}
+        return parse(self.project(), keys, os.environ, name.result())
 
     def export(self) -> str | bytes:
         """The stack's state, with its secrets still encrypted.

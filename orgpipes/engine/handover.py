@@ -1,4 +1,4 @@
-"""How `orgpipes deploy` tells the program which part of the fleet to declare.
+"""How `orgpipes deploy` tells the program what to declare.
 
 A partial declaration without matching targets would delete the other orgs. So it travels in a file that
 lives for one run, and counts only in a process that the writer itself started, with those targets.
@@ -31,30 +31,32 @@ class Declaration:
     leaving: list[Binding] = field(default_factory=list)  # the routes that this run unbinds
 
 
+@dataclass(frozen=True)
+class WholeFleet:
+    """Asks the program to plan for itself, as in a plain `pulumi up`, but for a deploy that has begun."""
+
+    expect: str  # the digest of the reviewed plan, if there is one
+    with_own_resources: bool = True  # otherwise the run's targets leave the user's own resources out
+
+
+Handover = Declaration | WholeFleet
+
+
 @contextmanager
-def hand_over(declaration: Declaration) -> Iterator[dict[str, str]]:
+def hand_over(declaration: Handover) -> Iterator[dict[str, str]]:
     """Yields the environment for the Pulumi run."""
     with NamedTemporaryFile(prefix="orgpipes-", suffix=".json") as file:
-        file.write(TypeAdapter(Declaration).dump_json(declaration))
+        file.write(TypeAdapter(type(declaration)).dump_json(declaration))
         file.flush()
         yield {VARIABLE: f"{os.getpid()}:{file.name}"}
 
 
-def whole_fleet_environment() -> dict[str, str]:
-    """Give the environment for a full run, which plans for itself and needs no file."""
-    return {VARIABLE: f"{os.getpid()}:{os.devnull}"}
-
-
-def is_started_by_deploy() -> bool:
-    return bool(os.environ.get(VARIABLE))
-
-
-def handed_over() -> Declaration | None:
-    if not is_started_by_deploy():
+def read_handover() -> Handover | None:
+    """Give None in a run that `orgpipes deploy` did not start."""
+    if not os.environ.get(VARIABLE):
         return None
     writer, _, path = os.environ[VARIABLE].partition(":")
     if writer not in (str(parent.pid) for parent in psutil.Process().parents()) or not Path(path).exists():
         raise Refusal(f"{VARIABLE} is set, but `orgpipes deploy` did not start this run. Unset it.")
-    if path == os.devnull:
-        return None
-    return TypeAdapter(Declaration).validate_json(Path(path).read_bytes())
+    adapter: TypeAdapter[Handover] = TypeAdapter(Handover)
+    return adapter.validate_json(Path(path).read_bytes())

@@ -40,6 +40,7 @@ class State:
     vhost: str | None = None
     protected: bool = False
     republisher_resources: int = 0
+    own_resources: int = 0  # of the user's own program
 
     def of(self, org: int | None) -> Topology:
         return self.topologies.get(org) or Topology()
@@ -48,8 +49,7 @@ class State:
         """Exchanges and queues count by name: a refresh can overwrite settings that Pulumi ignores."""
         recorded = self.of(org)
         if isinstance(value, Exchange | Queue):
-            same_kind = recorded.queues if isinstance(value, Queue) else recorded.exchanges
-            return any(other.name == value.name for other in same_kind)
+            return any(type(other) is type(value) and other.name == value.name for other in recorded)
         return value in recorded
 
     @property
@@ -114,7 +114,7 @@ def _state(resources: list[_Resource]) -> State:
     """Our components under other names belong to the user's own program, and are passed over."""
     values: dict[int | None, list[Value]] = defaultdict(list)
     urns = defaultdict(list)
-    outputs, prefix, vhost, protected, republisher = {}, "", None, False, 0
+    outputs, prefix, vhost, protected, republisher, own = {}, "", None, False, 0, 0
     for resource in resources:
         stack, project, types, name = resource.urn.split("::", 3)
         component_type, _, own_type = types.partition("$")
@@ -130,16 +130,22 @@ def _state(resources: list[_Resource]) -> State:
             if kind := _KINDS.get(resource.type):
                 vhost = resource.inputs.get("vhost", vhost)
                 values[org].append(_value(kind, resource.inputs))
+        elif not resource.type.startswith("pulumi:providers:"):
+            own += 1
     outputs.pop(PASSWORDS, None)  # still encrypted; the program derives them afresh
     topologies = {org: Topology.of(values[org]) for org in urns}
-    return State(topologies, dict(urns), outputs, prefix, vhost, protected, republisher)
+    return State(topologies, dict(urns), outputs, prefix, vhost, protected, republisher, own)
 
 
 def _value(kind: type[Value], inputs: dict[str, Any]) -> Value:
     if kind is Binding:
-        return Binding(inputs["source"], inputs["destination"], inputs.get("routingKey", ""))
+        ends = inputs["source"], inputs["destination"], inputs.get("routingKey", "")
+        to_exchange = inputs.get("destinationType") == "exchange"
+        return Binding(*ends, to_exchange=to_exchange, arguments=_table(inputs.get("arguments")))
     if kind is Exchange:
-        return Exchange(inputs["name"], inputs["settings"]["type"])
+        return Exchange(
+            inputs["name"], inputs["settings"]["type"], _table(inputs["settings"].get("arguments"))
+        )
     if kind is Queue:
         # A refresh copies in the type that the broker adds by itself. Only one queue is declared with a type.
         added = () if inputs["name"] == names.UNROUTED else ("x-queue-type",)

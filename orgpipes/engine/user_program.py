@@ -9,8 +9,12 @@ from pathlib import Path
 from orgpipes.errors import Refusal
 
 _INSTALLED = Path(__file__).parents[2]
-# What `init` writes, and what 8e30fc9 wrote, as `ast.unparse` spells them.
-_STOCK = ("from orgpipes.program import run\nrun()", "from stacks.program import run\nrun()")
+# What `init` writes, and what it wrote in the first release, as `ast.unparse` spells them.
+_STOCK = (
+    "from orgpipes.api import run\nrun()",
+    "from orgpipes.program import run\nrun()",
+    "from stacks.program import run\nrun()",
+)
 
 
 def code_digest(project: Path) -> str | None:

@@ -7,31 +7,31 @@ follows from the broker. Message counts, backoff, and how far the additions have
 import hashlib
 
 from orgpipes.checks import drift
-from orgpipes.planning.plan import Plan
 from orgpipes.planning.stamps import republisher_stamp, topology_stamp
-from orgpipes.settings.config import Config
+from orgpipes.planning.steps import Add, Plan
 from orgpipes.topology import names
 from orgpipes.topology.values import Policy, Value, describe
 
 HALF = 8  # characters
 
 
-def digest(plan: Plan, config: Config) -> str:
-    return _hash(_asked_for(plan, config)) + _hash(_removed_and_repaired(plan, config))
+def digest_of(plan: Plan) -> str:
+    return _hash(_asked_for(plan)) + _hash(_removed_and_repaired(plan))
 
 
-def moved_on(plan: Plan, config: Config, *, has_begun: bool = False) -> str:
-    """Say why the plan is not the reviewed one, if it is not.
+def why_not_the_reviewed_plan(plan: Plan, *, has_begun: bool = False) -> str:
+    """Give "" if no digest is expected, or this plan has it.
 
     Once a deploy has begun, only the first half counts, since its own work changes the second.
     """
-    if not config.expect:
+    expected = plan.snapshot.config.expect
+    if not expected:
         return ""
-    actual = digest(plan, config)
-    is_same_request = config.expect[:HALF] == actual[:HALF]
-    if config.expect == actual or (has_begun and is_same_request):
+    actual = digest_of(plan)
+    is_same_request = expected[:HALF] == actual[:HALF]
+    if expected == actual or (has_begun and is_same_request):
         return ""
-    if len(config.expect) != len(actual):
+    if len(expected) != len(actual):
         return f"A plan's digest has {len(actual)} characters. Copy all of it from the preview."
     if is_same_request:
         return (
@@ -44,29 +44,32 @@ def moved_on(plan: Plan, config: Config, *, has_begun: bool = False) -> str:
     )
 
 
-def _asked_for(plan: Plan, config: Config) -> object:
-    settings = config.settings
-    keys = settings.model_dump_json(exclude={"database_url", "amqp_url", "client_secret"})
-    google = republisher_stamp(config, 0) if settings.republisher else None
+def _asked_for(plan: Plan) -> object:
+    config, program = plan.snapshot.config, plan.snapshot.program_stamp
+    keys = config.settings.model_dump_json(exclude={"database_url", "amqp_url", "client_secret"})
+    google = republisher_stamp(config, 0) if config.settings.republisher else None
     if plan.fleet is None:
-        return keys, google, plan.program_stamp
+        return keys, google, program
     orgs = [(org.name, org.inserted_at, org.action_schema_version) for org in plan.fleet.database.orgs]
-    broker = config.management.endpoint
-    return keys, google, plan.program_stamp, topology_stamp(config), broker, orgs, plan.fleet.orgs
+    # Whether an org's dead letters are kept follows from the broker, and can change during a run.
+    topologies = plan.fleet.without_dead_letters(plan.fleet.orgs).orgs
+    return keys, google, program, topology_stamp(config), config.management.endpoint, orgs, topologies
 
 
-def _removed_and_repaired(plan: Plan, config: Config) -> object:
-    if plan.fleet is None or plan.live is None:
+def _removed_and_repaired(plan: Plan) -> object:
+    live, settings = plan.snapshot.live, plan.snapshot.config.settings
+    if plan.fleet is None or live is None:
         return None
-    removed = [*plan.dropping, *drift.unwanted(plan.fleet, plan.live, config.settings)]
+    removed = [*plan.removals(), *drift.unwanted(plan.fleet, live, settings)]
+    repaired = [step.value for step in plan.each(Add) if step.is_repair]
     return [
         sorted({describe(value) for value in values if not _follows_backoff(value)})
-        for values in (removed, plan.restoring)
+        for values in (removed, repaired)
     ]
 
 
 def _follows_backoff(value: Value) -> bool:
-    return isinstance(value, Policy) and value.name not in (names.DEFAULT_POLICY, names.UNROUTED_POLICY)
+    return isinstance(value, Policy) and value.name.startswith(f"{names.DEFAULT_POLICY}-")
 
 
 def _hash(value: object) -> str:

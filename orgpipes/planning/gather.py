@@ -1,49 +1,61 @@
-"""Reads the broker, the database and the state, and plans. The only module here with effects."""
+"""Reads the broker, the database and the state. The only module here with effects."""
 
 from collections.abc import Callable, Collection
-from dataclasses import replace
+from contextlib import suppress
 from pathlib import Path
 
 from orgpipes import proca
+from orgpipes.broker import writer
+from orgpipes.broker.management import Management
 from orgpipes.broker.survey import survey
-from orgpipes.engine.state import State
+from orgpipes.checks.stack import wrong_stack
+from orgpipes.engine.command import Engine
+from orgpipes.engine.state import State, parse
 from orgpipes.engine.user_program import code_digest
-from orgpipes.planning.plan import Plan, plan_for, plan_without_topology, refuse_unbinding_everything
+from orgpipes.errors import Refusal
+from orgpipes.planning.snapshot import Snapshot
 from orgpipes.planning.stamps import program_stamp_with_config
-from orgpipes.planning.wanted import fleet_on
 from orgpipes.settings.config import Config
-from orgpipes.topology.fleet import Fleet, routes_wanted
-from orgpipes.topology.live import Live
-from orgpipes.topology.orgs import Database
+from orgpipes.topology.fleet import routes_to_keep
+from orgpipes.topology.records import managing_stack
 from orgpipes.topology.values import Binding
 
 
-def observe(config: Config, *, backoff: bool = True) -> tuple[Fleet, Live]:
-    """Read what is wanted and what is live, without the state."""
-    database, live = _read(config)
-    return fleet_on(database, live, State(), config, backoff=backoff), live
+def read(config: Config, read_state: Callable[[], State | None] | None = None) -> Snapshot:
+    """Take a snapshot. Without `read_state`, the state is unknown.
+
+    The broker is read before the database, so any route that Proca has bound by then has its flag.
+    """
+    live = database = None
+    if config.settings.topology:
+        live = survey(config.management)
+        database = proca.read(config.database)
+    state = read_state() if read_state else None
+    if state is None:
+        return Snapshot(config, database, live)
+    if live is None and state.urns and not config.settings.protect:
+        # The run would unbind every route, so the broker must say whose they are.
+        live = survey(config.management)
+    return Snapshot(config, database, live, state, program_stamp_with_config(code_digest(Path.cwd()), config))
 
 
-def gather(config: Config, read_state: Callable[[], State], *, sweep: bool) -> tuple[Plan, State]:
-    observed = _read(config) if config.settings.topology else None
-    state = read_state()
-    refuse_unbinding_everything(config.settings, state)
-    if observed:
-        database, live = observed
-        plan = plan_for(fleet_on(database, live, state, config), live, state, config, sweep=sweep)
-    else:
-        plan = plan_without_topology(state)
-    return replace(plan, program_stamp=program_stamp_with_config(code_digest(Path.cwd()), config)), state
+def state_if_readable(engine: Engine) -> State | None:
+    """Read the state for a command that can do without it."""
+    with suppress(Refusal):
+        return parse(engine.export())
+    return None
 
 
-def wanted_now(config: Config, among: Collection[Binding] | None = None) -> set[Binding]:
-    """Read the database afresh, and return the routes that it asks for. With `among`, only of those."""
-    if among is not None and not among:
-        return set()
-    return routes_wanted(proca.read(config.database), config.settings, among)
+def refuse_wrong_stack(config: Config, engine: Engine) -> None:
+    """Make the one check that a command with no plan needs. The state is read only if the name differs."""
+    with Management(config.management) as api:
+        record = managing_stack(writer.read_records(api))
+    if any(wrong_stack(record, config, "")):
+        claimed_as = Snapshot(config, state=state_if_readable(engine)).claimed_as
+        for finding in wrong_stack(record, config, claimed_as):
+            raise Refusal(finding.sentence)
 
 
-def _read(config: Config) -> tuple[Database, Live]:
-    """The broker is read first: any route that Proca has bound by then has its flag in the later snapshot."""
-    live = survey(config.management)
-    return proca.read(config.database), live
+def last_look(config: Config, going: Collection[Binding]) -> set[Binding]:
+    """Read the database afresh, and return those of these routes that must stay after all."""
+    return routes_to_keep(proca.read(config.database), config.settings, going) if going else set()

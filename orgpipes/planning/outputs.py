@@ -2,11 +2,9 @@
 
 from typing import Any
 
-from orgpipes.engine.state import State
-from orgpipes.engine.urns import CLIENT_RECORDS, component_name
-from orgpipes.planning.plan import Plan
+from orgpipes.engine.urns import CLAIMED_AS, CLIENT_RECORDS, component_name
 from orgpipes.planning.stamps import PROGRAM_STAMP, REPUBLISHER_STAMP, TOPOLOGY_STAMP
-from orgpipes.settings.stack import Settings
+from orgpipes.planning.steps import Plan
 from orgpipes.text import printable
 from orgpipes.topology.records import latest_records
 
@@ -14,13 +12,16 @@ REPUBLISHER = "republisher"
 STAMPS = (TOPOLOGY_STAMP, REPUBLISHER_STAMP, PROGRAM_STAMP)
 
 
-def org_outputs(plan: Plan, settings: Settings) -> dict[int, dict[str, Any]]:
+def outputs_by_org(plan: Plan) -> dict[int, dict[str, Any]]:
     """Each org has an output of its own, because a preview prints a changed output whole."""
     if plan.fleet is None:
         return {}
-    outputs: dict[int, dict[str, Any]] = {}
+    declared, last = plan.record.declared, plan.state.outputs
+    # An org that a stale database lacks keeps its output.
+    unread = (org for org in declared.keys() - plan.fleet.orgs.keys() if org is not None)
+    outputs = {org: last[component_name(org)] for org in unread if component_name(org) in last}
     for org in plan.fleet.database.orgs:
-        if not (topology := plan.declared.get(org.id)):
+        if not (topology := declared.get(org.id)):
             continue
         record = plan.fleet.records[org.id]
         name = record.name if record.is_of_another(org) else printable(org.name)
@@ -39,18 +40,19 @@ def named(outputs: dict[int, dict[str, Any]]) -> dict[str, Any]:
     return {component_name(org): output for org, output in outputs.items()}
 
 
-def client_records(plan: Plan, state: State) -> dict[str, Any]:
-    """Give the output with the record of every org that has ever had a login, if there is one."""
-    records = latest_records(state.client_records)
+def copies_of_records(plan: Plan) -> dict[str, Any]:
+    """Give the outputs with the stack's claim, and the record of every org that has ever had a login."""
+    declared, records = plan.record.declared, latest_records(plan.state.client_records)
     for org, record in plan.fleet.records.items() if plan.fleet else ():
-        if org in records or (org in plan.declared and plan.declared[org].logins):
+        if org in records or (org in declared and declared[org].logins):
             records[org] = record
-    return {CLIENT_RECORDS: [record.line for record in sorted(records.values())]} if records else {}
+    copies = {CLIENT_RECORDS: [record.line for record in sorted(records.values())], CLAIMED_AS: plan.claim}
+    return {key: value for key, value in copies.items() if value}
 
 
 def ours(outputs: dict[str, Any]) -> dict[str, Any]:
     """Leave out what the user's own program exports: it does so again in every run."""
-    fixed = (*STAMPS, REPUBLISHER, CLIENT_RECORDS)
+    fixed = (*STAMPS, REPUBLISHER, CLIENT_RECORDS, CLAIMED_AS)
     return {key: value for key, value in outputs.items() if key in fixed or org_of_output(key) is not None}
 
 

@@ -6,9 +6,8 @@ from typing import Any
 
 from orgpipes.engine.handover import Declaration
 from orgpipes.engine.state import State
-from orgpipes.engine.urns import REPUBLISHER, component_name, urns, value_urns
+from orgpipes.engine.urns import ORG, REPUBLISHER, SHARED, component_name, urns, value_urns
 from orgpipes.planning import outputs as out
-from orgpipes.planning.plan import Plan
 from orgpipes.planning.stamps import (
     PROGRAM_STAMP,
     REPUBLISHER_STAMP,
@@ -17,11 +16,13 @@ from orgpipes.planning.stamps import (
     republisher_stamp,
     topology_stamp,
 )
+from orgpipes.planning.steps import Plan, Record
 from orgpipes.settings.config import Config
 from orgpipes.topology import names
 from orgpipes.topology.values import Topology
 
 BATCH = 250  # orgs a run: bounds memory, the command line, and the work that a kill loses
+MOST_BATCHES = 6  # each run writes the whole state, so beyond these there is one run for all orgs
 NOTHING = "orgpipes:index:Nothing::*"  # a pattern, unlike a URN, need not match
 
 
@@ -39,31 +40,49 @@ class RepublisherRun:
 
 
 @dataclass(frozen=True)
+class TopologyRun:
+    """A run that may change any RabbitMQ resource, and no other. The program plans it again for itself."""
+
+    targets: list[str]  # empty where nothing else can differ: the engine is much quicker without
+
+
+@dataclass(frozen=True)
 class FullRun:
-    """A plain `pulumi up`, for when any resource may differ. Targeting them all would take longer."""
+    """A plain `pulumi up`, for when the user's own resources may differ."""
 
 
-Run = OrgsRun | RepublisherRun | FullRun
+Run = OrgsRun | RepublisherRun | TopologyRun | FullRun
 
 
-def runs_for(plan: Plan, state: State, config: Config, prefix: str) -> list[Run]:
+def pulumi_runs(plan: Plan, prefix: str) -> list[Run]:
+    """Choose runs that each change either RabbitMQ's resources, which need no checkpoints, or others."""
+    config, program, state = plan.snapshot.config, plan.snapshot.program_stamp, plan.state
     batches = list(_batches(plan, state, config, prefix))
     outputs = batches[-1].declaration.outputs if batches else out.ours(state.outputs)
+    is_all_topology = _wanted_stamp(config) != outputs.get(TOPOLOGY_STAMP) or len(batches) > MOST_BATCHES
+    if is_all_topology:
+        batches, outputs = [], out.ours(state.outputs)
+    has_own_resources = program is not None or state.own_resources > 0
+    is_untargeted = is_all_topology and not has_own_resources
+
     runs: list[Run] = [*batches]
-    if _republisher_differs(state, config):
+    # An untargeted run must find nothing left to do on Google Cloud.
+    if _republisher_differs(state, config) or (is_untargeted and config.settings.republisher):
         rest = {
             key: value for key, value in outputs.items() if key not in (out.REPUBLISHER, REPUBLISHER_STAMP)
         }
-        declaration = Declaration(None, {}, True, rest, plan.logins)
+        declaration = Declaration(None, {}, True, rest, plan.record.logins)
         runs.append(RepublisherRun(declaration, [f"{prefix}{REPUBLISHER}**"]))
-    stamps = (_wanted_stamp(config), plan.program_stamp)
-    if stamps != (outputs.get(TOPOLOGY_STAMP), outputs.get(PROGRAM_STAMP)):
+    if is_all_topology:
+        runs.append(TopologyRun([] if is_untargeted else [f"{prefix}{SHARED}**", f"{prefix}{ORG}**"]))
+    if program != outputs.get(PROGRAM_STAMP) or (is_all_topology and has_own_resources):
         runs.append(FullRun())
     return runs
 
 
-def changes_beyond_the_database(plan: Plan, state: State, config: Config) -> list[str]:
+def unreviewed_changes(plan: Plan) -> list[str]:
     """Name what differs from the last complete run, other than the database and the broker."""
+    config, program, state = plan.snapshot.config, plan.snapshot.program_stamp, plan.state
     last = TopologyStamp.parse(state.outputs.get(TOPOLOGY_STAMP))
     wanted = TopologyStamp.parse(_wanted_stamp(config))
     if not state.outputs and not state.urns:
@@ -74,7 +93,7 @@ def changes_beyond_the_database(plan: Plan, state: State, config: Config) -> lis
         "clientSecret has changed": last.secret not in ("", wanted.secret),
         "the topology's config has changed": last.config not in ("", wanted.config),
         "the republisher's config, code or provider has changed": _republisher_differs(state, config),
-        "the project's own program has changed": plan.program_stamp != state.outputs.get(PROGRAM_STAMP),
+        "the project's own program has changed": program != state.outputs.get(PROGRAM_STAMP),
     }
     return [cause for cause, applies in causes.items() if applies]
 
@@ -91,10 +110,11 @@ def _republisher_differs(state: State, config: Config) -> bool:
 
 
 def _batches(plan: Plan, state: State, config: Config, prefix: str) -> Iterator[OrgsRun]:
-    outputs, wanted = out.ours(state.outputs), out.named(out.org_outputs(plan, config.settings))
+    record, leaving = plan.record, plan.leaving
+    outputs, wanted = out.ours(state.outputs), out.named(out.outputs_by_org(plan))
     with_output = map(out.org_of_output, outputs)
-    known = {org for org in (*plan.declared, *state.urns, *with_output) if org is not None}
-    targets = {org: _targets(org, plan, state, prefix) for org in (None, *known)}
+    known = {org for org in (*record.declared, *state.urns, *with_output) if org is not None}
+    targets = {org: _targets(org, record, state, prefix) for org in (None, *known)}
     orgs = sorted(
         org
         for org in known
@@ -103,7 +123,7 @@ def _batches(plan: Plan, state: State, config: Config, prefix: str) -> Iterator[
     final = _final_outputs(plan, state, config)
     batches = [orgs[start : start + BATCH] for start in range(0, len(orgs), BATCH)]
     # A contested route needs a run only for its lock: the other run must have ended before this one does.
-    if not batches and (targets[None] or plan.contested or _updated(outputs, final) != outputs):
+    if not batches and (targets[None] or record.contested or _updated(outputs, final) != outputs):
         batches = [[]]
 
     for batch in batches:
@@ -111,12 +131,12 @@ def _batches(plan: Plan, state: State, config: Config, prefix: str) -> Iterator[
         if batch is batches[-1]:
             outputs = _updated(outputs, final)
         declaration = Declaration(
-            shared=plan.declared.get(None),
-            orgs={org: plan.declared[org] for org in batch if org in plan.declared},
+            shared=record.declared.get(None),
+            orgs={org: record.declared[org] for org in batch if org in record.declared},
             republisher=False,
             outputs=outputs,
-            logins=plan.logins,
-            leaving=[route for route in plan.leaving if names.org_of(route.source) in batch],
+            logins=record.logins,
+            leaving=[route for route in leaving if names.org_of(route.source) in batch],
         )
         aimed = {urn for org in batch for urn in targets[org]}
         if batch is batches[0]:
@@ -135,18 +155,18 @@ def _final_outputs(plan: Plan, state: State, config: Config) -> dict[str, Any]:
             stamp = last._replace(config=TopologyStamp.parse(stamp).config).text
         else:
             stamp = state.outputs.get(TOPOLOGY_STAMP)
-    return {TOPOLOGY_STAMP: stamp, **out.client_records(plan, state)}
+    return {TOPOLOGY_STAMP: stamp, **out.copies_of_records(plan)}
 
 
 def _updated(outputs: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in (outputs | changes).items() if value is not None}
 
 
-def _targets(org: int | None, plan: Plan, state: State, prefix: str) -> set[str]:
+def _targets(org: int | None, record: Record, state: State, prefix: str) -> set[str]:
     """As few as will do: the engine scans the whole state for each target that it already holds."""
-    declared = plan.declared.get(org, Topology())
-    listed = set(urns(prefix, org, declared)) if org in plan.declared else set()
+    declared = record.declared.get(org, Topology())
+    listed = set(urns(prefix, org, declared)) if org in record.declared else set()
     changed = {value for value in set(declared) - set(state.of(org)) if not state.has(org, value)}
-    changed |= {login for login in declared.logins if login in plan.new_passwords}
+    changed |= {login for login in declared.logins if login in record.new_passwords}
     added_or_gone = listed.symmetric_difference(state.urns.get(org, ()))
     return added_or_gone | {urn for value in changed for urn in value_urns(prefix, org, value)}

@@ -15,7 +15,7 @@ PROGRAM_STAMP = "programStamp"
 
 # Raise one when its half declares anything differently: every stack then runs Pulumi once for all of that
 # half. A test ties each number to the declared resources.
-TOPOLOGY_REVISION = 2
+TOPOLOGY_REVISION = 3
 REPUBLISHER_REVISION = 2
 
 # The keys that shape the topology. `orgpipes deploy` applies them to just the orgs that they affect.
@@ -36,7 +36,7 @@ class TopologyStamp(NamedTuple):
 
     @classmethod
     def parse(cls, text: str | None) -> Self:
-        """A stamp of 8e30fc9 has only the first part."""
+        """The first release's stamp has only the first part."""
         return cls(*(text or "").split("-", 2))
 
     @property

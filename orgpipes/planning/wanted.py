@@ -1,41 +1,155 @@
-"""The fleet as a run can have it on this broker: with its owners, its room and its broken retry loops."""
+"""What a run can have of the wanted fleet on this broker, given its owners, its room and its errors."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
-from orgpipes.checks.capacity import has_room_for_unrouted
+from orgpipes.checks import owners
+from orgpipes.checks.capacity import share_out
 from orgpipes.checks.dead_ends import broken_loops
-from orgpipes.checks.owners import may_change_owner
+from orgpipes.checks.dead_letters import is_somebody_elses
+from orgpipes.checks.finding import Finding
 from orgpipes.engine.state import State
+from orgpipes.engine.urns import component_name
+from orgpipes.planning.stamps import TOPOLOGY_STAMP, TopologyStamp
+from orgpipes.planning.steps import blocked_by
 from orgpipes.settings.config import Config
-from orgpipes.topology.fleet import Fleet, fleet_for
+from orgpipes.settings.stack import Settings
+from orgpipes.text import printable
+from orgpipes.topology import names
+from orgpipes.topology.fleet import Fleet, delays_for, fleet_for
 from orgpipes.topology.live import Live
 from orgpipes.topology.orgs import Database
-from orgpipes.topology.records import latest_records, with_copies
+from orgpipes.topology.records import OrgRecord, latest_records, recorded_name, with_copies
+from orgpipes.topology.routes import is_extra_queue
+from orgpipes.topology.values import (
+    Binding,
+    Topology,
+    Value,
+    describe,
+    is_safeguard,
+    keeps_dead_letters,
+    org_of_value,
+)
 
 
 def fleet_on(
     database: Database,
     live: Live,
-    state: State,
+    state: State | None,
     config: Config,
     *,
     backoff: bool = True,
     slowed: Collection[int] = (),
+    refused: Collection[Value] = (),
 ) -> Fleet:
+    """Work out the wanted fleet, less the safeguards that the broker has no room for or has `refused`."""
     settings = config.settings
-    # The state has a copy of the clients' records, so that dead passwords stay dead on a rebuilt broker.
-    remembered = replace(live, records=with_copies(live.records, state.client_records))
+    remembered = live
+    if state is not None:
+        # The state has a copy of the clients' records, so that dead passwords stay dead on a rebuilt broker.
+        remembered = replace(live, records=with_copies(live.records, state.client_records))
+        guessed = _owners_by_name(database, remembered, state, config)
+        remembered = replace(live, records=remembered.records.union(record.line for record in guessed))
     known = latest_records(remembered.records)
-    changed = [org.id for org in database.orgs if org.id in known and known[org.id].is_of_another(org)]
-    new_owners = may_change_owner(config.allow_new_owner, state.urns, changed, live, settings)
+    changed = {org.id for org in database.orgs if org.id in known and known[org.id].is_of_another(org)}
+    allowed = () if database.stale_reason else config.allow_new_owner
+    new_owners = owners.may_change_owner(allowed, state.urns if state else (), changed, live, settings)
 
     build = partial(
         fleet_for, database, live=remembered, backoff=backoff, slowed=slowed, new_owners=new_owners
     )
     fleet = build(settings)
-    if fleet.catches_unrouted and not has_room_for_unrouted(fleet, live):
+    no_room = set(share_out(fleet, live).others)
+    if names.UNROUTED in no_room or any(is_safeguard(v) and not keeps_dead_letters(v) for v in refused):
         fleet = build(settings.model_copy(update={"catch_unrouted": False}))
+
+    if any(keeps_dead_letters(value) and org_of_value(value) is None for value in refused):
+        fleet = replace(fleet.without_dead_letters(fleet.orgs), shared=replace(fleet.shared, dead_letters=()))
+    troubled = {org_of_value(value) for value in refused if not extra_queue_of(value)} | (
+        changed - new_owners
+    )
+    fleet = fleet.without_dead_letters(
+        [
+            org
+            for org in fleet.orgs
+            if org in troubled or names.dead(org) in no_room or is_somebody_elses(org, live)
+        ]
+    )
     broken = [finding.org for finding in broken_loops(fleet, live, settings) if finding.org is not None]
     return fleet.with_policies(broken, settings, live.policies)
+
+
+def without_backoff_changes(fleet: Fleet, live: Live, settings: Settings) -> Fleet:
+    """Leave each org in the tier that it is in. A queue that has just grown or shrunk is no fault."""
+    if not settings.retry_backoff:
+        return fleet
+    steady = replace(fleet, delays=delays_for(fleet.orgs, settings, live, backoff=False))
+    return steady.with_policies(fleet.spared, settings, live.policies)
+
+
+def deployable(
+    fleet: Fleet, live: Live, state: State | None, findings: Sequence[Finding]
+) -> dict[int | None, Topology]:
+    """Leave out what an error holds back. The result goes by org id, with None for the shared part."""
+    # Creating a vhost that exists would reset its description, its tags and its default queue type.
+    is_their_vhost = live.vhost_exists and not (state and state.of(None).vhosts)
+    parts: dict[int | None, Topology] = {
+        None: replace(fleet.shared, vhosts=()) if is_their_vhost else fleet.shared
+    }
+    blocked = blocked_by(findings)
+    parts |= {org: topology for org, topology in fleet.orgs.items() if org not in blocked}
+    for finding in findings:
+        if finding.only and finding.org in parts:
+            parts[finding.org] = Topology.of(
+                value for value in parts[finding.org] if _subject(value) != finding.only
+            )
+    return parts
+
+
+def declared(
+    deployable: dict[int | None, Topology], fleet: Fleet, state: State, findings: Sequence[Finding]
+) -> dict[int | None, Topology]:
+    """Give Pulumi what is deployable, and beside it, as the state has it, whatever must not be removed."""
+    parts, blocked = dict(deployable), blocked_by(findings)
+    held_back = {finding.only for finding in findings if is_extra_queue(finding.only)}
+    for org, deployed in state.topologies.items():
+        if org is None:
+            continue
+        if org in blocked:
+            # An error freezes an org's routes. Its logins can still be deleted and their passwords changed.
+            existing = {login.name for login in deployed.logins}
+            logins = tuple(login for login in fleet.orgs[org].logins if login.name in existing)
+            parts[org] = replace(deployed, logins=logins)
+        elif fleet.database.stale_reason:
+            parts[org] = _joined(parts[org], replace(deployed, logins=())) if org in parts else deployed
+        elif held_back and org in parts:
+            parts[org] = _joined(parts[org], Topology.of(v for v in deployed if _subject(v) in held_back))
+    return parts
+
+
+def extra_queue_of(value: Value) -> str:
+    """Name the extra queue that this object is or leads to. Gives "" for any other."""
+    return _subject(value) if is_extra_queue(_subject(value)) else ""
+
+
+def _subject(value: Value) -> str:
+    return value.destination if isinstance(value, Binding) else value.name
+
+
+def _joined(wanted: Topology, deployed: Topology) -> Topology:
+    return Topology.of({describe(value): value for value in (*deployed, *wanted)}.values())
+
+
+def _owners_by_name(database: Database, live: Live, state: State, config: Config) -> Iterator[OrgRecord]:
+    """Stand in for a lost record where the id had another name at the last deploy, and still has messages."""
+    if not TopologyStamp.parse(state.outputs.get(TOPOLOGY_STAMP)).config:
+        return  # the first release kept no records, so a new name may be an old rename
+    known = latest_records(live.records)
+    for org in database.orgs:
+        last_name = state.outputs.get(component_name(org.id), {}).get("name", printable(org.name))
+        if org.id in known or last_name == printable(org.name) or not org.inserted_at:
+            continue
+        if owners.holds_anything(org.id, live, config.settings):
+            name = recorded_name(org.model_copy(update={"name": last_name}))
+            yield OrgRecord(org.id, inserted_at="unknown", name=name)

@@ -3,7 +3,6 @@
 import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
 from itertools import groupby
 
 from orgpipes.checks.finding import Finding, Level
@@ -18,7 +17,7 @@ def lines(findings: Sequence[Finding]) -> Iterator[tuple[Level, str]]:
     for code, group in groupby(findings, lambda finding: finding.code):
         same = list(group)
         for finding in same[:SHOWN]:
-            yield finding.level, printable(f"[{code}] {finding.object} {finding.fact} {finding.remedy}")
+            yield finding.level, finding.sentence
         if rest := same[SHOWN:]:
             others = some((finding.object for finding in rest), 3)
             yield rest[0].level, printable(f"[{code}] and {len(rest):,} more like it: {others}.")
@@ -39,9 +38,13 @@ def as_json(findings: Sequence[Finding], orgs: int) -> str:
         "ok": all_clear(findings),
         "orgs": orgs,
         "counts": {level: counts[level] for level in _LEVELS},
-        "findings": [{"level": finding.level, **asdict(finding)} for finding in findings],
+        "findings": [as_dict(finding) for finding in findings],
     }
     return json.dumps(report, indent=2)
+
+
+def as_dict(finding: Finding) -> dict[str, object]:
+    return {key: getattr(finding, key) for key in ("level", "code", "object", "fact", "remedy", "org")}
 
 
 def all_clear(findings: Sequence[Finding]) -> bool:

@@ -36,6 +36,8 @@ class Config:
     allow_broker_version: str = ""
     expect: str = ""  # the digest of the reviewed plan
     allow_new_owner: frozenset[int] = frozenset()
+    stack: str = ""  # PROJECT/STACK; empty where the caller has no stack
+    allow_new_stack: str = ""
 
     @property
     def database(self) -> DatabaseSettings:
@@ -69,7 +71,7 @@ class Config:
         )
 
 
-def parse(project: str, config: Mapping[str, str], environ: Mapping[str, str]) -> Config:
+def parse(project: str, config: Mapping[str, str], environ: Mapping[str, str], stack: str = "") -> Config:
     prefix = f"{project}:"
     own: dict[str, object] = {}
     foreign = {}
@@ -95,6 +97,8 @@ def parse(project: str, config: Mapping[str, str], environ: Mapping[str, str]) -
         environ.get("ORGPIPES_ALLOW_BROKER_VERSION", ""),
         environ.get("ORGPIPES_EXPECT", "").strip(),
         _allow_new_owner(environ),
+        stack and f"{project}/{stack.rpartition('/')[2]}",
+        environ.get("ORGPIPES_ALLOW_NEW_STACK", "").strip(),
     )
 
 

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
 
 from orgpipes.settings.stack import OrgSettings, Settings
-from orgpipes.topology import names, unrouted
+from orgpipes.topology import dead_letters, names, unrouted
 from orgpipes.topology.delays import current_delays, delay_for, next_delay, policies_for
 from orgpipes.topology.live import Live
 from orgpipes.topology.orgs import Database, Org
@@ -24,10 +24,6 @@ class Fleet:
     spared: frozenset[int] = frozenset()  # orgs whose rejected messages get no delay, and so stay put
     records: dict[int, OrgRecord] = field(default_factory=dict)
 
-    def sparing(self, orgs: Collection[int], settings: Settings) -> "Fleet":
-        """Leave these orgs' fail queues out of the retry policies."""
-        return self.with_policies(orgs, settings, self.shared.policies)
-
     def with_policies(self, spared: Collection[int], settings: Settings, live: Iterable[Policy]) -> "Fleet":
         retry = policies_for(settings.retry_delay_seconds, self.delays, settings.retry_policy, spared, live)
         policies = (*retry, unrouted.POLICY) if self.catches_unrouted else retry
@@ -36,6 +32,10 @@ class Fleet:
     @property
     def catches_unrouted(self) -> bool:
         return unrouted.QUEUE in self.shared.queues
+
+    def without_dead_letters(self, orgs: Collection[int]) -> "Fleet":
+        bare = {org: replace(self.orgs[org], dead_letters=()) for org in orgs if org in self.orgs}
+        return replace(self, orgs=self.orgs | bare)
 
     def only(self, ids: Collection[int]) -> "Fleet":
         database = Database(orgs=tuple(org for org in self.database.orgs if org.id in ids))
@@ -66,18 +66,32 @@ def fleet_for(
     The `slowed` orgs go one tier further up. The ids in `new_owners` may pass to another org.
     """
     live = live or Live("")
-    current, known = current_delays(live.policies), latest_records(live.records)
-    orgs, delays, records = {}, {}, {}
+    known, keeps_dead_letters = latest_records(live.records), dead_letters.is_supported(live.version)
+    orgs, records = {}, {}
     for org in database.orgs:
         own = settings.orgs.get(org.id, _DEFAULTS)
         records[org.id] = record_for(org, own, known.get(org.id), org.id in new_owners)
         orgs[org.id] = wanted_for(org, settings, records[org.id])
-        base = own.retry_delay_seconds or settings.retry_delay_seconds
-        depth = _fail_queue_depth(org.id, live, backoff)
-        delay = delay_for(base, settings.retry_backoff, depth, current.get(org.id, base))
-        delays[org.id] = next_delay(delay, settings.retry_backoff) if org.id in slowed else delay
-    fleet = Fleet(database, _shared(settings), orgs, delays, records=records)
-    return fleet.with_policies((), settings, live.policies)
+        if keeps_dead_letters:
+            orgs[org.id] = replace(orgs[org.id], dead_letters=dead_letters.objects_of(org.id))
+    shared = _shared(settings)
+    if keeps_dead_letters:
+        shared = replace(shared, dead_letters=dead_letters.shared_objects(settings.retry_policy))
+    delays = delays_for(orgs, settings, live, backoff=backoff, slowed=slowed)
+    return Fleet(database, shared, orgs, delays, records=records).with_policies((), settings, live.policies)
+
+
+def delays_for(
+    orgs: Iterable[int], settings: Settings, live: Live, *, backoff: bool, slowed: Collection[int] = ()
+) -> dict[int, int]:
+    """Choose each org's retry delay, in seconds."""
+    current, delays = current_delays(live.policies), {}
+    for org in orgs:
+        base = settings.orgs.get(org, _DEFAULTS).retry_delay_seconds or settings.retry_delay_seconds
+        depth = _fail_queue_depth(org, live, backoff)
+        delay = delay_for(base, settings.retry_backoff, depth, current.get(org, base))
+        delays[org] = next_delay(delay, settings.retry_backoff) if org in slowed else delay
+    return delays
 
 
 def wanted_for(org: Org, settings: Settings, record: OrgRecord | None = None) -> Topology:
@@ -101,6 +115,11 @@ def routes_wanted(database: Database, settings: Settings, among: Collection[Bind
     orgs = (org for org in database.orgs if among is None or org.id in ids)
     routes = {route for org in orgs for route in wanted_for(org, settings).routes}
     return routes if among is None else routes.intersection(among)
+
+
+def routes_to_keep(database: Database, settings: Settings, going: Collection[Binding]) -> set[Binding]:
+    """Choose, of the routes that a run is unbinding, those that must stay. Every last look uses this rule."""
+    return set(going) if database.stale_reason else routes_wanted(database, settings, going)
 
 
 def password_of(login: Login, settings: Settings) -> str:

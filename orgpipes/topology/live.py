@@ -2,10 +2,12 @@
 
 import base64
 import hashlib
-from dataclasses import dataclass, field
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from orgpipes.topology.names import UNROUTED
+from orgpipes.topology.names import DEAD, SYSTEM_QUEUE, UNROUTED
+from orgpipes.topology.records import lines_about
 from orgpipes.topology.values import Binding, Exchange, Login, Pairs, Policy, Queue, Value, Vhost
 
 NOTHING = "^$"  # the permission that matches no name
@@ -60,7 +62,7 @@ class Live:
     default_queue_type: str = "classic"
     exchanges: dict[str, LiveExchange] = field(default_factory=dict)
     queues: dict[str, LiveQueue] = field(default_factory=dict)
-    bindings: frozenset[Binding] = frozenset()  # to queues, without arguments
+    bindings: frozenset[Binding] = frozenset()  # plain ones to queues, and those that keep dead letters
     other_sources: frozenset[str] = frozenset()  # exchanges with a binding of any other kind
     policies: tuple[Policy, ...] = ()
     operator_policies: tuple[Policy, ...] = ()
@@ -80,6 +82,22 @@ class Live:
         is_bound = any(binding.source == binding.destination == UNROUTED for binding in self.bindings)
         return exchange is not None and exchange.type == "fanout" and is_bound
 
+    def part_for(self, orgs: Collection[int]) -> "Live":
+        """Keep the shared objects and those of these orgs."""
+        own = tuple(f"{kind}.{org}." for org in orgs for kind in ("org", "wrk", "cus"))
+        kept = (*own, SYSTEM_QUEUE, "orgpipes.")
+        queues = {name: queue for name, queue in self.queues.items() if name.startswith(kept)}
+        others = len(self.queues) - len(queues)
+        bindings = (binding for binding in self.bindings if binding.source.startswith(kept))
+        return replace(
+            self,
+            exchanges={name: exchange for name, exchange in self.exchanges.items() if name.startswith(kept)},
+            queues=queues,
+            bindings=frozenset(b for b in bindings if b.source != DEAD or b.destination.startswith(own)),
+            records=lines_about(orgs, self.records),
+            max_queues=None if self.max_queues is None else self.max_queues - others,
+        )
+
     def has(self, value: Value) -> bool:
         """Say whether the broker has this object.
 
@@ -93,9 +111,16 @@ class Live:
             case Queue():
                 return value.name in self.queues
             case Policy():
-                return value in self.policies
+                return any(_without_added_keys(policy, value) == value for policy in self.policies)
             case Vhost():
                 return self.vhost_exists
             case Login():
                 user = self.users.get(value.name)
                 return user is not None and user.permissions == (NOTHING, NOTHING, value.read)
+
+
+def _without_added_keys(found: Policy, wanted: Policy) -> Policy:
+    """Leave out the mirroring keys that some hosts append to every policy."""
+    asked = dict(wanted.definition)
+    own = tuple(pair for pair in found.definition if pair[0] in asked or not pair[0].startswith("ha-"))
+    return replace(found, definition=own)

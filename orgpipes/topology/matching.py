@@ -79,6 +79,12 @@ def effective_keys(queue: str, live: Live) -> dict[str, str]:
     return keys | {key.removeprefix("x-"): value for key, value in arguments}
 
 
+def imposed_keys(queue: str, live: Live) -> dict[str, str]:
+    """Return all that is set on a queue, an operator policy's keys included."""
+    operators = strongest(live.operator_policies, queue, live)
+    return effective_keys(queue, live) | dict(pair for policy in operators for pair in policy.definition)
+
+
 def _of_highest_priority(policies: list[Policy]) -> list[Policy]:
     highest = max((policy.priority for policy in policies), default=0)
     return [policy for policy in policies if policy.priority == highest]

@@ -8,6 +8,10 @@ LOGIN_TAG = "orgpipes"
 UNROUTED = "orgpipes.unrouted"  # both the alternate exchange and the queue behind it
 UNROUTED_POLICY = "orgpipes-unrouted"
 RECORDS = "orgpipes.records"  # an exchange whose binding keys hold what orgpipes must remember
+RECORDS_COPY = "orgpipes.records.copy"  # holds them while that exchange is made anew
+DEAD_FILTER = "orgpipes.dead.filter"  # an exchange that lets through the dead letters that nobody rejected
+DEAD = "orgpipes.dead"  # an exchange that hands each of those to its own org's queue
+DEAD_POLICY = "orgpipes-dead"
 
 STAGES = ("confirm.supporter", "confirm.action", "deliver", "event")
 
@@ -33,13 +37,22 @@ def parked(org: int) -> str:
     return f"org.{org}.parked"
 
 
+def dead(org: int) -> str:
+    """Name the queue for what RabbitMQ took out of the org's work queues with no rejection."""
+    return f"org.{org}.dead"
+
+
+def is_for_dead_letters(name: str) -> bool:
+    return name.startswith((DEAD, DEAD_POLICY)) or (name.startswith("org.") and name.endswith(".dead"))
+
+
 def failed_queues(org: int) -> tuple[str, str]:
-    """Name the two queues that hold an org's failed messages: the waiting and the parked."""
+    """Name the two queues that hold an org's failed messages: the retrying and the parked."""
     return fail(org), parked(org)
 
 
 def overdue(org: int) -> str:
-    """Name the queue in which a killed run of 8e30fc9 may have left messages that had no way back."""
+    """Name the queue in which a killed run of the first release may have left messages with no way back."""
     return f"org.{org}.overdue"
 
 

@@ -41,3 +41,4 @@ class Database(BaseModel, frozen=True):
     placements: tuple[Placement, ...] = ()
     # By org id, the campaigns that it owns or has a page in. Read only for orgs with binding keys.
     campaign_names: dict[int, tuple[str, ...]] = {}
+    stale_reason: str = ""  # why this standby may be behind its primary; empty for a current database

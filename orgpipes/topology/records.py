@@ -1,8 +1,8 @@
 """What orgpipes must remember for longer than Pulumi's state does, as lines of text.
 
 The broker keeps each line as a binding key of the exchange `orgpipes.records`. There it outlives its org,
-every broker user can read it, and `watch --apply` needs no state. An org's lines are only ever added to, so
-two writers cannot undo each other. `v1` is the format's version.
+every broker user can read it, and `watch --apply` needs no state. The greatest of an org's lines counts,
+so two writers cannot undo each other. `v1` is the format's version. No other module knows the format.
 """
 
 import re
@@ -24,6 +24,7 @@ _RUN = secrets.token_hex(4)  # so that one run never withdraws the announcement 
 _ORG = re.compile(
     r"v1 org=(\d+) owner=(\d+) serial=(\d+) password=(\d+) login=(\d+) inserted=(\S*) name=(.*)"
 )
+_STACK = re.compile(r"v1 stack serial=(\d+) first=(\S+) name=(\S+)")
 _UNBINDING = re.compile(r"v1 unbinding run=\w+ (\S+) -> (\S+)")
 _LATER_VERSION = re.compile(r"v(?!1 )\d+ ")
 
@@ -61,6 +62,30 @@ class OrgRecord:
         return subject
 
 
+@dataclass(frozen=True, order=True)
+class StackRecord:
+    """Which stack manages the vhost. Names are PROJECT/STACK. Of two records, the greater counts."""
+
+    serial: int
+    first_name: str  # the name under which it took the vhost. Its state has that too, and outlasts a rename.
+    name: str
+
+    @property
+    def line(self) -> str:
+        return f"v1 stack serial={self.serial} first={self.first_name} name={self.name}"
+
+
+def managing_stack(lines: Iterable[str]) -> StackRecord | None:
+    matches = filter(None, map(_STACK.fullmatch, lines))
+    return max((StackRecord(int(match[1]), match[2], match[3]) for match in matches), default=None)
+
+
+def lines_about(orgs: Collection[int], lines: Iterable[str]) -> frozenset[str]:
+    """Keep these orgs' records and the stack's."""
+    starts = ("v1 stack ", *(f"v1 org={org} " for org in orgs))
+    return frozenset(line for line in lines if line.startswith(starts))
+
+
 def latest_records(lines: Iterable[str]) -> dict[int, OrgRecord]:
     latest: dict[int, OrgRecord] = {}
     for record in filter(None, map(_parse, lines)):
@@ -69,10 +94,13 @@ def latest_records(lines: Iterable[str]) -> dict[int, OrgRecord]:
 
 
 def with_copies(lines: Iterable[str], copies: Collection[str]) -> frozenset[str]:
-    """Add the state's copies to the broker's records.
+    """Add copies of the records, such as the state's, to the broker's own.
 
-    On a rebuilt broker, `watch` takes whichever org it finds for an id's first owner. The copy knows better.
+    Where the records are gone, `watch` may take the org that it finds for an id's first owner.
+    A copy knows better.
     """
+    if not copies:
+        return frozenset(lines)
     copied = latest_records(copies)
 
     def is_contradicted(line: str) -> bool:

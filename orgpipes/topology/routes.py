@@ -107,5 +107,10 @@ def is_table_queue(name: str) -> bool:
     return org is not None and _generic(name, org) in _QUEUES
 
 
+def is_extra_queue(name: str) -> bool:
+    """Whether a wanted queue comes from the config, so that Proca's own routes can do without it."""
+    return name.startswith(("cus.", "wrk.")) and not is_table_queue(name)
+
+
 def _generic(name: str, org: int) -> str:
     return name.replace(str(org), "N", 1)

@@ -4,7 +4,15 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Self
 
-from orgpipes.topology.names import STAGES, SYSTEM_QUEUE, org_of
+from orgpipes.topology.names import (
+    DEAD,
+    STAGES,
+    SYSTEM_QUEUE,
+    UNROUTED,
+    UNROUTED_POLICY,
+    is_for_dead_letters,
+    org_of,
+)
 
 Pairs = tuple[tuple[str, str], ...]  # sorted by key, so that equal tables compare equal
 
@@ -23,6 +31,7 @@ class Vhost:
 class Exchange:
     name: str
     type: str
+    arguments: Pairs = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,11 +46,15 @@ class Binding:
     destination: str
     key: str
     reason: str = field(default="", compare=False)
+    to_exchange: bool = False  # the destination is an exchange, not a queue
+    arguments: Pairs = ()
 
     @property
     def name(self) -> str:
-        """It holds the key only for an extra queue's own keys, of which one pair of ends can have several."""
+        """Name it by its ends. Where one pair of ends can have several, add what tells them apart."""
         ends = f"{self.source} -> {self.destination}"
+        if self.arguments:
+            return f"{ends} ({self.arguments[0][1]})"
         has_own_key = self.is_route and self.key != EVERYTHING and self.destination != SYSTEM_QUEUE
         return f"{ends} ({self.key})" if has_own_key else ends
 
@@ -75,7 +88,7 @@ Removable = Binding | Policy | Login  # what holds no messages
 
 @dataclass(frozen=True, slots=True)
 class Topology:
-    """One org's objects, or the shared ones. Iterates in an order that is safe to create them in."""
+    """One org's objects, or the shared ones."""
 
     vhosts: tuple[Vhost, ...] = ()
     policies: tuple[Policy, ...] = ()
@@ -84,14 +97,19 @@ class Topology:
     retry_bindings: tuple[Binding, ...] = ()
     routes: tuple[Binding, ...] = ()
     logins: tuple[Login, ...] = ()
+    dead_letters: tuple[Value, ...] = ()  # the objects of `dead_letters.py`, which are in no other field
 
     def __iter__(self) -> Iterator[Value]:
         yield from self.vhosts + self.policies + self.exchanges + self.queues
         yield from self.retry_bindings + self.routes + self.logins
+        yield from self.dead_letters
 
     @classmethod
     def of(cls, values: Iterable[Value]) -> Self:
-        found = list(values)
+        found: list[Value] = []
+        dead_letters: list[Value] = []
+        for value in values:
+            (dead_letters if keeps_dead_letters(value) else found).append(value)
         bindings = [value for value in found if isinstance(value, Binding)]
         return cls(
             tuple(value for value in found if isinstance(value, Vhost)),
@@ -101,12 +119,27 @@ class Topology:
             tuple(binding for binding in bindings if not binding.is_route),
             tuple(binding for binding in bindings if binding.is_route),
             tuple(value for value in found if isinstance(value, Login)),
+            tuple(dead_letters),
         )
+
+
+def keeps_dead_letters(value: Value) -> bool:
+    if isinstance(value, Binding):
+        return value.source.startswith(DEAD) or value.destination.startswith(DEAD)
+    return isinstance(value, Exchange | Queue | Policy) and is_for_dead_letters(value.name)
+
+
+def is_safeguard(value: Value) -> bool:
+    """Tell whether it keeps unrouted messages or dead letters. Every route works without these."""
+    name = value.source if isinstance(value, Binding) else value.name
+    return name in (UNROUTED, UNROUTED_POLICY) or keeps_dead_letters(value)
 
 
 def org_of_value(value: Value) -> int | None:
     """Give the org that an exchange, queue or binding belongs to, or None for a shared one."""
-    return org_of(value.source if isinstance(value, Binding) else value.name)
+    if isinstance(value, Binding):
+        return org_of(value.destination if value.source == DEAD else value.source)
+    return org_of(value.name)
 
 
 def describe(value: Value) -> str:

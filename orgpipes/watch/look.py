@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 from orgpipes.broker.survey import survey
 from orgpipes.checks.finding import Finding
-from orgpipes.checks.suite import audit
 from orgpipes.planning.additions import plan_additions
+from orgpipes.planning.planner import plan_for
+from orgpipes.planning.snapshot import Snapshot
 from orgpipes.settings.config import Config
 from orgpipes.topology.live import Live
 from orgpipes.topology.orgs import Database
@@ -34,5 +35,5 @@ def look_at_broker(config: Config, latest_poll: Callable[[], Database], slowed: 
     live = survey(config.management)
     database = latest_poll()
     plan = plan_additions(database, live, config, slowed=slowed)
-    findings = (*plan.findings, *audit(plan.fleet, live, config))
+    findings = tuple(plan_for(Snapshot(config, database, live)).verify_findings)
     return Look(config, live, database, findings, change_of(plan))

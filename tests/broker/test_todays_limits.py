@@ -1,8 +1,8 @@
 """The whole topology through a proxy that refuses what newer brokers than the sandbox's refuse."""
 
-from orgpipes.checks.suite import audit
-from orgpipes.deploy import direct
-from orgpipes.planning.gather import observe
+from orgpipes import executor
+from orgpipes.planning.gather import read
+from orgpipes.planning.planner import plan_for
 from tests.broker.proxy import omitting, todays_limits
 from tests.broker.support import proxy_for
 from tests.topology.support import SECRET
@@ -17,8 +17,9 @@ def test_orgs_that_outgrow_one_pattern_all_get_their_delay_and_logins_need_no_ha
 
     with proxy_for(site, todays_limits, omitting("password_hash")) as proxy:
         config = site.config({"RABBITMQ_ENDPOINT": proxy.endpoint})
-        direct.restore(config, observe(config)[0].values())
-        findings = audit(*observe(config), config)
+        plan = executor.add(plan_for(read(config))).plan
+        executor.restore(config, plan.fleet.orgs[ids[0]].logins)
+        findings = plan_for(read(config)).verify_findings
 
     assert [finding.code for finding in findings] == ["health-hidden"]
     queues = site.api.get(f"queues/{site.vhost}?disable_stats=true").json()

@@ -100,6 +100,7 @@ def test_nothing_in_the_project_imports_an_old_name():
 
 
 def test_no_class_name_exists_twice():
-    classes = (node for tree in trees(*SOURCES).values() for node in tree.body)
+    working = (tree for path, tree in trees(*SOURCES).items() if path.parent.name != "released")
+    classes = (node for tree in working for node in tree.body)
     names = Counter(node.name for node in classes if isinstance(node, ast.ClassDef))
     assert [name for name, times in names.items() if times > 1] == []

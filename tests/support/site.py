@@ -90,7 +90,7 @@ class Project:
 
     def config(self, env=None):
         """The stack's config as the commands read it, for a stack with no encrypted keys."""
-        return parse("orgpipes", self._keys(), self._variables(env))
+        return parse("orgpipes", self._keys(), self._variables(env), "dev")
 
     def _keys(self):
         keys = yaml.safe_load((self.dir / "Pulumi.dev.yaml").read_text()).get("config") or {}
@@ -174,11 +174,15 @@ class Site(Project):
     def bindings(self):
         """Without those of the default exchange and of orgpipes's own exchanges."""
 
-        def theirs(source):
-            return source and not source.startswith("orgpipes.")
+        def theirs(source, destination):
+            return source and not source.startswith("orgpipes.") and destination != "orgpipes.dead.filter"
 
         live = self.api.get(f"bindings/{self.vhost}").raise_for_status().json()
-        return {(b["source"], b["destination"], b["routing_key"]) for b in live if theirs(b["source"])}
+        return {
+            (b["source"], b["destination"], b["routing_key"])
+            for b in live
+            if theirs(b["source"], b["destination"])
+        }
 
     def routes(self):
         return {(source, destination) for source, destination, key in self.bindings() if key == "#"}

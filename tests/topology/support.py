@@ -5,27 +5,29 @@ import re
 
 import pika
 
-from orgpipes.broker import writer
-from orgpipes.broker.management import Management
+from orgpipes import executor
 from orgpipes.engine.state import State
 from orgpipes.engine.urns import urns
-from orgpipes.planning.gather import gather
-from orgpipes.planning.plan import plan_for
-from orgpipes.planning.wanted import fleet_on
+from orgpipes.planning.gather import read
+from orgpipes.planning.planner import plan_fleet, plan_for
+from orgpipes.planning.snapshot import Snapshot
+from orgpipes.planning.steps import Add, Record, StoreLine
 from orgpipes.settings.config import parse
 from orgpipes.topology.fleet import fleet_for
 from orgpipes.topology.live import Live, LiveExchange, LiveQueue
 from orgpipes.topology.orgs import Database, Org
-from orgpipes.topology.values import Topology
+from orgpipes.topology.values import Binding, Exchange, Policy, Queue
 from tests.support.site import eventually
 
 PREFIX = "urn:pulumi:dev::orgpipes::"
 SECRET = "0123456789abcdef" * 2
 
 
-def config(environ=None, **keys):
+def config(environ=None, stack="", **keys):
     text = {key: value if isinstance(value, str) else json.dumps(value) for key, value in keys.items()}
-    return parse("orgpipes", {k if ":" in k else f"orgpipes:{k}": v for k, v in text.items()}, environ or {})
+    return parse(
+        "orgpipes", {k if ":" in k else f"orgpipes:{k}": v for k, v in text.items()}, environ or {}, stack
+    )
 
 
 def delivering(ids):
@@ -38,13 +40,16 @@ def fleet(orgs, configured=None, placements=(), live=None):
 
 def live_of(wanted, version="4.2.5", queues=None, policies=()):
     """A broker that has all of a fleet."""
-    everything = Topology.of(wanted.values())
+
+    def each(kind):
+        return [value for value in wanted.values() if isinstance(value, kind)]
+
     return Live(
         version,
-        exchanges={exchange.name: LiveExchange(exchange.type) for exchange in everything.exchanges},
-        queues={queue.name: LiveQueue(queue.arguments) for queue in everything.queues} | (queues or {}),
-        bindings=frozenset(everything.retry_bindings + everything.routes),
-        policies=(*everything.policies, *policies),
+        exchanges={exchange.name: LiveExchange(exchange.type) for exchange in each(Exchange)},
+        queues={queue.name: LiveQueue(queue.arguments) for queue in each(Queue)} | (queues or {}),
+        bindings=frozenset(each(Binding)),
+        policies=(*each(Policy), *policies),
         records=frozenset(record.line for record in wanted.records.values()),
     )
 
@@ -56,18 +61,35 @@ def state_of(wanted, outputs=None):
     return State(topologies, listed, outputs or {}, PREFIX, "proca", True)
 
 
-def planned(orgs, live, state, configured):
-    wanted = fleet_on(Database(orgs=orgs), live, state, configured)
-    return plan_for(wanted, live, state, configured, sweep=True)
+def planned(orgs, live, state, configured=None, only=None, **more):
+    database = orgs if isinstance(orgs, Database) else Database(orgs=orgs)
+    return plan_for(Snapshot(configured or config(), database, live, state, **more), only)
+
+
+def added(plan, *phases):
+    return [step.value for step in plan.each(Add, phases or ["add"])]
+
+
+def stored_lines(plan):
+    """The lines of the add phase, of the record phase before Pulumi, and those after it."""
+    lines, has_recorded = {"add": [], "before": [], "after": []}, False
+    for step in plan.steps:
+        has_recorded |= isinstance(step, Record)
+        if isinstance(step, StoreLine):
+            lines["add" if step.phase == "add" else "after" if has_recorded else "before"].append(step.line)
+    return {when: found for when, found in lines.items() if found}
+
+
+def verified(wanted, live, configured):
+    """What `verify` finds for exactly this fleet."""
+    return plan_fleet(Snapshot(configured, wanted.database, live), wanted, live).verify_findings
 
 
 def build(site):
     """Put on the broker what a deploy would, for a test that needs no state."""
-    configured = site.config()
-    plan, _ = gather(configured, State, sweep=False)
-    assert plan.stops == []
-    with Management(configured.management) as api:
-        assert writer.add(api, plan.additions) == []
+    plan = plan_for(read(site.config()))
+    assert plan.stops() == []
+    assert executor.add(plan).findings == []
 
 
 def publish(channel, exchange, *bodies, key="petition.save-the-delta"):
@@ -106,12 +128,12 @@ def put_policy(site, name, pattern, priority, definition, kind="policies", apply
 
 
 def policies(site):
-    """Those on queues."""
+    """Those on Proca's queues."""
     live = site.api.get(f"policies/{site.vhost}").json()
     return {
         policy["name"]: (policy["pattern"], policy["definition"])
         for policy in live
-        if policy["apply-to"] == "queues"
+        if policy["apply-to"] == "queues" and not policy["name"].startswith("orgpipes-dead")
     }
 
 

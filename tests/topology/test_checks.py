@@ -2,20 +2,19 @@ from dataclasses import replace
 
 import pytest
 
-from orgpipes.checks.suite import audit
 from orgpipes.report import findings as report
 from orgpipes.topology.fleet import fleet_for
 from orgpipes.topology.live import LiveQueue
 from orgpipes.topology.orgs import Database, Org, Placement
 from orgpipes.topology.values import Binding, Policy
-from tests.topology.support import config, delivering, fleet, live_of
+from tests.topology.support import config, delivering, fleet, live_of, verified
 
 FAIL = (("x-dead-letter-exchange", "org.1.retry"),)
 ONE = fleet(delivering([1]))
 
 
 def codes(live, wanted=ONE, configured=None):
-    found = audit(wanted, live, configured or config())
+    found = verified(wanted, live, configured or config())
     return [finding.code for finding in found if not finding.code.startswith("messages-")]
 
 
@@ -51,7 +50,10 @@ def test_other_policies_on_a_fail_queue(policy, expected):
 
 
 def test_the_remedy_for_a_shadowed_policy_carries_no_key_that_discards():
-    (finding,) = audit(ONE, live_of(ONE, policies=[rival(0, expires="60000", ha_mode="a b")]), config())
+    finding, other = verified(
+        ONE, live_of(ONE, policies=[rival(0, expires="60000", ha_mode="a b")]), config()
+    )
+    assert (other.code, other.object) == ("queue-expires", "cus.1.deliver")
     assert finding.remedy.endswith(
         "pulumi config set --path 'retryPolicy.shadow[0]' expires && "
         "pulumi config set --path retryPolicy.carry.ha-mode 'a b'"
@@ -80,7 +82,7 @@ def test_a_deleted_orgs_fail_queue_must_support_the_carried_keys_too():
 
 def test_the_remedy_carries_no_key_that_the_next_orgs_fail_queue_would_not_support():
     live = replace(live_of(ONE, policies=[rival(0, ha_mode="all")]), default_queue_type="quorum")
-    (finding,) = audit(ONE, live, config())
+    (finding,) = verified(ONE, live, config())
     assert finding.remedy.endswith(": pulumi config set --path 'retryPolicy.shadow[0]' ha-mode")
 
 
@@ -126,7 +128,7 @@ def test_a_hand_made_binding_counts_as_a_queue_for_confirmations():
 
 def test_a_large_fleet_gets_a_summary_and_json_gets_everything():
     wanted = fleet([Org(id=id, supporter_confirm=True) for id in range(1, 1001)])
-    found = audit(wanted, live_of(wanted), config())
+    found = verified(wanted, live_of(wanted), config())
 
     lines = report.as_text(found).splitlines()
     assert len(lines) == 7
@@ -155,7 +157,7 @@ def test_an_amqp_url_for_another_vhost_warns(url, expected):
 def test_a_policy_that_was_edited_is_told_from_one_that_is_gone():
     live = live_of(ONE)
     edited = (replace(live.policies[0], priority=99),)
-    facts = [audit(ONE, replace(live, policies=policies), config())[0].fact for policies in (edited, ())]
+    facts = [verified(ONE, replace(live, policies=policies), config())[0].fact for policies in (edited, ())]
     assert facts == ["is not as wanted.", "is missing."]
 
 

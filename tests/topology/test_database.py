@@ -5,7 +5,7 @@ import pytest
 
 from orgpipes import proca
 from orgpipes.errors import Refusal
-from orgpipes.planning.gather import wanted_now
+from orgpipes.planning.gather import last_look
 from orgpipes.settings.connections import DatabaseSettings
 from orgpipes.topology.orgs import Org
 from orgpipes.topology.values import Binding
@@ -174,13 +174,13 @@ def test_no_error_holds_the_password(url):
     assert "hunter2" not in refusal(url)
 
 
-def test_the_routes_wanted_now_are_all_of_them_or_those_asked_about(site):
+def test_the_last_look_keeps_the_routes_that_are_wanted_by_now(site):
     site.add_org(1, custom_action_deliver=True)
     site.add_org(2, push="sqs")
     configured = config(databaseUrl=site.env["DATABASE_URL"], systemDeliver=False)
     on, other = Binding("org.1.deliver", "cus.1.deliver", "#"), Binding("org.2.deliver", "wrk.2.sqs", "#")
     off, deleted = Binding("org.2.event", "wrk.2.sqs", "#"), Binding("org.9.deliver", "cus.9.deliver", "#")
 
-    assert wanted_now(configured) == {on, other}
-    assert wanted_now(configured, [on, off, deleted]) == {on}
-    assert wanted_now(configured, []) == set()
+    assert last_look(configured, [on, other]) == {on, other}
+    assert last_look(configured, [on, off, deleted]) == {on}
+    assert last_look(configured, []) == set()

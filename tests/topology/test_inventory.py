@@ -14,7 +14,7 @@ from orgpipes.errors import Refusal
 from orgpipes.planning import stamps
 from orgpipes.topology.live import Live
 from orgpipes.topology.orgs import Database, Org
-from stacks.last_look import before_delete_hook
+from stacks.declare import before_delete_hook
 from tests.google_cloud.declared import FULL
 from tests.topology.mocked import register
 from tests.topology.support import SECRET, config, delivering, fleet, live_of
@@ -52,6 +52,18 @@ def test_the_program_registers_exactly_this():
         ("shared", binding, "orgpipes.unrouted -> orgpipes.unrouted", ["retain"],
          ["Exchange::orgpipes.unrouted", "Queue::orgpipes.unrouted"]),
         ("shared", policy, "orgpipes-unrouted", ["retain"], vhost),
+        ("shared", exchange, "orgpipes.dead.filter", kept, vhost),
+        ("shared", exchange, "orgpipes.dead", kept, vhost),
+        *(("shared", binding, f"orgpipes.dead.filter -> orgpipes.dead ({cause})", ["retain"],
+           ["Exchange::orgpipes.dead", "Exchange::orgpipes.dead.filter", *vhost])
+          for cause in ("delivery_limit", "expired", "maxlen")),
+        ("shared", policy, "orgpipes-dead", ["retain"], vhost),
+        ("shared", policy, "orgpipes-dead-quorum", ["retain"], vhost),
+        ("org.7", queue, "org.7.dead", kept, ["Exchange::org.7.fail"]),
+        ("org.7", binding, "orgpipes.dead -> org.7.dead", ["retain"],
+         ["Exchange::org.7.fail", "Queue::org.7.dead"]),
+        ("org.7", binding, "org.7.fail -> orgpipes.dead.filter", ["retain"],
+         ["Exchange::org.7.fail", "Queue::org.7.dead"]),
         ("orgpipes-dev", "orgpipes:index:Org", "org.7", [], []),
         ("org.7", exchange, "org.7.confirm.supporter", kept, []),
         ("org.7", exchange, "org.7.confirm.action", kept, []),
@@ -73,7 +85,7 @@ def test_the_program_registers_exactly_this():
     ])
     # fmt: on
     order = [request.name for request in requests if request.custom and request.type[-4:] != "User"]
-    assert [name for name in order[:8] if name.startswith("org.")] == [], "the shared objects come first"
+    assert [name for name in order[:15] if name.startswith("org.")] == [], "the shared objects come first"
     for request in requests:
         assert not request.stackTrace.frames
         assert not any(needs.urns for needs in request.propertyDependencies.values()), "names must be literal"
@@ -81,7 +93,7 @@ def test_the_program_registers_exactly_this():
 
 def test_the_program_does_not_end_before_its_last_org():
     names = [request.name for request in register([Org(id=id) for id in range(1, 52)])]
-    assert len(names) == 7 + 51 * 10  # a component, six exchanges, the fail queue and two bindings
+    assert len(names) == 14 + 51 * 13  # a component, six exchanges, two queues and four bindings
     assert "org.51.event -> system.deliver" in names
 
 
@@ -107,7 +119,7 @@ def test_the_revisions_rise_with_what_is_declared():
         (stamps.TOPOLOGY_REVISION, digest_of(topology)),
         (stamps.REPUBLISHER_REVISION, digest_of(google)),
     ] == [
-        (2, "5eb792f07d7f"),
+        (3, "817cb7f4eb35"),
         (2, "5859907ca84a"),
     ]
 

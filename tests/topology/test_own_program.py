@@ -73,6 +73,13 @@ def test_the_manuals_program_declares_two_vhosts(make_site):
     [
         ("up --yes --refresh --stack prod -stest", False),
         ("--non-interactive preview --diff", False),
+        ("up --stack refresh", False),
+        ("up -m destroy", False),
+        ("--cwd destroy up -ym --target -s=t --message=-t", False),
+        ("up -dt urn", True),
+        ("up -dx urn", True),
+        ("--cwd up refresh", True),
+        ("up --a-later-flag", True),
         ("up --target=urn", True),
         ("up -yt urn", True),
         ("up --exclude urn", True),

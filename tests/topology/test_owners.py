@@ -4,15 +4,15 @@ from dataclasses import replace
 
 import pytest
 
+from orgpipes import executor
 from orgpipes.engine.state import State
 from orgpipes.errors import Refusal
-from orgpipes.planning.additions import plan_additions
 from orgpipes.topology.fleet import password_of
-from orgpipes.topology.live import LiveQueue
-from orgpipes.topology.orgs import Database, Org
+from orgpipes.topology.live import Live, LiveQueue
+from orgpipes.topology.orgs import Org
 from orgpipes.topology.records import latest_records
 from orgpipes.topology.values import Login
-from tests.topology.support import SECRET, config, fleet, live_of, planned, state_of
+from tests.topology.support import SECRET, added, config, fleet, live_of, planned, state_of, stored_lines
 
 THEN, NOW = "2020-01-01T00:00:00", "2026-01-01T00:00:00"
 CLIENT = {"clientSecret": SECRET, "orgs": {"7": {"client": True}}}
@@ -34,11 +34,11 @@ def holding(messages, consumers=0, name="cus.7.deliver"):
 
 
 def codes(plan):
-    return [finding.code for finding in plan.findings if finding.level in ("stop", "error")]
+    return [finding.code for finding in plan.findings_for() if finding.level in ("stop", "error")]
 
 
 def subjects(plan):
-    return [login.password_subject for login in plan.declared[7].logins]
+    return [login.password_subject for login in plan.record.declared[7].logins]
 
 
 @pytest.mark.parametrize("state", [state_of(BEFORE), State()], ids=["deployed", "deleted some deploys ago"])
@@ -50,15 +50,16 @@ def test_a_new_owner_stops_its_org_and_no_other(state):
         f"stood for first (created {THEN}) and now stands for second (created {NOW}). "
         "cus.7.deliver holds 3 messages."
     )
-    assert (plan.blocked_orgs, plan.records) == ({7}, [])
-    assert [route.name for route in plan.adding] == ["org.1.deliver -> wrk.1.sqs"]
+    assert (plan.blocked_orgs, stored_lines(plan)) == ({7}, {})
+    assert [value.name for value in added(plan, "add", "record")][-1:] == ["org.1.deliver -> wrk.1.sqs"]
+    assert not any(".7." in value.name for value in added(plan, "add", "record"))
 
 
 @pytest.mark.parametrize("only", [None, [1, 7]])
-def test_watch_stops_for_a_new_owner_and_never_accepts_one(only):
-    additions = plan_additions(Database(orgs=AFTER), holding(0), config(ALLOW, **CLIENT), only)
-    assert (additions.blocked_orgs, additions.records) == ({7}, [])
-    assert [value.name for value in additions.values] == [
+def test_a_plan_without_the_state_stops_for_a_new_owner(only):
+    plan = planned(AFTER, holding(0), None, config(**CLIENT), only)
+    assert (plan.blocked_orgs, stored_lines(plan)) == ({7}, {})
+    assert [value.name for value in added(plan)] == [
         "wrk.1.sqs",
         "org.1.retry -> wrk.1.sqs",
         "org.1.deliver -> wrk.1.sqs",
@@ -84,11 +85,10 @@ def test_an_accepted_owner_gets_a_new_password_before_any_new_route():
     plan = planned(AFTER, holding(0), state_of(BEFORE), config(ALLOW, **CLIENT))
 
     assert (codes(plan), subjects(plan)) == ([], ["proca/7/1/owner-2"])
-    assert plan.records == []
-    assert plan.handover_records == [
-        f"v1 org=7 owner=2 serial=1 password=1 login=1 inserted={NOW} name=second"
-    ]
-    assert [value.name for value in plan.additions if ".7." in value.name] == []
+    assert stored_lines(plan) == {
+        "after": [f"v1 org=7 owner=2 serial=1 password=1 login=1 inserted={NOW} name=second"]
+    }
+    assert [value.name for value in added(plan) if ".7." in value.name] == []
 
 
 def test_an_id_of_which_nothing_is_left_passes_on_unasked():
@@ -98,12 +98,12 @@ def test_an_id_of_which_nothing_is_left_passes_on_unasked():
 
 @pytest.mark.parametrize("only", [None, [1]])
 def test_a_database_with_mostly_other_orgs_changes_nothing(only):
-    others = Database(orgs=[org(1, push_backend="sqs"), org(2, "b", NOW), org(7, "c", NOW)])
-    additions = plan_additions(others, live_of(BEFORE), config(**CLIENT), only)
+    others = [org(1, push_backend="sqs"), org(2, "b", NOW), org(7, "c", NOW)]
+    plan = planned(others, live_of(BEFORE), None, config(**CLIENT), only)
 
-    (stop,) = additions.stops
+    (stop,) = plan.stops(["add"])
     assert stop.fact.startswith("gives 2 of 3 known ids to other orgs (2, 7), so it is probably the wrong")
-    assert (additions.values, additions.records) == ([], [])
+    assert executor.add(plan).done == []
 
 
 @pytest.mark.parametrize(
@@ -119,7 +119,9 @@ def test_a_new_name_is_a_warning_only_without_both_times_of_creation(before, aft
     known = fleet([org(7, inserted_at=before)])
     plan = planned([org(7, "new", after)], live_of(known), state_of(known), config())
     assert [finding.code for finding in plan.findings] == expected
-    assert plan.records == [f"v1 org=7 owner=1 serial=2 password=1 login=1 inserted={inserted} name=new"]
+    assert stored_lines(plan) == {
+        "before": [f"v1 org=7 owner=1 serial=2 password=1 login=1 inserted={inserted} name=new"]
+    }
 
 
 @pytest.mark.parametrize("where", ["broker", "state"])
@@ -130,7 +132,7 @@ def test_a_replaced_password_and_a_retired_login_stay_dead(where):
 
     plan = planned([org(7)], live, state, config(**CLIENT))
 
-    assert [login.name for login in plan.declared[7].logins] == ["proca-org-7-login-3"]
+    assert [login.name for login in plan.record.declared[7].logins] == ["proca-org-7-login-3"]
     assert subjects(plan) == ["proca/7/2/login-3"]
     assert [finding.remedy for finding in plan.findings if finding.code == "password-retired"] == [
         "Set it to 2, or to 3 to rotate again.",
@@ -166,8 +168,10 @@ def test_a_watcher_retires_no_password_and_leaves_a_new_name_to_the_deploy():
     undeployed = config(
         clientSecret=SECRET, orgs={"7": {"client": True, "clientLogins": [2], "clientPasswordVersion": 3}}
     )
-    additions = plan_additions(Database(orgs=[org(1, "new", None), org(7)]), live_of(known), undeployed)
-    assert additions.records == [f"v1 org=7 owner=1 serial=1 password=1 login=1 inserted={THEN} name=first"]
+    plan = planned([org(1, "new", None), org(7)], live_of(known), None, undeployed)
+    assert stored_lines(plan)["add"] == [
+        f"v1 org=7 owner=1 serial=1 password=1 login=1 inserted={THEN} name=first"
+    ]
 
 
 def test_a_stale_writer_revives_no_password():
@@ -181,3 +185,39 @@ def test_a_stale_writer_revives_no_password():
 def test_a_login_made_without_a_record_has_its_orgs_own_password():
     password = password_of(Login("proca-org-7", ""), config(**CLIENT).settings)
     assert password == "1d02061c10763380bbb6bbb2733d2897fb149c15605c9b32168d518bd0cfa2c0"
+
+
+def forgotten(messages):
+    return replace(holding(messages), records=frozenset())
+
+
+NAMES = {"topologyStamp": "a-b-c", **{f"org.{id}": {"name": "first"} for id in (1, 2, 7)}}
+
+
+@pytest.mark.parametrize("state", [state_of(BEFORE, NAMES), None], ids=["with the state", "without"])
+def test_a_lost_record_is_a_finding_and_is_written_only_by_a_run_that_records(state):
+    plan = planned([org(1), org(2), org(7)], forgotten(0), state, config())
+    assert [(f.code, f.org) for f in plan.findings_for(["add"])] == [
+        ("owner-unrecorded", id) for id in (1, 2, 7)
+    ]
+    assert list(stored_lines(plan)) == (["before"] if state else [])
+
+
+def test_without_its_record_an_id_with_another_name_does_not_get_the_old_messages():
+    plan = planned(AFTER, forgotten(3), state_of(BEFORE, NAMES), config())
+    assert (codes(plan), plan.blocked_orgs) == (["new-owner"], {7})
+    assert (
+        "v1 org=7 owner=1 serial=1 password=1 login=1 inserted=unknown name=first"
+        in stored_lines(plan)["before"]
+    )
+
+    assert codes(planned(AFTER, forgotten(0), state_of(BEFORE, NAMES), config())) == []
+
+
+def test_verify_does_not_advise_a_deploy_for_an_org_that_a_deploy_would_block():
+    state = state_of(BEFORE, {"clientRecords": [BEFORE.records[7].line]})
+    found = planned(AFTER, Live("4.2.5"), state, config(**CLIENT)).verify_findings
+    assert ("new-owner", 7) in [(finding.code, finding.org) for finding in found]
+    assert {f.remedy for f in found if f.code == "missing-route" and f.org == 7} == {
+        "A deploy leaves this org as it is: first resolve its error."
+    }

@@ -3,20 +3,40 @@ from dataclasses import replace
 
 import pytest
 
-from orgpipes.deploy.review import as_text
+from orgpipes.deploy.review import plan_as_text
 from orgpipes.engine.state import State, parse
 from orgpipes.errors import Refusal
 from orgpipes.planning import stamps
-from orgpipes.planning.digest import digest
-from orgpipes.planning.plan import plan_for
-from orgpipes.planning.runs import FullRun, changes_beyond_the_database, runs_for
+from orgpipes.planning.digest import digest_of
+from orgpipes.planning.runs import FullRun, TopologyRun, pulumi_runs, unreviewed_changes
+from orgpipes.planning.steps import DropLine
 from orgpipes.topology.live import Live, LiveUser
 from orgpipes.topology.orgs import Org
-from tests.topology.support import PREFIX, SECRET, config, delivering, fleet, live_of, planned, state_of
+from tests.topology.support import (
+    PREFIX,
+    SECRET,
+    added,
+    config,
+    delivering,
+    fleet,
+    live_of,
+    planned,
+    state_of,
+)
+
+PLAIN_UP = ("add", "record")
 
 
-def stops(plan):
-    return [finding.code for finding in plan.stops]
+def plan_for(wanted, live, state, configured, **more):
+    return planned(wanted.database, live, state, configured, **more)
+
+
+def runs_for(plan):
+    return pulumi_runs(plan, PREFIX)
+
+
+def stops(plan, *phases):
+    return [finding.code for finding in plan.stops(*phases)]
 
 
 @pytest.mark.parametrize(
@@ -36,48 +56,50 @@ def test_the_mass_removal_guard(size, gone, allowed, expected):
     deleted = fleet(delivering(range(gone, size)))
     switched_off = fleet([*(Org(id=id) for id in range(gone)), *delivering(range(gone, size))])
     for after in (deleted, switched_off):
-        assert stops(plan_for(after, live_of(before), state_of(before), configured, sweep=False)) == expected
+        assert stops(plan_for(after, live_of(before), state_of(before), configured), PLAIN_UP) == expected
 
 
 def test_turning_system_deliver_off_warns_once_and_is_no_mass_removal():
     before, off = fleet(delivering(range(30))), config(systemDeliver=False)
-    plan = plan_for(fleet(delivering(range(30)), off), live_of(before), state_of(before), off, sweep=True)
-    assert [(finding.code, finding.object) for finding in plan.findings] == [
+    plan = plan_for(fleet(delivering(range(30)), off), live_of(before), state_of(before), off)
+    assert [(finding.code, finding.object) for finding in plan.findings_for()] == [
         ("route-going", "system.deliver")
     ]
 
 
 def test_routes_that_are_already_unbound_do_not_count():
     before, after = fleet(delivering(range(10))), fleet(delivering([0]))
-    assert plan_for(after, live_of(after), state_of(before), config(), sweep=True).findings == []
+    assert plan_for(after, live_of(after), state_of(before), config()).findings_for() == []
 
 
 def test_leftovers_of_long_deleted_orgs_are_left_alone_until_allowed():
     wanted, live = fleet(delivering([0])), live_of(fleet(delivering(range(31))))
 
-    assert plan_for(wanted, live, state_of(wanted), config(), sweep=False).findings == []
-    plan = plan_for(wanted, live, state_of(wanted), config(), sweep=True)
-    assert ([finding.code for finding in plan.findings], plan.unrecorded) == (["leftover-routes"], [])
+    assert plan_for(wanted, live, state_of(wanted), config()).findings_for(PLAIN_UP) == []
+    plan = plan_for(wanted, live, state_of(wanted), config())
+    assert ([finding.code for finding in plan.findings_for()], plan.removals(["remove"])) == (
+        ["leftover-routes"],
+        [],
+    )
     allowed = config({"ORGPIPES_ALLOW_REMOVAL": "30"})
-    assert len(plan_for(wanted, live, state_of(wanted), allowed, sweep=True).unrecorded) == 60
+    assert len(plan_for(wanted, live, state_of(wanted), allowed).removals(["remove"])) == 60
 
 
 def test_stray_routes_of_living_orgs_are_under_the_guard():
     wanted, live = fleet([Org(id=id) for id in range(10)]), live_of(fleet(delivering(range(10))))
-    assert stops(plan_for(wanted, live, State(), config(), sweep=True)) == ["mass-removal"]
+    assert stops(plan_for(wanted, live, State(), config())) == ["mass-removal"]
+    assert stops(plan_for(wanted, live, State(), config()), PLAIN_UP) == [], "it would not remove them"
 
 
 def settled(wanted, configured=None):
     configured = configured or config()
-    plan = plan_for(wanted, live_of(wanted), State(), configured, sweep=True)
-    return state_of(wanted, runs_for(plan, State(), configured, PREFIX)[-1].declaration.outputs)
+    plan = plan_for(wanted, live_of(wanted), State(), configured)
+    return state_of(wanted, runs_for(plan)[-1].declaration.outputs)
 
 
 def test_a_new_fleet_is_built_in_batches_and_stamped_only_by_the_last():
     wanted = fleet(delivering(range(600)))
-    runs = runs_for(
-        plan_for(wanted, live_of(wanted), State(), config(), sweep=True), State(), config(), PREFIX
-    )
+    runs = runs_for(plan_for(wanted, live_of(wanted), State(), config()))
 
     assert [len(run.declaration.orgs) for run in runs] == [250, 250, 100]
     assert [len(run.declaration.outputs) for run in runs] == [250, 500, 601]
@@ -88,7 +110,7 @@ def test_a_run_targets_no_org_but_those_that_differ():
     before, after = fleet(delivering([1, 11, 12])), fleet([Org(id=1), *delivering([11])])
     state = settled(before)
 
-    (run,) = runs_for(plan_for(after, live_of(before), state, config(), sweep=True), state, config(), PREFIX)
+    (run,) = runs_for(plan_for(after, live_of(before), state, config()))
 
     assert (run.orgs, list(run.declaration.orgs)) == ([1, 12], [1])
     assert [urn.rpartition("::")[2] for urn in run.targets if ".12" not in urn] == [
@@ -96,15 +118,13 @@ def test_a_run_targets_no_org_but_those_that_differ():
         "org.1.retry -> cus.1.deliver",
         "cus.1.deliver",
     ]
-    assert len(run.targets) == 3 + 13
+    assert len(run.targets) == 3 + 16
     assert sorted(run.declaration.outputs) == ["org.1", "org.11", "topologyStamp"]
 
 
 def test_a_run_for_outputs_alone_still_has_a_target():
     state, renamed = settled(fleet([Org(id=1), Org(id=2)])), fleet([Org(id=1, name="new"), Org(id=2)])
-    (run,) = runs_for(
-        plan_for(renamed, live_of(renamed), state, config(), sweep=True), state, config(), PREFIX
-    )
+    (run,) = runs_for(plan_for(renamed, live_of(renamed), state, config()))
     assert (run.orgs, run.targets) == ([1], [f"{PREFIX}orgpipes:index:Nothing::*"])
 
 
@@ -122,16 +142,16 @@ def test_a_run_for_outputs_alone_still_has_a_target():
 def test_a_change_of_config_runs_for_the_orgs_that_it_affects(keys, expected):
     before, changed = fleet(delivering([1, 2])), config(**keys)
     state = settled(before)
-    plan = plan_for(fleet(delivering([1, 2]), changed), live_of(before), state, changed, sweep=True)
-    assert [getattr(run, "orgs", "everything") for run in runs_for(plan, state, changed, PREFIX)] == expected
+    plan = plan_for(fleet(delivering([1, 2]), changed), live_of(before), state, changed)
+    assert [getattr(run, "orgs", "everything") for run in runs_for(plan)] == expected
 
 
 def test_a_new_revision_of_the_program_runs_everything(monkeypatch):
     wanted = fleet(delivering([1, 2]))
     state = settled(wanted)
     monkeypatch.setattr(stamps, "TOPOLOGY_REVISION", stamps.TOPOLOGY_REVISION + 1)
-    plan = plan_for(wanted, live_of(wanted), state, config(), sweep=True)
-    assert runs_for(plan, state, config(), PREFIX) == [FullRun()]
+    plan = plan_for(wanted, live_of(wanted), state, config())
+    assert runs_for(plan) == [TopologyRun([])]
 
 
 @pytest.mark.parametrize("text", ["", '{"deployment": {"resources": [{"ur', '{"deployment": 7}'])
@@ -151,8 +171,8 @@ LIVE = replace(live_of(DEPLOYED), users={"proca-org-1": LOGIN})
 def review(database=ORGS, live=LIVE, environ=BROKER, **keys):
     configured, state = config(environ, **CLIENT | keys), settled(DEPLOYED, config(**CLIENT))
     plan = planned(database, live, state, configured)
-    causes = changes_beyond_the_database(plan, state, configured)
-    return as_text(plan, runs_for(plan, state, configured, PREFIX), configured, causes)
+    causes = unreviewed_changes(plan)
+    return plan_as_text(plan, runs_for(plan), causes)
 
 
 def without(live, name):
@@ -197,7 +217,7 @@ def test_a_planned_rotation_is_no_drift():
 def test_the_digest_stays_when_watch_has_made_the_additions():
     before, orgs = fleet([Org(id=1)]), delivering([1])
     lives = (live_of(before), live_of(fleet(orgs)))
-    assert len({digest(planned(orgs, live, settled(before), config()), config()) for live in lives}) == 1
+    assert len({digest_of(planned(orgs, live, settled(before), config())) for live in lives}) == 1
 
 
 @pytest.mark.parametrize(
@@ -219,8 +239,8 @@ def test_a_new_provider_release_goes_beyond_the_database(monkeypatch):
     state = settled(fleet(ORGS))
     monkeypatch.setattr(stamps, "version", lambda package: "99.0.0")
     plan = planned(ORGS, live_of(fleet(ORGS)), state, config())
-    assert runs_for(plan, state, config(), PREFIX) == [FullRun()]
-    assert "its RabbitMQ provider" in changes_beyond_the_database(plan, state, config())[0]
+    assert runs_for(plan) == [TopologyRun([])]
+    assert "its RabbitMQ provider" in unreviewed_changes(plan)[0]
 
 
 def test_another_runs_announced_unbind_of_a_wanted_route_needs_the_lock():
@@ -230,15 +250,15 @@ def test_another_runs_announced_unbind_of_a_wanted_route_needs_the_lock():
 
     plan = planned(ORGS, live, settled(wanted), config())
 
-    assert (plan.contested, plan.spent_announcements) == ([min(lines)], [max(lines)])
-    assert [run.orgs for run in runs_for(plan, settled(wanted), config(), PREFIX)] == [[]]
+    assert (plan.record.contested, plan.each(DropLine)) == ((min(lines),), [DropLine(max(lines))])
+    assert [run.orgs for run in runs_for(plan)] == [[]]
 
 
 @pytest.mark.parametrize(("limit", "blocked", "is_caught"), [(10, {5, 6, 7, 8}, True), (17, set(), False)])
 def test_under_a_queue_limit_orgs_are_whole_and_come_before_the_unrouted_queue(limit, blocked, is_caught):
     plan = planned(delivering(range(1, 9)), Live("4.2.5", max_queues=limit), State(), config())
     assert (plan.blocked_orgs, plan.fleet.catches_unrouted) == (blocked, is_caught)
-    assert ("unrouted-not-caught" in [finding.code for finding in plan.findings]) != is_caught
+    assert ("unrouted-not-caught" in [finding.code for finding in plan.findings_for()]) != is_caught
 
 
 def test_an_exchange_whose_type_a_refresh_overwrote_is_repaired_and_needs_no_run():
@@ -250,5 +270,24 @@ def test_an_exchange_whose_type_a_refresh_overwrote_is_repaired_and_needs_no_run
 
     plan = planned(ORGS, live, state, config())
 
-    assert [value.name for value in plan.restoring] == ["org.1.event"]
-    assert runs_for(plan, state, config(), PREFIX) == []
+    assert [value.name for value in added(plan)] == ["org.1.event"]
+    assert runs_for(plan) == []
+
+
+def test_a_very_large_change_is_one_run():
+    wanted = fleet([Org(id=id) for id in range(1501)])
+    assert runs_for(plan_for(wanted, live_of(wanted), State(), config())) == [TopologyRun([])]
+
+
+def test_googles_resources_and_the_users_own_change_only_in_runs_with_checkpoints(monkeypatch):
+    wanted, google = fleet(ORGS), config(republisher={"project": "my-project", "region": "europe-west1"})
+    state = settled(wanted)
+    monkeypatch.setattr(stamps, "version", lambda package: "99.0.0")
+    state.outputs["republisherStamp"] = stamps.republisher_stamp(google, 0)
+
+    first, second = runs_for(plan_for(wanted, live_of(wanted), state, google))
+    assert (first.targets, second) == ([f"{PREFIX}orgpipes:index:Republisher**"], TopologyRun([]))
+    assert runs_for(plan_for(wanted, live_of(wanted), replace(state, own_resources=1), google)) == [
+        TopologyRun([f"{PREFIX}orgpipes:index:Shared**", f"{PREFIX}orgpipes:index:Org**"]),
+        FullRun(),
+    ]

@@ -50,12 +50,12 @@ def either_way(request, monkeypatch):
         monkeypatch.setattr(writer, "IMPORT_FROM", 1)
 
 
-def test_the_delay_comes_first_and_the_route_last():
+def test_the_delay_comes_before_any_binding_and_the_route_last():
     steps = order.steps([*org(1), Login("proca-org-1", "^cus"), DELAY])
     assert [[value.name for value in step] for step in steps] == [
-        ["orgpipes-retry"],
         ["org.1.deliver", "org.1.fail", "org.1.retry"],
         ["org.1.fail", "cus.1.deliver"],
+        ["orgpipes-retry"],
         ["org.1.fail -> org.1.fail"],
         ["org.1.retry -> cus.1.deliver"],
         ["org.1.deliver -> cus.1.deliver"],

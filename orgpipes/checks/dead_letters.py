@@ -1,0 +1,154 @@
+"""Messages that leave a work queue with neither an ack nor a rejection, and whether they are kept."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from orgpipes.checks.finding import Finding
+from orgpipes.settings.stack import Settings
+from orgpipes.text import count, some
+from orgpipes.topology import dead_letters, names
+from orgpipes.topology.fleet import Fleet
+from orgpipes.topology.live import Live, LiveQueue
+from orgpipes.topology.matching import imposed_keys
+from orgpipes.topology.values import Binding, is_safeguard
+
+# The keys with which a queue dead-letters a message by itself, each with RabbitMQ's name for the cause.
+_CAUSES = {
+    "delivery-limit": "delivery_limit",
+    "max-length": "maxlen",
+    "max-length-bytes": "maxlen",
+    "message-ttl": "expired",
+}
+_DEFAULT_DELIVERY_LIMIT = "20"  # of quorum queues, since RabbitMQ 4
+
+
+def kept_dead_letters(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Finding]:
+    """Report each org's dead letters. No message is read, so the cause is told from its queues' settings."""
+    holding = {
+        org: queue.messages
+        for name, queue in live.queues.items()
+        if queue.messages and (org := names.org_of(name)) is not None and name == names.dead(org)
+    }
+    queues = work_queues(fleet, live) if holding else {}
+    for org, messages in holding.items():
+        causes = [cause for name in queues.get(org, ()) for cause in _causes_in(name, live)]
+        cause = some(causes, 3) or "a message's own expiration, or a policy that has gone since"
+        yield Finding(
+            "dead-letters",
+            names.dead(org),
+            f"holds {count(messages, 'message')} that nobody rejected and nothing retries. "
+            f"The cause: {cause}.",
+            f"Look: orgpipes retries show --org {org} --parked. Mend the cause, and send them back: "
+            f"orgpipes retries release --org {org} --parked --apply",
+            org,
+            size=messages,
+        )
+
+
+def unkept_dead_letters(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Finding]:
+    """Report where this broker could keep dead letters, and does not."""
+    if not fleet.shared.dead_letters:
+        return
+    for org, topology in fleet.orgs.items():
+        name = names.dead(org)
+        if is_somebody_elses(org, live):
+            fact, remedy = "has arguments, so it is somebody else's.", "Empty it, delete it, and deploy."
+        elif live.operator_policies and name in live.queues and (keys := _discarding_keys(name, live)):
+            fact = f"gets {keys} from an operator policy, which drops what it holds."
+            remedy = "Ask whoever runs the broker to leave these queues out of it."
+        elif live.max_queues is not None and name not in live.queues and not topology.dead_letters:
+            fact = "has no room under max-queues, so a limit set on a work queue would lose messages."
+            remedy = "Raise the limit, and deploy again."
+        else:
+            continue
+        yield Finding("dead-letters-not-kept", name, fact, remedy, org)
+
+
+def expiring_queues(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Finding]:
+    for org, name, keys in _queues_with("expires", fleet, live):
+        fact = (
+            f"has expires={keys['expires']}: once unused for that many ms, it is deleted with its messages."
+        )
+        yield Finding("queue-expires", name, fact, "Keep that key off Proca's queues.", org)
+
+
+def dropped_rejections(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Finding]:
+    for org in fleet.orgs:
+        if is_fail_queue_unbound(org, live):
+            fact = "is not bound to its exchange, so every message that the org's consumers reject is lost."
+            yield Finding("rejections-dropped", names.fail(org), fact, "Run: orgpipes deploy", org)
+
+
+def is_fail_queue_unbound(org: int, live: Live) -> bool:
+    fail = names.fail(org)
+    return fail in live.exchanges and fail in live.queues and Binding(fail, fail, "") not in live.bindings
+
+
+def is_somebody_elses(org: int, live: Live) -> bool:
+    traits = live.queues.get(names.dead(org), LiveQueue()).traits
+    return any(key != "x-queue-type" for key, _ in traits)
+
+
+def delays_that_would_drop(fleet: Fleet, live: Live) -> dict[int, tuple[str, str]]:
+    """Find the orgs for which a retry delay would lose messages. Give each one's cause and remedy."""
+    found = {}
+    for org, name, keys in _queues_with("overflow", fleet, live):
+        if keys["overflow"] == "reject-publish" and keys.keys() & {"max-length", "max-length-bytes"}:
+            cause = f"{name} has overflow=reject-publish, so it would refuse a retry while it is full"
+            found[org] = cause, "Remove that key from its policy."
+    orgs = {*fleet.orgs, *map(names.org_of, live.queues)}
+    unkept = {org for org in orgs if org is not None and not _will_be_kept(org, fleet, live)}
+    if dead_letters.is_supported(live.version):
+        remedy = "Mend what the org's other findings report, and deploy; or remove that limit."
+    else:
+        remedy = f"RabbitMQ {live.version} is too old to keep them. Upgrade to 3.13.3, or remove that limit."
+    for org, queues in work_queues(fleet, live).items() if unkept else ():
+        if org in unkept and (causes := [cause for name in queues for cause in _causes_in(name, live)]):
+            found[org] = f"{causes[0]}, and nothing keeps such dead letters", remedy
+    return found
+
+
+def work_queues(fleet: Fleet, live: Live) -> dict[int, list[str]]:
+    """List by org the queues, wanted or live, that dead-letter to its fail exchange."""
+    arguments = {queue.name: queue.arguments for topology in fleet.orgs.values() for queue in topology.queues}
+    arguments |= {name: queue.traits for name, queue in live.queues.items()}
+    queues = defaultdict(list)
+    for name, pairs in arguments.items():
+        exchange = dict(pairs).get("x-dead-letter-exchange", "")
+        if (org := names.org_of(exchange)) is not None and exchange == names.fail(org):
+            queues[org].append(name)
+    return queues
+
+
+def _will_be_kept(org: int, fleet: Fleet, live: Live) -> bool:
+    is_planned = org in fleet.orgs and bool(fleet.orgs[org].dead_letters)
+    return is_planned or dead_letters.are_kept(org, live)
+
+
+def _causes_in(queue: str, live: Live) -> list[str]:
+    keys = imposed_keys(queue, live)
+    kind = live.queues[queue].type if queue in live.queues else live.default_queue_type
+    if kind == "quorum" and not live.version.startswith("3."):
+        keys.setdefault("delivery-limit", _DEFAULT_DELIVERY_LIMIT)
+    limits = {key: keys[key] for key in _CAUSES if key in keys and not keys[key].startswith("-")}
+    return [f"{queue} has {key}={text} ({_CAUSES[key]})" for key, text in limits.items()]
+
+
+def _discarding_keys(queue: str, live: Live) -> str:
+    keys = imposed_keys(queue, live)
+    return ", ".join(
+        key for key in ("expires", "max-length", "max-length-bytes", "message-ttl") if key in keys
+    )
+
+
+def _queues_with(key: str, fleet: Fleet, live: Live) -> Iterator[tuple[int, str, dict[str, str]]]:
+    """Find the work queues that get this key. Usually nothing sets it, which is quick to see."""
+    foreign = (policy for policy in (*live.policies, *live.operator_policies) if not is_safeguard(policy))
+    in_use = {pair[0] for policy in foreign for pair in policy.definition}
+    in_use |= {pair[0].removeprefix("x-") for queue in live.queues.values() for pair in queue.traits}
+    if key not in in_use:
+        return
+    for org, queues in work_queues(fleet, live).items():
+        for name in queues:
+            if key in (keys := imposed_keys(name, live)):
+                yield org, name, keys

@@ -1,0 +1,162 @@
+"""Carries a plan out on the broker. `deploy`, `pulumi up` and `watch --apply` change it through nothing else.
+
+    add(plan)                                   the add phase
+    before_record(plan), Pulumi, after_record   the record phase; the command itself runs Pulumi
+    remove(config, values)                      the remove phase
+
+What the broker refuses becomes a finding of a new plan, which does without it. Raising Refusal is left for a
+broker that does not answer, and for a route that cannot be put back.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+
+from orgpipes.broker import writer
+from orgpipes.broker.management import Management
+from orgpipes.broker.migration import migrate_records
+from orgpipes.checks.finding import Finding
+from orgpipes.errors import Refusal
+from orgpipes.planning.gather import last_look
+from orgpipes.planning.planner import plan_for
+from orgpipes.planning.steps import Add, DropLine, DropPolicy, MigrateRecords, Plan, Record, Step, StoreLine
+from orgpipes.settings.config import Config
+from orgpipes.text import some
+from orgpipes.topology import names
+from orgpipes.topology.fleet import password_of
+from orgpipes.topology.records import unbinding_lines
+from orgpipes.topology.values import Binding, Login, Policy, Removable, Value, is_safeguard
+
+
+@dataclass
+class AddOutcome:
+    plan: Plan  # the one to go on with, which is another after a refusal
+    done: list[Step] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)  # those that the first plan did not have
+
+
+def add(plan: Plan) -> AddOutcome:
+    """Carry out the add phase, unless a finding stops it."""
+    outcome = AddOutcome(plan)
+    if plan.stops(["add"]) or not any(step.phase == "add" for step in plan.steps):
+        return outcome
+    additions = plan.each(Add, ["add"])
+    with Management(plan.snapshot.config.management) as api:
+        _create(api, outcome, [step for step in additions if not _is_delay_or_route(step.value)])
+        if not any(finding.level == "stop" for finding in outcome.findings):
+            # The policies are the newest plan's: without a safeguard, an org may have to lose its delay.
+            policies = [step for step in outcome.plan.each(Add, ["add"]) if isinstance(step.value, Policy)]
+            bindings = [step for step in additions if isinstance(step.value, Binding)]
+            _create(api, outcome, [step for step in policies + bindings if _is_delay_or_route(step.value)])
+        if not outcome.plan.stops(["add"]):
+            rest: list[Step] = [
+                *outcome.plan.each(DropPolicy, ["add"]),
+                *outcome.plan.each(StoreLine, ["add"]),
+            ]
+            trouble = _tidy(api, rest)
+            outcome.done += [step for step in rest if not (trouble and isinstance(step, StoreLine))]
+            outcome.findings += trouble
+    return outcome
+
+
+def before_record(plan: Plan) -> list[Finding]:
+    """Do what Pulumi cannot: keep the records, and repair what its state takes for present."""
+    steps = [step for step in plan.steps[: _place_of_record(plan)] if step.phase == "record"]
+    logins = [step.value for step in steps if isinstance(step, Add) and isinstance(step.value, Login)]
+    if logins:
+        restore(plan.snapshot.config, logins)
+    return _tidy_on(plan.snapshot.config, steps)
+
+
+def after_record(plan: Plan) -> list[Finding]:
+    """Do what had to wait until Pulumi had set the passwords."""
+    return _tidy_on(plan.snapshot.config, plan.steps[_place_of_record(plan) :])
+
+
+def announce_unbinds(plan: Plan) -> list[DropLine]:
+    """Tell other deploys which routes may go, before the last look. Returns the steps that withdraw that.
+
+    A deploy that wants one of them then waits for the lock, on any backend, even with nothing to record.
+    """
+    lines = unbinding_lines(plan.leaving)
+    _tidy_on(plan.snapshot.config, [StoreLine(line, "record") for line in lines])
+    return [DropLine(line) for line in lines]
+
+
+def withdraw(config: Config, announcements: Sequence[DropLine]) -> None:
+    _tidy_on(config, announcements)
+
+
+def remove(config: Config, values: list[Removable]) -> None:
+    """Remove these, but not a route that the last look keeps: Proca binds one as soon as its flag is on."""
+    routes = [value for value in values if isinstance(value, Binding)]
+    staying = last_look(config, routes)
+    try:
+        with Management(config.management) as api:
+            writer.remove(api, [value for value in values if value not in staying])
+    finally:
+        rebind_if_wanted(config, [route for route in routes if route not in staying])
+
+
+def rebind_if_wanted(config: Config, routes: list[Binding]) -> list[Binding]:
+    """Bind again those whose flag came back on while they were being unbound, and return them."""
+    staying = last_look(config, routes)
+    back = [route for route in routes if route in staying]
+    if back:
+        try:
+            restore(config, back)
+        except Refusal as refusal:
+            wanted = some(route.name for route in back)
+            raise Refusal(
+                f"{wanted} is wanted again, and may not be bound. {refusal} Deploy again."
+            ) from None
+    return back
+
+
+def restore(config: Config, values: Iterable[Value]) -> None:
+    with Management(config.management) as api:
+        writer.restore(api, list(values), lambda login: password_of(login, config.settings))
+
+
+def _create(api: Management, outcome: AddOutcome, steps: list[Add]) -> None:
+    plan = outcome.plan
+    failures = writer.add(api, (step.value for step in steps), absent=plan.snapshot.refused)
+    refused = {failure.value: failure.reason for failure in failures}
+    outcome.done += [step for step in steps if step.value not in refused]
+    if refused:
+        outcome.plan = plan_for(
+            replace(plan.snapshot, refused={**plan.snapshot.refused, **refused}), plan.only
+        )
+        known = set(plan.findings)
+        outcome.findings += [
+            finding for finding in outcome.plan.findings_for(["add"]) if finding not in known
+        ]
+
+
+def _is_delay_or_route(value: Value) -> bool:
+    return isinstance(value, Binding | Policy) and not is_safeguard(value)
+
+
+def _place_of_record(plan: Plan) -> int:
+    return next((place for place, step in enumerate(plan.steps) if isinstance(step, Record)), len(plan.steps))
+
+
+def _tidy_on(config: Config, steps: Sequence[Step]) -> list[Finding]:
+    if not any(isinstance(step, DropPolicy | MigrateRecords | StoreLine | DropLine) for step in steps):
+        return []
+    with Management(config.management) as api:
+        return _tidy(api, steps)
+
+
+def _tidy(api: Management, steps: Sequence[Step]) -> list[Finding]:
+    """Carry out those of these steps that are about spent policies and the records. No route needs them."""
+    writer.remove(api, [step.policy for step in steps if isinstance(step, DropPolicy)])
+    try:
+        writer.add_records(api, [step.line for step in steps if isinstance(step, StoreLine)])
+        writer.remove_records(api, [step.line for step in steps if isinstance(step, DropLine)])
+        if MigrateRecords() in steps:
+            migrate_records(api)
+    except Refusal as refusal:
+        writer.refuse_if_gone(api)
+        fact = f"could not be written, so another stack or a reused id may go unnoticed. {refusal}"
+        return [Finding("records-refused", names.RECORDS, fact, "Put that right and deploy again.")]
+    return []

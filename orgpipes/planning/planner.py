@@ -1,0 +1,186 @@
+"""From a snapshot to a plan. Every command gets its findings and its steps here."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+
+from orgpipes.checks import backlogs, dead_letters, drift, owners, stack
+from orgpipes.checks.finding import Finding, gravest_first
+from orgpipes.checks.suite import check
+from orgpipes.planning import records, removals, wanted
+from orgpipes.planning.passwords import new_passwords
+from orgpipes.planning.snapshot import Snapshot
+from orgpipes.planning.steps import Add, DropPolicy, Plan, Record, Step, blocked_by
+from orgpipes.text import count, some
+from orgpipes.topology import names
+from orgpipes.topology.delays import growing_first
+from orgpipes.topology.fleet import Fleet
+from orgpipes.topology.live import Live
+from orgpipes.topology.orgs import Database
+from orgpipes.topology.records import latest_records, managing_stack
+from orgpipes.topology.values import Binding, Login, Policy, Topology, describe, is_safeguard, org_of_value
+
+MOST_ORGS_PLANNED_ALONE = 100  # for more, it is quicker to plan the whole fleet
+
+
+def plan_for(snapshot: Snapshot, only: Collection[int] | None = None) -> Plan:
+    """Work out the findings and the steps.
+
+    With `only`, the plan may be a quick one that has just those orgs' additions.
+    """
+    database, live, config = snapshot.database, snapshot.live, snapshot.config
+    if not config.settings.topology:
+        return _without_topology(snapshot)
+    if live is None or database is None:
+        return _from_what_is_known(snapshot)
+    # A plan for some orgs holds no policy, and no route may come before the delay.
+    has_delay = any(policy.name == names.DEFAULT_POLICY for policy in live.policies)
+    if only is not None and has_delay and len(only) <= MOST_ORGS_PLANNED_ALONE:
+        return _for_some_orgs(snapshot, database, live, frozenset(only))
+    fleet = wanted.fleet_on(
+        database, live, snapshot.state, config, slowed=snapshot.slowed, refused=snapshot.refused
+    )
+    return plan_fleet(snapshot, fleet, live)
+
+
+def plan_fleet(snapshot: Snapshot, fleet: Fleet, live: Live, errors: Sequence[Finding] = ()) -> Plan:
+    config, settings, state = snapshot.config, snapshot.config.settings, snapshot.state
+    findings = [*_stack_findings(snapshot), *check(fleet, live, config), *_refusals(snapshot), *errors]
+    findings += owners.unrecorded_owners(fleet, live, state.urns if state else ())
+    blocked = blocked_by(findings)
+    deployable = wanted.deployable(fleet, live, state, findings)
+
+    record = None
+    if state is not None:
+        declared = wanted.declared(deployable, fleet, state, findings)
+        logins = (
+            login
+            for org, part in declared.items()
+            for login in part.logins
+            if login not in state.of(org).logins
+        )
+        record = Record(declared, tuple(logins), tuple(new_passwords(declared, fleet, state, settings)))
+    additions = _additions(snapshot, deployable, fleet, live, record)
+    additions += (
+        Add(_fail_binding(org)) for org in sorted(blocked) if dead_letters.is_fail_queue_unbound(org, live)
+    )
+    findings += _drift(additions)
+    unwanted_policies = drift.unwanted_policies(fleet, live)
+    # Without the policy for unrouted messages, some would be lost. So that waits for a reviewed run.
+    drops = [DropPolicy(policy, "record" if is_safeguard(policy) else "add") for policy in unwanted_policies]
+    lines = records.lines_for(snapshot, fleet, live)
+
+    steps: list[Step] = [step for step in (*additions, *drops, *lines.before_pulumi) if step.phase == "add"]
+    leaving: list[Binding] = []
+    if state is not None and record is not None:
+        going, about_going = removals.plan_removals(record.declared, blocked, fleet, live, state, config)
+        leaving = [step.value for step in going if step.phase == "record" and isinstance(step.value, Binding)]
+        spent, contested = records.announcements(live, state, leaving)
+        steps += [step for step in (*lines.before_pulumi, *spent, *additions) if step.phase == "record"]
+        steps += [replace(record, contested=contested), *lines.after_pulumi]
+        steps += [*(step for step in drops if step.phase == "record"), *going]
+        findings += about_going
+
+    findings += drift.differences(
+        wanted.without_backoff_changes(fleet, live, settings), live, settings, blocked, leaving
+    )
+    findings += drift.unlisted_routes(fleet, live, settings, leaving)
+    for rule in (dead_letters.dropped_rejections, drift.retired_queues, backlogs.failed_messages):
+        findings += rule(fleet, live, settings)
+    return Plan(snapshot, gravest_first(findings), tuple(steps), fleet, lines.claim)
+
+
+def _additions(
+    snapshot: Snapshot,
+    deployable: dict[int | None, Topology],
+    fleet: Fleet,
+    live: Live,
+    record: Record | None,
+) -> list[Add]:
+    """List what the broker lacks. Logins are Pulumi's to make, so only the repair of one is a step."""
+    state, settings = snapshot.state, snapshot.config.settings
+    waiting_for_password = records.changing_owner(fleet, live)
+    additions = []
+    for org, topology in deployable.items():
+        missing = drift.missing(topology, org, live, settings)
+        policies = growing_first([value for value in missing if isinstance(value, Policy)], live.policies)
+        for value in (*policies, *(value for value in missing if not isinstance(value, Policy))):
+            is_repair = state is not None and state.has(org, value)
+            if not isinstance(value, Login):
+                additions.append(Add(value, "record" if org in waiting_for_password else "add", is_repair))
+            elif record and is_repair and not (value in record.new_passwords and live.has(value)):
+                additions.append(Add(value, "record", is_repair))
+    return additions
+
+
+def _fail_binding(org: int) -> Binding:
+    """Even an org that an error keeps as it is gets this back: without it, each rejection is lost."""
+    return Binding(names.fail(org), names.fail(org), "")
+
+
+def _drift(additions: list[Add]) -> Iterator[Finding]:
+    lost: dict[int | None, list[str]] = {}
+    for step in additions:
+        if step.is_repair:
+            lost.setdefault(org_of_value(step.value), []).append(describe(step.value))
+    for org, objects in lost.items():
+        fact = f"{'is' if len(objects) == 1 else 'are'} not on the broker as deployed."
+        yield Finding("drift", some(sorted(objects), 3), fact, "This run puts that right.", org)
+
+
+def _refusals(snapshot: Snapshot) -> Iterator[Finding]:
+    for value, reason in snapshot.refused.items():
+        code = "safeguard-refused" if is_safeguard(value) else "object-refused"
+        fact, remedy = f"was not created. {reason}", "Put that right and deploy again."
+        yield Finding(
+            code, describe(value), fact, remedy, org_of_value(value), only=wanted.extra_queue_of(value)
+        )
+
+
+def _stack_findings(snapshot: Snapshot) -> Iterator[Finding]:
+    config, live, state = snapshot.config, snapshot.live, snapshot.state
+    if live is not None:
+        yield from stack.wrong_stack(managing_stack(live.records), config, snapshot.claimed_as)
+    if state is not None and state.urns:
+        yield from stack.unbinding_everything(config.settings, state.vhost, state.protected)
+
+
+def _without_topology(snapshot: Snapshot) -> Plan:
+    findings = list(_stack_findings(snapshot))
+    deployed = snapshot.state.topologies.values() if snapshot.state else ()
+    if routes := sum(len(topology.routes) for topology in deployed):
+        fact = f"is false, so {count(routes, 'route')} and every client login will go. The queues stay."
+        findings.append(Finding("route-going", "topology", fact, "If that is not meant, set it to true."))
+    return Plan(snapshot, findings, (Record({}),) if snapshot.state else ())
+
+
+def _from_what_is_known(snapshot: Snapshot) -> Plan:
+    """Without the database or the broker there is no step, and no finding about an org."""
+    findings = list(_stack_findings(snapshot))
+    if (live := snapshot.live) is not None:
+        nobody = wanted.fleet_on(Database(orgs=()), live, snapshot.state, snapshot.config)
+        findings += (finding for finding in check(nobody, live, snapshot.config) if finding.org is None)
+    return Plan(snapshot, gravest_first(findings))
+
+
+def _for_some_orgs(snapshot: Snapshot, database: Database, live: Live, orgs: frozenset[int]) -> Plan:
+    """Plan as if the fleet had no other org, and keep only what does not depend on the others."""
+    their_rows = database.model_copy(update={"orgs": tuple(org for org in database.orgs if org.id in orgs)})
+    plan = plan_for(
+        replace(
+            snapshot,
+            database=their_rows,
+            live=live.part_for(orgs),
+            state=None,
+            remembered_claim=snapshot.claimed_as,
+        )
+    )
+    findings = [
+        finding for finding in plan.findings if finding.code not in ("wrong-database", "override-unused")
+    ]
+    findings += owners.wrong_database(database, latest_records(live.records))
+    steps = tuple(step for step in plan.steps if not _is_about_a_delay(step))
+    return replace(plan, snapshot=snapshot, findings=gravest_first(findings), steps=steps, only=orgs)
+
+
+def _is_about_a_delay(step: Step) -> bool:
+    return isinstance(step, DropPolicy) or (isinstance(step, Add) and names.is_our_policy(step.value.name))

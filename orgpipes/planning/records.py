@@ -1,0 +1,80 @@
+"""Which lines a run writes to the broker's records, and when. `topology/records.py` has their format."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+
+from orgpipes.checks import owners, stack
+from orgpipes.engine.state import State
+from orgpipes.planning.snapshot import Snapshot
+from orgpipes.planning.steps import DropLine, MigrateRecords, Step, StoreLine
+from orgpipes.topology.fleet import Fleet
+from orgpipes.topology.live import Live
+from orgpipes.topology.records import StackRecord, announced_unbinds, latest_records, managing_stack
+from orgpipes.topology.values import Binding
+
+
+@dataclass
+class RecordSteps:
+    before_pulumi: list[Step] = field(default_factory=list)
+    after_pulumi: list[Step] = field(default_factory=list)
+    claim: str = ""
+
+
+def lines_for(snapshot: Snapshot, fleet: Fleet, live: Live) -> RecordSteps:
+    """Plan the records of the stack and of the orgs.
+
+    The add phase says only whom a new id stands for. Its config may not have been deployed, so it retires no
+    password. A new name or a lost record waits for a run that has warned of it.
+    """
+    steps = _claim(snapshot, live)
+    if stack.needs_migration(live):
+        steps.before_pulumi.append(MigrateRecords())
+    known, waiting_for_password = latest_records(live.records), changing_owner(fleet, live)
+    lost = owners.without_record(fleet.orgs, live, snapshot.state.urns if snapshot.state else ())
+    for org, record in fleet.records.items():
+        if record == known.get(org):
+            continue
+        if org in waiting_for_password:
+            steps.after_pulumi.append(StoreLine(record.line, "record"))
+        elif org in lost or (org in known and record.owner == known[org].owner):
+            steps.before_pulumi.append(StoreLine(record.line, "record"))
+        else:
+            owner_alone = replace(record, password_version=1, first_login=1)
+            steps.before_pulumi.append(StoreLine(owner_alone.line, "add"))
+            if owner_alone != record:
+                steps.before_pulumi += [StoreLine(record.line, "record"), DropLine(owner_alone.line)]
+    return steps
+
+
+def changing_owner(fleet: Fleet, live: Live) -> set[int]:
+    """Find the orgs whose old owner has a password that works until Pulumi has changed it."""
+    known = latest_records(live.records)
+    with_logins = (org for org, topology in fleet.orgs.items() if topology.logins and org in known)
+    return {org for org in with_logins if fleet.records[org].owner > known[org].owner}
+
+
+def announcements(
+    live: Live, state: State, leaving: Collection[Binding]
+) -> tuple[list[DropLine], tuple[str, ...]]:
+    """Sort other runs' announcements: those of unbinds that are over, and those of routes we want."""
+    announced = announced_unbinds(live.records)
+    if not announced:
+        return [], ()
+    recorded = {route for deployed in state.topologies.values() for route in deployed.routes}
+    spent = [DropLine(line) for line, route in announced.items() if route not in recorded]
+    return spent, tuple(
+        line for line, route in announced.items() if route in recorded and route not in leaving
+    )
+
+
+def _claim(snapshot: Snapshot, live: Live) -> RecordSteps:
+    name, found = snapshot.config.stack, managing_stack(live.records)
+    if not name:
+        return RecordSteps(claim=snapshot.claimed_as)
+    if found is None or not stack.is_managing(found, snapshot.config, snapshot.claimed_as):
+        taken = StackRecord(found.serial + 1 if found else 1, name, name)
+        return RecordSteps([StoreLine(taken.line, "add")], claim=name)
+    if found.name != name:
+        renamed = replace(found, serial=found.serial + 1, name=name)
+        return RecordSteps([StoreLine(renamed.line, "record")], claim=found.first_name)
+    return RecordSteps(claim=found.first_name)

@@ -1,0 +1,149 @@
+"""A plan: its findings, and its steps in their order. A command chooses the phases that it carries out."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from orgpipes.checks.finding import PHASES, Finding, Phase
+from orgpipes.engine.state import State
+from orgpipes.planning.snapshot import Snapshot
+from orgpipes.text import some
+from orgpipes.topology.fleet import Fleet
+from orgpipes.topology.values import Binding, Login, Policy, Removable, Topology, Value
+
+# A difference is told in one of two ways: `verify` says how things stand, and a run says what it will do.
+HOW_THINGS_STAND = frozenset(
+    {"missing-route", "missing-object", "extra-route", "extra-object", "rejections-dropped"}
+    | {"retired-queue", "messages-waiting", "messages-parked"}
+)
+WHAT_A_RUN_WILL_DO = frozenset({"drift", "route-going", "login-going"})
+
+
+@dataclass(frozen=True, slots=True)
+class Add:
+    """Create an object, or correct a policy or a login."""
+
+    value: Value
+    phase: Phase = "add"
+    is_repair: bool = False  # the state has it, so Pulumi would not notice that it is gone
+
+
+@dataclass(frozen=True, slots=True)
+class DropPolicy:
+    """Delete a policy of ours that no org needs any more."""
+
+    policy: Policy
+    phase: Phase = "add"
+
+
+@dataclass(frozen=True, slots=True)
+class StoreLine:
+    """Add a line to the broker's records."""
+
+    line: str
+    phase: Phase
+
+
+@dataclass(frozen=True, slots=True)
+class DropLine:
+    line: str
+    phase: Phase = "record"
+
+
+@dataclass(frozen=True, slots=True)
+class MigrateRecords:
+    phase: Phase = "record"
+
+
+@dataclass(frozen=True)
+class Record:
+    """Have Pulumi bring its state in line. `declared` goes by org id, with None for the shared part."""
+
+    declared: dict[int | None, Topology]
+    new_logins: tuple[Login, ...] = ()
+    new_passwords: tuple[Login, ...] = ()
+    contested: tuple[str, ...] = ()  # another run's announcements to unbind a route that this one wants
+    phase: Phase = "record"
+
+    @property
+    def logins(self) -> list[Login]:
+        return [login for topology in self.declared.values() for login in topology.logins]
+
+
+@dataclass(frozen=True, slots=True)
+class Remove:
+    """Unbind a route or delete a login. Pulumi does that in the record phase, for what its state lists."""
+
+    value: Removable
+    phase: Phase
+    is_live: bool = True  # otherwise it only leaves the state
+
+
+Step = Add | DropPolicy | StoreLine | DropLine | MigrateRecords | Record | Remove
+_Kind = TypeVar("_Kind", bound=Step)
+
+
+@dataclass(frozen=True)
+class Plan:
+    snapshot: Snapshot
+    findings: list[Finding] = field(default_factory=list)
+    steps: tuple[Step, ...] = ()
+    fleet: Fleet | None = None  # what is wanted; None without the topology, the database or the broker
+    claim: str = ""  # the name under which this stack holds the vhost, once the plan is carried out
+    only: frozenset[int] | None = None  # the orgs of a plan that is not for the whole fleet
+
+    def each(self, kind: type[_Kind], phases: Collection[Phase] = PHASES) -> list[_Kind]:
+        return [step for step in self.steps if isinstance(step, kind) and step.phase in phases]
+
+    @property
+    def verify_findings(self) -> list[Finding]:
+        """Give the findings for a command that changes nothing."""
+        return [finding for finding in self.findings if finding.code not in WHAT_A_RUN_WILL_DO]
+
+    def findings_for(self, phases: Collection[Phase] = PHASES) -> list[Finding]:
+        """Give the findings for a run of these phases."""
+        relevant = (finding for finding in self.findings if finding.phase is None or finding.phase in phases)
+        return [finding for finding in relevant if finding.code not in HOW_THINGS_STAND]
+
+    def stops(self, phases: Collection[Phase] = PHASES) -> list[Finding]:
+        return [finding for finding in self.findings_for(phases) if finding.is_stop]
+
+    @property
+    def blocked_orgs(self) -> frozenset[int]:
+        """Give the orgs that an error keeps as the state has them."""
+        return blocked_by(self.findings)
+
+    @property
+    def failure(self) -> str:
+        """Say why a run fails although it does all that it can. Gives "" if it does not."""
+        if self.blocked_orgs:
+            blocked = some(sorted(self.blocked_orgs))
+            return f"An error keeps these orgs as they are, while the others deploy: {blocked}."
+        errors = (finding for finding in self.findings_for() if finding.level == "error")
+        if orgs := sorted({finding.org for finding in errors if finding.org is not None}):
+            return f"A setting of these orgs cannot be applied, while all else deploys: {some(orgs)}."
+        return ""
+
+    @property
+    def state(self) -> State:
+        """Give the state, for the record phase, which no plan has without it."""
+        if self.snapshot.state is None:
+            raise ValueError("the state was not read")
+        return self.snapshot.state
+
+    @property
+    def record(self) -> Record:
+        return next(iter(self.each(Record)), Record({}))
+
+    @property
+    def leaving(self) -> list[Binding]:
+        """Give the routes that leave the state, whether or not they are still bound."""
+        return [step.value for step in self.each(Remove, ["record"]) if isinstance(step.value, Binding)]
+
+    def removals(self, phases: Collection[Phase] = PHASES) -> list[Removable]:
+        """Give what these phases take off the broker."""
+        return [step.value for step in self.each(Remove, phases) if step.is_live]
+
+
+def blocked_by(findings: Collection[Finding]) -> frozenset[int]:
+    return frozenset(finding.org for finding in findings if finding.blocks_org and finding.org is not None)

@@ -1,0 +1,71 @@
+"""The objects that keep a message which RabbitMQ takes out of a work queue with no rejection.
+
+A delivery limit, a length limit and a time to live all send a message to the org's fail queue. When its
+delay ends there, RabbitMQ sees a cycle with no rejection in it, and drops the message. So we copy it first:
+
+    org.N.fail (exchange) -> orgpipes.dead.filter -> orgpipes.dead -> org.N.dead (queue)
+"""
+
+import re
+
+from orgpipes.settings.stack import RetryPolicy
+from orgpipes.topology import names
+from orgpipes.topology.live import Live
+from orgpipes.topology.values import Binding, Exchange, Policy, Queue, Value, pairs
+
+CAUSES = ("delivery_limit", "expired", "maxlen")  # all of RabbitMQ's reasons but "rejected"
+OLDEST_BROKER = (3, 13)  # the first to set x-last-death-reason
+POLICY_PRIORITY = 2_000_000_000  # the queues are our own, so no policy that was meant for them is displaced
+NO_DELIVERY_LIMIT = 1_000_000_000  # RabbitMQ 3.13 has no "unlimited"
+
+_EXCHANGES = (
+    Exchange(names.DEAD_FILTER, "headers"),
+    # A hand-made queue can have a name that tells no org.
+    Exchange(names.DEAD, "topic", (("alternate-exchange", names.UNROUTED),)),
+)
+_FILTERS = tuple(
+    Binding(
+        names.DEAD_FILTER,
+        names.DEAD,
+        "",
+        to_exchange=True,
+        arguments=pairs({"x-last-death-reason": cause, "x-match": "all-with-x"}),
+    )
+    for cause in CAUSES
+)
+
+
+def shared_objects(settings: RetryPolicy) -> tuple[Value, ...]:
+    """Build what all orgs share.
+
+    The policies keep a catch-all policy off our queues, where it would drop the copies too. A classic queue
+    ignores the whole of the second one, since it has no delivery limit.
+    """
+    pattern, keys = r"^org\.[0-9]+\.dead$", {**settings.carry, "overflow": "reject-publish"}
+    quorum_keys = keys | {"delivery-limit": NO_DELIVERY_LIMIT}
+    return (
+        Policy(names.DEAD_POLICY, pattern, POLICY_PRIORITY, pairs(dict(keys))),
+        Policy(f"{names.DEAD_POLICY}-quorum", pattern, POLICY_PRIORITY + 1, pairs(dict(quorum_keys))),
+        *_EXCHANGES,
+        *_FILTERS,
+    )
+
+
+def objects_of(org: int) -> tuple[Value, ...]:
+    """Build one org's part. A dead letter's routing key is its queue's name, such as cus.7.deliver."""
+    return (
+        Queue(names.dead(org)),
+        Binding(names.DEAD, names.dead(org), f"*.{org}.*.#"),
+        Binding(names.fail(org), names.DEAD_FILTER, "", to_exchange=True),
+    )
+
+
+def are_kept(org: int, live: Live) -> bool:
+    """Tell whether the broker has the whole way to the org's queue today."""
+    return all(map(live.has, (*_FILTERS, *objects_of(org))))
+
+
+def is_supported(version: str) -> bool:
+    """Tell whether this broker can keep them. One whose version is not known is taken to be current."""
+    numbers = tuple(map(int, re.findall("[0-9]+", version)[:2]))
+    return not numbers or numbers >= OLDEST_BROKER

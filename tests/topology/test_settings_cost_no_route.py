@@ -1,0 +1,112 @@
+"""A setting or a safeguard that cannot apply is reported, and the org still gets Proca's routes."""
+
+from dataclasses import replace
+
+import pytest
+
+from orgpipes.engine.state import State
+from orgpipes.planning.steps import Remove
+from orgpipes.topology.live import Live, LiveQueue, LiveUser
+from orgpipes.topology.orgs import Org
+from orgpipes.topology.values import Exchange, Policy, Queue
+from tests.topology.support import SECRET, added, config, delivering, fleet, live_of, planned, state_of
+
+EMPTY = Live("4.2.5")
+EXTRA = {"orgs": {"1": {"extraQueues": [{"name": "cus.1.x", "exchanges": ["deliver"]}]}}}
+CLIENT = {"clientSecret": SECRET, "orgs": {"1": {"client": True}}}
+SHORT = Policy("short", "^cus", 0, (("max-length", "2"),))
+
+
+def codes(plan):
+    return [finding.code for finding in plan.findings_for()]
+
+
+@pytest.mark.parametrize(
+    ("keys", "live", "refused", "code"),
+    [
+        ({"retryLimit": 3}, replace(EMPTY, default_queue_type="quorum"), {}, "retry-limit-refused"),
+        (CLIENT, replace(EMPTY, users={"proca-org-1": LiveUser((), None)}), {}, "login-taken"),
+        (EXTRA, replace(EMPTY, queues={"cus.1.x": LiveQueue()}), {}, "conflict"),
+        (EXTRA, replace(EMPTY, max_queues=3), {}, "queue-limit"),
+        (EXTRA, EMPTY, {Queue("cus.1.x"): "No."}, "object-refused"),
+    ],
+)
+def test_the_run_fails_and_only_the_setting_is_left_out(keys, live, refused, code):
+    plan = planned(delivering([1]), live, State(), config(**keys), refused=refused)
+
+    assert (codes(plan)[0], plan.blocked_orgs, plan.stops()) == (code, set(), [])
+    assert plan.failure == "A setting of these orgs cannot be applied, while all else deploys: 1."
+    assert "org.1.deliver -> cus.1.deliver" in [value.name for value in added(plan)]
+    assert [
+        value for value in plan.record.declared[1] if "cus.1.x" in value.name or "-org-" in value.name
+    ] == []
+
+
+def test_an_extra_queue_in_conflict_keeps_the_route_that_it_has():
+    deployed = fleet(delivering([1]), config(**EXTRA))
+    live = live_of(deployed, queues={"cus.1.x": LiveQueue()})
+    assert planned(delivering([1]), live, state_of(deployed), config(**EXTRA)).each(Remove) == []
+
+
+@pytest.mark.parametrize(
+    ("live", "refused", "cause"),
+    [
+        (Live("3.12.13", policies=(SHORT,)), {}, "RabbitMQ 3.12.13 is too old"),
+        (replace(EMPTY, policies=(SHORT,), max_queues=5), {}, "cus.1.deliver has max-length=2"),
+        (replace(EMPTY, policies=(SHORT,)), {Exchange("orgpipes.dead", "topic"): "No."}, "max-length=2"),
+        (replace(EMPTY, default_queue_type="quorum"), {Queue("org.1.dead"): "No."}, "delivery-limit=20"),
+        (
+            replace(
+                EMPTY,
+                policies=(replace(SHORT, definition=(*SHORT.definition, ("overflow", "reject-publish"))),),
+            ),
+            {},
+            "would refuse a retry",
+        ),
+    ],
+)
+def test_where_a_delay_would_drop_messages_only_that_org_goes_without_it(live, refused, cause):
+    plan = planned([*delivering([1]), Org(id=2)], live, State(), refused=refused)
+
+    (withheld,) = (finding for finding in plan.findings if finding.code == "retry-withheld")
+    assert (withheld.org, cause in withheld.sentence, plan.failure) == (1, True, "")
+    assert plan.fleet.shared.policies[0].pattern == r"^org\.(?!(1)\.)[0-9]+\.fail$"
+    assert "org.1.deliver -> cus.1.deliver" in [value.name for value in added(plan)]
+
+
+def test_an_old_broker_with_no_limit_on_a_work_queue_keeps_its_delay():
+    plan = planned(delivering([1]), Live("3.12.13"), State())
+    assert (codes(plan), [value.name for value in added(plan) if "dead" in value.name]) == ([], [])
+
+
+def test_dead_letters_are_reported_by_org_with_their_cause():
+    wanted = fleet(delivering([1, 2]))
+    live = live_of(wanted, queues={"org.2.dead": LiveQueue(messages=3)}, policies=[SHORT])
+    (finding,) = planned(delivering([1, 2]), live, state_of(wanted)).verify_findings
+    assert (finding.code, finding.org) == ("dead-letters", 2)
+    assert finding.fact.endswith("The cause: cus.2.deliver has max-length=2 (maxlen).")
+
+
+def test_keys_that_a_host_appends_to_our_policies_are_no_difference():
+    wanted = fleet(delivering([1]))
+    live, mirrored = live_of(wanted), (("ha-mode", "all"), ("ha-sync-mode", "automatic"))
+    hosted = tuple(replace(p, definition=tuple(sorted(p.definition + mirrored))) for p in live.policies)
+    plan = planned(delivering([1]), replace(live, version="3.13.7", policies=hosted), state_of(wanted))
+    assert (plan.findings, added(plan)) == ([], [])
+
+
+def test_a_custom_queue_with_the_old_action_schema_is_reported():
+    orgs = [
+        Org(id=1, action_schema_version=1, custom_action_deliver=True),
+        Org(id=2, action_schema_version=1),
+    ]
+    found = planned(orgs, live_of(fleet(orgs)), None).verify_findings
+    assert [(finding.code, finding.object) for finding in found] == [("action-schema", "cus.1.deliver")]
+
+
+def test_the_largest_backlog_comes_first():
+    wanted = fleet(delivering(range(1, 8)))
+    live = live_of(wanted)
+    for org, messages in zip(range(1, 8), (1, 2, 3, 4, 5, 900, 6), strict=True):
+        live.queues[f"cus.{org}.deliver"] = replace(live.queues[f"cus.{org}.deliver"], messages=messages)
+    assert [finding.org for finding in planned(wanted.database, live, None).verify_findings][:3] == [6, 7, 5]
