@@ -93,6 +93,10 @@ class World:
             {"name": self.subscription(name), "topic": self.topic(name), **options}
         )
 
+    def delete(self, name):
+        self.subscriber.delete_subscription(subscription=self.subscription(name))
+        self.publisher.delete_topic(topic=self.topic(name))
+
     def put(self, *bodies, topic=INPUT, **message):
         for start in range(0, len(bodies), 1000):
             messages = [{"data": data, **message} for data in bodies[start : start + 1000]]
