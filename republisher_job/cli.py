@@ -2,11 +2,12 @@
 
 import os
 import sys
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from republisher_job import __version__
+from republisher_job import __version__, process
 from republisher_job.contract.message import original
 from republisher_job.errors import CannotRunError
 from republisher_job.log import log, printable
@@ -14,7 +15,7 @@ from republisher_job.settings import JobSettings, split_pair
 
 app = typer.Typer(
     help="Replay personalisation results as one request a contact. With no command, `run`.",
-    add_completion=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
     pretty_exceptions_enable=False,  # they can show message bodies
     rich_markup_mode=None,
 )
@@ -24,12 +25,16 @@ def _option(text: str, metavar: str | None = None) -> typer.models.OptionInfo:
     return typer.Option(help=text, metavar=metavar, show_default=False)  # type: ignore[no-any-return]
 
 
-FILES_HELP = "Files, folders, gs:// objects or prefixes, or - for standard input."
-Files = Annotated[list[str], typer.Argument(metavar="FILE...", help=FILES_HELP)]
+FILES_HELP = "A FILE is a file, a folder, a gs:// object or prefix, or - for standard input."
+_FILE = typer.Argument(metavar="FILE", hidden=True)  # its own line of help would show its Python type
+Files = Annotated[list[str], _FILE]
 Supplied = Annotated[list[str] | None, _option("Add to inputs that lack it. Repeatable.", "NAME=VALUE")]
 Project = Annotated[str | None, _option("The Google Cloud project.", "ID")]
-IdField = Annotated[str | None, _option("The key that holds a contact's id.", "KEY")]
+RequestField = Annotated[str | None, _option("The key that holds the original request.", "KEY")]
+ContactsField = Annotated[str | None, _option("The request's key that lists the contacts.", "KEY")]
+IdField = Annotated[str | None, _option("The key of a contact's id, or a path such as contact.id.", "KEY")]
 FailuresField = Annotated[str | None, _option("The key under data that lists failed contacts.", "KEY")]
+LowercaseKeys = Annotated[bool | None, _option("Accept a log sink's rows, whose keys are lower-case.")]
 Strict = Annotated[bool | None, _option("Treat schema warnings as malformed.")]
 Template = Annotated[str | None, _option("Reshape each output.", "JSON")]
 OutputTopic = Annotated[str | None, _option("The output topic, or a {mode}.{group} template.", "NAME")]
@@ -51,7 +56,7 @@ def _options(
     pass
 
 
-@app.command()
+@app.command(epilog=FILES_HELP)
 def run(
     context: typer.Context,
     project: Project = None,
@@ -70,16 +75,20 @@ def run(
     failures_field: FailuresField = None,
     strict: Strict = None,
     output_template: Template = None,
-    files: Annotated[list[str] | None, typer.Argument(metavar="[FILE...]", help=FILES_HELP)] = None,
+    files: Annotated[list[str] | None, _FILE] = None,
     attribute: Supplied = None,
     ledger: Annotated[str | None, _option("Remember sent contacts here.", "FOLDER|gs://...")] = None,
     resend: Annotated[bool | None, _option("Send contacts even if the ledger has them.")] = None,
     show_outputs: Annotated[bool | None, _option("In a dry run, log one input's output bodies.")] = None,
     ignore_ordering: Annotated[bool | None, _option("The subscription has no message ordering.")] = None,
+    request_field: RequestField = None,
+    contacts_field: ContactsField = None,
+    accept_lowercase_keys: LowercaseKeys = None,
 ) -> None:
     """Replay the files, or else drain the subscription, then exit."""
     from republisher_job.run.task import run
 
+    process.switch_threads_quickly()  # or each confirmation waits for the thread that reads inputs
     try:
         if files and subscription:
             raise CannotRunError("Give files or --subscription, not both.")
@@ -91,7 +100,7 @@ def run(
         raise typer.Exit(2) from None
 
 
-@app.command()
+@app.command(epilog=FILES_HELP)
 def inspect(
     context: typer.Context,
     files: Files,
@@ -101,6 +110,9 @@ def inspect(
     failures_field: FailuresField = None,
     strict: Strict = None,
     output_template: Template = None,
+    request_field: RequestField = None,
+    contacts_field: ContactsField = None,
+    accept_lowercase_keys: LowercaseKeys = None,
 ) -> None:
     """Print what the job would send for these files. Sends nothing."""
     from republisher_job.replay import inspect
@@ -108,7 +120,7 @@ def inspect(
     raise typer.Exit(inspect(files, _supplied(attribute), _settings(context, connects=False)))
 
 
-@app.command()
+@app.command(epilog=FILES_HELP)
 def submit(
     context: typer.Context,
     files: Files,
@@ -120,6 +132,9 @@ def submit(
     contact_id_field: IdField = None,
     failures_field: FailuresField = None,
     strict: Strict = None,
+    request_field: RequestField = None,
+    contacts_field: ContactsField = None,
+    accept_lowercase_keys: LowercaseKeys = None,
 ) -> None:
     """Publish the messages in these files to the republisher's topic, if all are good."""
     from republisher_job.replay import submit
@@ -147,12 +162,17 @@ def _supplied(pairs: list[str] | None) -> dict[str, str]:
     return attributes
 
 
+def _implies_run(first: str) -> bool:
+    """Say whether the first argument is one of `run`'s. A mistyped command is not taken for a file."""
+    if first in ("run", "inspect", "submit", "-h", "--help", "--version") or first.endswith("-completion"):
+        return False
+    return not first.isalpha() or Path(first).exists()
+
+
 def main() -> None:
     arguments = sys.argv[1:]
     # Console overrides replace the Job's arguments, `run` included.
-    if not arguments or (
-        arguments[0].startswith(("-", "gs://")) and arguments[0] not in ("--help", "--version")
-    ):
+    if not arguments or _implies_run(arguments[0]):
         arguments.insert(0, "run")
     try:
         app(arguments, prog_name="republisher")

@@ -53,8 +53,10 @@ class JobSettings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     allowed_topics: tuple[TopicName, ...] = ()  # all that a topic_name template may become
     errors_topic: TopicName = "event-pers.errors"
 
-    contact_id_field: Text = "contactId"
-    failures_field: Text = "failures"
+    request_field: Text = "originalRequest"
+    contacts_field: Text = "data"  # the request's list of contacts
+    contact_id_field: Text = "contactId"  # a key, or a path such as contact.id
+    failures_field: Text = "failures"  # a key or path under data, or /PATH from the top of the message
     strict: bool = False
     output_template: Text | None = None
     dedup_attribute: Text | None = None
@@ -76,7 +78,8 @@ class JobSettings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     dry_run: bool = False
     show_outputs: bool = False  # a dry run logs what its first input becomes, bodies included
     resend: bool = False  # send the contacts that the ledger has, too
-    ignore_ordering: bool = False  # the subscription has no message ordering
+    ignore_ordering: bool = False  # the subscription has no message ordering, and the job may not read that
+    accept_lowercase_keys: bool = False  # send what a log sink stored, although it changed the keys' case
 
     @field_validator("allowed_topics", "where", mode="before")
     @classmethod

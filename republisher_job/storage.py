@@ -36,9 +36,24 @@ def explained(url: str, role: str = "roles/storage.objectViewer") -> Iterator[No
         ) from None
     except NotFound:
         raise CannotRunError(f"{url} does not exist. Check the bucket's name and the path.") from None
-    except Forbidden:
-        raise CannotRunError(f"No permission on {url}. Grant this account {role} on the bucket.") from None
+    except Forbidden as error:
+        raise CannotRunError(_explain_refusal(url, role, error)) from None
     except (GoogleAPIError, GoogleAuthError, DataCorruption, InvalidResponse, OSError) as error:
         raise CannotRunError(
             f"Cloud Storage failed on {url}: {error}. Run again once that is resolved."
         ) from None
+
+
+def _explain_refusal(url: str, role: str, error: Forbidden) -> str:
+    """Explain a 403. Storage also gives one for billing, a retention policy or a service perimeter."""
+    response: Any = error.response
+    try:
+        details = response.json()["error"]
+        said, reason = details["message"], details.get("errors", [{}])[0].get("reason", "")
+    except (AttributeError, LookupError, TypeError, ValueError):  # a download's error is plain text
+        said, reason = getattr(response, "text", "").strip(), ""
+    if reason in ("", "forbidden") and (not said or re.search(r"does not have storage\.|Permission '", said)):
+        advice = f"No permission on {url}. Grant this account {role} on the bucket."
+    else:
+        advice = f"Cloud Storage refused access to {url}. Run again once that is resolved."
+    return f"{advice} Google said: {said[:1000]}" if said else advice

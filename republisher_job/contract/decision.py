@@ -11,6 +11,7 @@ from operator import itemgetter
 import msgspec
 from msgspec import Raw
 
+from republisher_job.contract import schema
 from republisher_job.contract.message import Attributes, Output, PubSubMessage, original, refusal
 from republisher_job.contract.rawjson import (
     Fields,
@@ -20,9 +21,11 @@ from republisher_job.contract.rawjson import (
     encode,
     fields,
     fold,
+    is_null,
     items,
     pick,
     spelling,
+    starts_with,
 )
 from republisher_job.contract.template import compile_template
 from republisher_job.settings import PLACEHOLDER, JobSettings
@@ -67,6 +70,14 @@ class Reject:
     reason: str
 
 
+class WrongSchema(Reject):
+    """Failed contacts are listed where the settings do not look, so the input must stay where it is."""
+
+
+class BadRecord(Reject):
+    """A record in a file holds no message."""
+
+
 def decide(message: PubSubMessage, settings: JobSettings) -> Republish | Skip | Reject:
     attributes = original(message.attributes)
     try:
@@ -100,17 +111,20 @@ def unordered_identity(message: PubSubMessage) -> bytes:
     return _identity(PubSubMessage(_sorted(Raw(message.data)), message.attributes, message.ordering_key))
 
 
-def _decide(message: PubSubMessage, settings: JobSettings) -> Republish | Skip:
+def _decide(message: PubSubMessage, settings: JobSettings) -> Republish | Skip | WrongSchema:
     results = fields(message.data, "the message")
-    if (request := pick(results, "originalRequest")) is None:
-        raise Malformed("no originalRequest")
-    shared = fields(request, "originalRequest")
-    if (list_key := spelling(shared, "data")) is None:
-        raise Malformed("originalRequest has no contact list named data")
-    contacts = items(shared.pop(list_key), "originalRequest.data")
-    failed, warnings = _failures(results, settings)
-
+    request = _pop_request(results, settings)
+    shared = fields(request, settings.request_field)
+    contacts = _pop_contacts(shared, settings)
+    failures = _failures(results, settings)
     ids, overlap = _read_contacts(contacts, shared, settings.contact_id_field)
+    failed = _failed_ids(failures, settings)
+
+    warnings: tuple[str, ...] = ()
+    if failures is None:
+        if contacts and (setting := schema.misplaced_failures(results, ids, settings.contact_id_field)):
+            return _wrong_schema(message, setting, settings)
+        warnings = _missing_failures_warnings(results, settings.failures_field)
     positions: Sequence[int] = range(len(contacts))
     kept = contacts
     if failed:
@@ -145,30 +159,71 @@ def _decide(message: PubSubMessage, settings: JobSettings) -> Republish | Skip:
     return Republish(_identity(message), topic, outputs, len(kept), dropped, warnings, request, positions)
 
 
-def _failures(results: Fields, settings: JobSettings) -> tuple[set[bytes], tuple[str, ...]]:
+def _pop_request(results: Fields, settings: JobSettings) -> Raw:
+    key = spelling(results, settings.request_field)
+    if key is None or is_null(results[key]):
+        hint = schema.hint(results, "--request-field", schema.likeliest_request(results))
+        raise Malformed(f"no {settings.request_field}{hint}")
+    return results.pop(key)
+
+
+def _pop_contacts(request: Fields, settings: JobSettings) -> list[Raw]:
+    name = settings.contacts_field
+    key = spelling(request, name)
+    if key is not None and (is_null(request[key]) or starts_with(request[key], b"[")):
+        return items(request.pop(key), name)
+    problem = f" has no contact list named {name}" if key is None else f".{name} is not a list"
+    hint = schema.hint(request, "--contacts-field", schema.likeliest_contacts(request))
+    raise Malformed(f"{settings.request_field}{problem}{hint}")
+
+
+def _data(results: Fields) -> Fields:
+    return {} if (raw := pick(results, "data")) is None else fields(raw, "data")
+
+
+def _failures(results: Fields, settings: JobSettings) -> list[Raw] | None:
+    """Return the list of failures, or None if its key is missing. A leading / starts outside `data`."""
     name = settings.failures_field
-    data = {} if (raw := pick(results, "data")) is None else fields(raw, "data")
-    if data and spelling(data, name) is None:
-        return set(), (f"data has no {name} key, so failed contacts may be let through",)
-    if not data and any(_holds_key(key, value, name) for key, value in results.items()):
-        return set(), (f"{name} is outside data, so failed contacts may be let through",)
-    failed = set()
-    for number, failure in enumerate(items(pick(data, name), f"data.{name}"), 1):
-        found: Raw | None = failure
-        if bytes(failure).startswith(b"{"):
-            found = pick(fields(failure, f"failure {number}"), settings.contact_id_field)
-        if not (contact_id := found and _id(bytes(found))):
-            raise Malformed(
-                f"failure {number} is neither an id nor an object with {settings.contact_id_field}"
-            )
+    parent, path = (results, name[1:]) if name.startswith("/") else (_data(results), name)
+    found = schema.find(parent, path)
+    return None if found is None else items(found, path if parent is results else f"data.{path}")
+
+
+def _failed_ids(failures: list[Raw] | None, settings: JobSettings) -> set[bytes]:
+    failed, id_field = set(), settings.contact_id_field
+    for number, failure in enumerate(failures or (), 1):
+        entry = fields(failure, f"failure {number}") if starts_with(failure, b"{") else None
+        found = failure if entry is None else schema.find(entry, id_field)
+        if not (contact_id := found and schema.contact_id(bytes(found))):
+            hint = "" if entry is None else schema.hint(entry)
+            raise Malformed(f"failure {number} is neither an id nor an object with {id_field}{hint}")
         failed.add(contact_id)
-    return failed, ()
+    return failed
+
+
+def _wrong_schema(message: PubSubMessage, setting: str, settings: JobSettings) -> WrongSchema:
+    place = setting[1:] if setting.startswith("/") else f"data.{setting}"
+    reason = (
+        f"there is no {settings.failures_field} key, but {place} names failed contacts;"
+        f" add --failures-field={setting}"
+    )
+    if settings.strict:
+        raise Malformed(reason)
+    return WrongSchema(_identity(message), reason)
+
+
+def _missing_failures_warnings(results: Fields, name: str) -> tuple[str, ...]:
+    if data := _data(results):
+        return (f"data has no {name} key, so failed contacts may be let through{schema.hint(data)}",)
+    if any(_holds_key(key, value, name) for key, value in results.items()):
+        return (f"{name} is outside data, so failed contacts may be let through",)
+    return ()
 
 
 def _holds_key(key: str, value: Raw, name: str) -> bool:
     """Say whether this part of the results is, or directly holds, a key spelt like `name`."""
-    holds = fold(key) != "originalrequest" and bytes(value).startswith(b"{")
-    return fold(name) in map(fold, [key, *(fields(value, "a part of the message") if holds else ())])
+    inside = fields(value, "a part of the message") if starts_with(value, b"{") else ()
+    return fold(name) in map(fold, [key, *inside])
 
 
 def _read_contacts(contacts: list[Raw], shared: Fields, id_field: str) -> tuple[list[bytes | None], bool]:
@@ -177,28 +232,27 @@ def _read_contacts(contacts: list[Raw], shared: Fields, id_field: str) -> tuple[
     overlap = False
     # Neighbours mostly have the same keys, so each run of them is searched once.
     for keys, entries in groupby(each_fields(contacts, "a contact"), dict.keys):
-        id_key = spelling(keys, id_field)
-        ids += [None] if id_key is None else _ids(map(itemgetter(id_key), entries))
+        if (id_key := spelling(keys, id_field)) is not None:
+            ids += _ids(map(itemgetter(id_key), entries))
+        else:
+            ids += (schema.contact_id(bytes(schema.find(entry, id_field) or b"")) for entry in entries)
         overlap = overlap or not keys.isdisjoint(shared.keys())
     if None in ids:
-        raise Malformed(f"contact {ids.index(None) + 1} has no {id_field} that is a whole number or a string")
+        position = ids.index(None)
+        contact = fields(contacts[position], "a contact")
+        hint = schema.hint(contact, "--contact-id-field", schema.likeliest_id(contact))
+        raise Malformed(f"contact {position + 1} has no {id_field} that is a whole number or a string{hint}")
     return ids, overlap
 
 
 def _ids(raws: Iterable[Raw]) -> Sequence[bytes | None]:
     texts = _texts(raws)
-    return texts if b"".join(texts).isdigit() else list(map(_id, texts))
+    return texts if b"".join(texts).isdigit() else list(map(schema.contact_id, texts))
 
 
 def _texts(raws: Iterable[Raw]) -> list[bytes]:
     """Copy compact JSON values, which hold no newline. This is several times quicker than `bytes` on each."""
     return b"\n".join(raws).split(b"\n")
-
-
-def _id(text: bytes) -> bytes | None:
-    if text.isdigit() or text.removeprefix(b"-").isdigit():
-        return text
-    return (text.startswith(b'"') and msgspec.json.decode(text, type=str).encode()) or None
 
 
 def _topic(attributes: Attributes, settings: JobSettings) -> str:

@@ -1,9 +1,8 @@
-"""A Pub/Sub message, the service's limits on it, and its bytes inside a publish request."""
+"""A Pub/Sub message, and the service's limits on it."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime
-from functools import lru_cache
 
 MAX_REQUEST_BYTES = 10_000_000
 MAX_REQUEST_MESSAGES = 1000
@@ -69,46 +68,16 @@ def with_reason(message: PubSubMessage, reason: str, topic_path: str, message_id
     return named if message_id and not refusal(named, topic_path) else copy  # the log has the id too
 
 
-# A PublishRequest is written by hand, since it is only length-prefixed fields. Outputs then share their
-# encoded attributes, and a request's size is known to the byte before it is built.
-
-
-def request_head(topic_path: str) -> bytes:
-    return _field(1, topic_path.encode())
-
-
-def frames(outputs: Iterable[Output], ordering_key: str) -> Iterator[bytes]:
-    """Encode each output as an entry of PublishRequest.messages."""
-    shared: Attributes | None = None
-    tail = b""
-    for data, attributes in outputs:
-        if attributes is not shared:
-            shared, tail = attributes, _tail(attributes, ordering_key)
-        yield _lead(len(data), len(tail)) + data + tail
-
-
 def _spare_bytes(message: PubSubMessage, topic_path: str) -> int:
-    sizes = len(message.data), len(_tail(message.attributes, message.ordering_key))
-    return MAX_REQUEST_BYTES - len(request_head(topic_path)) - len(_lead(*sizes)) - sum(sizes)
+    """Count the bytes that a publish request has left when it holds only this message."""
+    size = _field_size(len(message.data))
+    for key, value in message.attributes.items():
+        size += _field_size(_field_size(len(key.encode())) + _field_size(len(value.encode())))
+    if message.ordering_key:
+        size += _field_size(len(message.ordering_key.encode()))
+    return MAX_REQUEST_BYTES - _field_size(len(topic_path.encode())) - _field_size(size)
 
 
-@lru_cache(4096)
-def _lead(data_size: int, tail_size: int) -> bytes:
-    """Encode what comes before a message's data: field 2 of the request, then field 1 of the message."""
-    data_lead = b"\x0a" + _varint(data_size)
-    return b"\x12" + _varint(len(data_lead) + data_size + tail_size) + data_lead
-
-
-def _tail(attributes: Attributes, ordering_key: str) -> bytes:
-    pairs = (
-        _field(2, _field(1, key.encode()) + _field(2, value.encode())) for key, value in attributes.items()
-    )
-    return b"".join(pairs) + (_field(5, ordering_key.encode()) if ordering_key else b"")
-
-
-def _field(number: int, content: bytes) -> bytes:
-    return _varint(number << 3 | 2) + _varint(len(content)) + content
-
-
-def _varint(number: int) -> bytes:
-    return number.to_bytes() if number < 128 else (number & 127 | 128).to_bytes() + _varint(number >> 7)
+def _field_size(size: int) -> int:
+    """Add what protobuf puts before a field of this size: a tag, and the size at seven bits a byte."""
+    return 1 + ((size.bit_length() + 6) // 7 or 1) + size

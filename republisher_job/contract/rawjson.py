@@ -10,6 +10,10 @@ from msgspec import Raw
 
 MAX_DEPTH = 100
 TOO_DEEP = f"nested deeper than {MAX_DEPTH} levels"
+NO_BREAK_SPACES = (
+    "the JSON has no-break spaces (U+00A0), as text copied from a web page or a chat may;"
+    " replace them with plain spaces, or copy it again from its source"
+)
 
 Fields = dict[str, Raw]
 encode = msgspec.json.Encoder().encode
@@ -34,7 +38,14 @@ def compact(data: bytes) -> bytes:
     except UnicodeDecodeError as error:
         raise Malformed(f"not UTF-8 text (byte {error.start})") from None
     except msgspec.DecodeError as error:
+        if has_no_break_spaces(data.decode()):
+            raise Malformed(NO_BREAK_SPACES) from None
         raise Malformed(f"not JSON: {str(error).removeprefix('JSON is malformed: ').lower()}") from None
+
+
+def has_no_break_spaces(text: str) -> bool:
+    """Look for one where JSON has its spaces. Its strings may have been changed too, so it is not mended."""
+    return bool(re.search(r'"[:,] *\xa0|\xa0["{}\[\]]', text))
 
 
 def _depth(data: bytes) -> int:
@@ -80,6 +91,10 @@ def items(raw: Raw | None, what: str) -> list[Raw]:
 
 def is_null(raw: Raw) -> bool:
     return len(raw) == 4 and bytes(raw) == b"null"
+
+
+def starts_with(raw: Raw, mark: bytes) -> bool:
+    return memoryview(raw)[: len(mark)] == mark
 
 
 def fold(key: str) -> str:

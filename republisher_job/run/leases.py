@@ -31,10 +31,6 @@ class Leases:
             self._not_renewed.add(message_id)
             return earlier is None or earlier in self._being_acked
 
-    def ack(self, message_ids: list[str]) -> None:
-        if self.try_ack(message_ids):
-            raise AckExpiredError("Pub/Sub refused an ack as expired, and will deliver the input again.")
-
     def try_ack(self, message_ids: list[str]) -> dict[str, int]:
         """Ack these inputs. For each that Pub/Sub refuses as expired, return how often it has done so."""
         with self._lock:

@@ -4,11 +4,12 @@ from collections import defaultdict
 from dataclasses import dataclass
 from datetime import datetime
 
-from republisher_job.contract.message import Attributes
+from republisher_job.contract.message import MAX_REQUEST_MESSAGES, Attributes
 from republisher_job.settings import LONGEST_LEASE_SECONDS, PLACEHOLDER, JobSettings, split_pair
 
 SHORTEST_LEASE_SECONDS = 10
-SMALLEST_PULL = 5  # a pull, a publish and an ack cost about the same for one input as for five
+# Small requests are confirmed sooner, and each costs a call. This size is the quickest that was measured.
+BATCH_OUTPUTS = 200
 
 
 @dataclass(frozen=True)
@@ -20,8 +21,27 @@ class Share:
 
 
 @dataclass(frozen=True)
-class TaskPlan:
-    pulls: tuple[int, ...]  # the size of each batch that is published at once; none if this task sits out
+class Window:
+    """How much a task has on its way at once. An input is in flight from its publish until its record."""
+
+    inputs: int  # in flight
+    requests: int  # in flight
+    batch_outputs: int  # inputs share a request up to this many outputs
+    reads_ahead: bool
+
+    def to_take(self, in_hand: int) -> int:
+        """Say how many inputs to ask the source for now. Reading ahead keeps two windows ready to go."""
+        if not self.reads_ahead:
+            return max(0, self.inputs - in_hand)
+        return min(2 * self.inputs, MAX_REQUEST_MESSAGES) if in_hand < 3 * self.inputs else 0
+
+    def room(self, in_flight: int, unacked: int) -> int:
+        """Say how many more inputs may start. Without a ledger, a crash doubles all that are unacked."""
+        return min(self.inputs - in_flight, 4 * self.inputs - unacked)
+
+
+@dataclass(frozen=True)
+class TaskLimits:
     contacts_per_second: float | None
     lease_seconds: int
     stop_after_seconds: float | None
@@ -29,12 +49,13 @@ class TaskPlan:
     share: Share = Share()
 
 
-def plan_for(settings: JobSettings, task_index: int, task_count: int, from_files: bool = False) -> TaskPlan:
+def limits_for(
+    settings: JobSettings, task_index: int, task_count: int, from_files: bool = False
+) -> TaskLimits:
     tasks = 1 if _needs_one_task(settings, from_files) else task_count
     rate, timeout = settings.contacts_per_second, settings.timeout_seconds
     margin = min(60, timeout / 2) if timeout else 0
-    return TaskPlan(
-        pulls=_batch_sizes(settings) if task_index < tasks else (),
+    return TaskLimits(
         contacts_per_second=rate and rate / tasks,
         # Shorter than the idle time, so the next run outwaits the leases of a killed one.
         lease_seconds=int(max(SHORTEST_LEASE_SECONDS, min(LONGEST_LEASE_SECONDS, settings.idle_seconds / 2))),
@@ -56,18 +77,18 @@ def _needs_one_task(settings: JobSettings, from_files: bool) -> bool:
     return bool(settings.where or settings.published_after or settings.published_before)
 
 
-def _batch_sizes(settings: JobSettings) -> tuple[int, ...]:
-    """Split the outstanding inputs into batches of nearly equal size."""
-    outstanding = settings.max_outstanding_messages
-    batches = min(settings.subscription_num_goroutines, outstanding // SMALLEST_PULL)
-    if settings.max_inputs or not batches:
-        return (outstanding,)
-    size, larger = divmod(outstanding, batches)
-    return (size,) * (batches - larger) + (size + 1,) * larger
+def window_for(settings: JobSettings, burst: int | None = None) -> Window:
+    """Size the window. `burst` is the most messages that a rate limit allows in one request."""
+    inputs = settings.max_outstanding_messages
+    requests = min(inputs, settings.subscription_num_goroutines)
+    if burst:  # few inputs are then part sent at any moment, so a stop cuts few of them off
+        return Window(inputs, min(requests, max(1, inputs // 5)), burst, reads_ahead(settings))
+    batch_outputs = min(MAX_REQUEST_MESSAGES, BATCH_OUTPUTS * inputs // requests)
+    return Window(inputs, requests, batch_outputs, reads_ahead(settings))
 
 
 def reads_ahead(settings: JobSettings) -> bool:
-    """Say whether to pull a batch while another is published. A limited run would only hold it longer."""
+    """Say whether to take inputs while others are published. A limited run would only hold them longer."""
     return not (settings.max_inputs or settings.contacts_per_second)
 
 

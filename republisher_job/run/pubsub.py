@@ -1,23 +1,24 @@
-"""Pub/Sub's four calls over plain gRPC, with bounded retries and errors that name the fix.
+"""Pub/Sub's calls through Google's generated clients, with bounded retries and errors that name the fix.
 
 The high-level client cannot publish an attribute named `topic` or `data`, and retries for ten minutes.
 """
 
 import os
+import re
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
-from urllib.parse import quote
 
 import grpc  # type: ignore[import-untyped]
+from google.api_core.exceptions import GoogleAPICallError
 from google.auth.exceptions import DefaultCredentialsError
-from google.pubsub_v1 import types
+from google.pubsub_v1 import PublisherClient, SubscriberClient, types
 from google.pubsub_v1.services.publisher.transports import PublisherGrpcTransport
-from google.rpc.error_details_pb2 import ErrorInfo  # type: ignore[import-untyped]
-from google.rpc.status_pb2 import Status  # type: ignore[import-untyped]
+from google.pubsub_v1.services.subscriber.transports import SubscriberGrpcTransport
 
-from republisher_job.contract.message import request_head
+from republisher_job.contract.message import MAX_REQUEST_BYTES, MAX_REQUEST_MESSAGES, Output
 from republisher_job.errors import CannotRunError, RunFailedError
+from republisher_job.run.rate import KEYED_REQUEST_BYTES
 from republisher_job.run.stop import AbandonedError, AckExpiredError, Stop
 
 RETRY_PAUSES = (0.1, 0.3, 1.0, 3.0, 8.0, 15.0)
@@ -32,6 +33,38 @@ _OPTIONS = [
     ("grpc.max_metadata_size", 4 * 1024 * 1024),
     ("grpc.keepalive_time_ms", 30_000),
 ]
+_PERMISSIONS = {"topic": "pubsub.topics.publish", "subscription": "pubsub.subscriptions.consume"}
+_ROLES = {"topic": "roles/pubsub.publisher", "subscription": "roles/pubsub.subscriber"}
+_LOG_IN = "Run: gcloud auth application-default login"
+# gRPC reports any failure to get a token as UNAVAILABLE. These are the failures that waiting cannot cure.
+_EXPIRED_LOGIN = re.compile(
+    r"metadata from plugin failed.*(invalid_grant|invalid_client|unauthorized_client|reauth)", re.I | re.S
+)
+_FRAMING_BYTES = 10  # the tags and lengths around a message and its data, at most
+# The plain protobuf classes. Their Python wrappers take twenty times as long to build.
+_PublishRequest, _PubsubMessage = types.PublishRequest.pb(), types.PubsubMessage.pb()
+
+
+def publish_requests(
+    topic: str, ordering_key: str, outputs: Iterable[Output], most: int = MAX_REQUEST_MESSAGES
+) -> Iterator[tuple[Any, int]]:
+    """Pack outputs into requests within Pub/Sub's limits, and yield each with its size."""
+    room = KEYED_REQUEST_BYTES if ordering_key else MAX_REQUEST_BYTES - len(topic) - _FRAMING_BYTES
+    request, count, size = _PublishRequest(topic=topic), 0, 0
+    shared, encoded = None, b""
+    for data, attributes in outputs:
+        if attributes is not shared:  # an input's outputs share them, so they are encoded once
+            shared = attributes
+            encoded = _PubsubMessage(attributes=attributes, ordering_key=ordering_key).SerializeToString()
+        message_size = len(data) + len(encoded) + _FRAMING_BYTES
+        if count and (count == most or size + message_size > room):
+            yield request, size
+            request, count, size = _PublishRequest(topic=topic), 0, 0
+        request.messages.add(data=data).MergeFromString(encoded)
+        count += 1
+        size += message_size
+    if count:
+        yield request, size
 
 
 class PubSubConnection:
@@ -46,9 +79,9 @@ class PubSubConnection:
                 else PublisherGrpcTransport.create_channel(options=_OPTIONS)
             )
         except DefaultCredentialsError:
-            raise CannotRunError(
-                "No Google credentials. Run: gcloud auth application-default login"
-            ) from None
+            raise CannotRunError(f"No Google credentials. {_LOG_IN}") from None
+        self._topics = PublisherClient(transport=PublisherGrpcTransport(channel=self._channel))
+        self._subscriptions = SubscriberClient(transport=SubscriberGrpcTransport(channel=self._channel))
 
     def close(self) -> None:
         """Make the calls in flight, and any later ones, raise AbandonedError."""
@@ -56,18 +89,32 @@ class PubSubConnection:
         self._channel.close()
 
     def check(self, path: str) -> None:
-        """Find a missing resource or role with an empty request, since our roles cannot `get` anything."""
-        if "/topics/" in path:
-            self._call("Publisher/Publish", path, request_head(path), 10, fine="INVALID_ARGUMENT")
-        else:
-            request = types.AcknowledgeRequest.pb()(subscription=path).SerializeToString()
-            self._call("Subscriber/Acknowledge", path, request, 10, fine="INVALID_ARGUMENT")
+        """Raise if this topic or subscription is missing, or this account may not use it."""
+        kind = _kind(path)
+        request = {"resource": path, "permissions": [_PERMISSIONS[kind]]}
+        unable = ("UNIMPLEMENTED", "PERMISSION_DENIED")
+        if (held := self._call(self._topics.test_iam_permissions, path, request, 10, unable)) is None:
+            # An emulator has no roles, so ask only whether the resource exists.
+            get = self._topics.get_topic if kind == "topic" else self._subscriptions.get_subscription
+            self._call(get, path, {kind: path}, 10, unable)
+        elif not held.permissions:  # Google documents the same answer for both causes
+            raise CannotRunError(
+                f"{path} does not exist, or this account may not use it."
+                f" Check the project and the {kind}'s name. Grant this account {_ROLES[kind]} on it."
+            )
 
-    def publish(self, topic: str, frames: Sequence[bytes]) -> None:
-        reply = self._call("Publisher/Publish", topic, b"".join([request_head(topic), *frames]), 60)
-        confirmed = len(types.PublishResponse.pb().FromString(reply or b"").message_ids)
-        if confirmed != len(frames):
-            raise RunFailedError(f"{topic} confirmed {confirmed} of {len(frames)} messages. Run again.")
+    def describe(self, subscription: str) -> Any | None:
+        """Read a subscription's settings. None if this account may not, as with the subscriber role alone."""
+        get, request = self._subscriptions.get_subscription, {"subscription": subscription}
+        found = self._call(get, subscription, request, 10, ("UNIMPLEMENTED", "PERMISSION_DENIED"))
+        return None if found is None else types.Subscription.pb(found)
+
+    def send(self, request: Any) -> None:
+        """Publish one of `publish_requests`, and return once all its messages are confirmed."""
+        reply = self._call(self._topics.publish, request.topic, types.PublishRequest.wrap(request), 60)
+        confirmed, sent = len(types.PublishResponse.pb(reply).message_ids), len(request.messages)
+        if confirmed != sent:
+            raise RunFailedError(f"{request.topic} confirmed {confirmed} of {sent} messages. Run again.")
 
     def pull(self, subscription: str, count: int, seconds: float) -> Sequence[Any]:
         """Wait up to `seconds` for messages."""
@@ -82,7 +129,8 @@ class PubSubConnection:
         refused = []
         for ids in _split(ack_ids):
             request = types.AcknowledgeRequest.pb()(subscription=subscription, ack_ids=ids)
-            refused += self._call_with_ack_ids("Subscriber/Acknowledge", request, 10)
+            call = self._subscriptions.acknowledge
+            refused += self._call_with_ack_ids(call, types.AcknowledgeRequest.wrap(request), 10)
         if refused:
             error = AckExpiredError(f"{subscription} refused {len(refused)} acks as expired. Run again.")
             error.ack_ids = refused
@@ -91,58 +139,53 @@ class PubSubConnection:
     def lease(self, subscription: str, ack_ids: Sequence[str], seconds: int) -> None:
         """Set the messages' ack deadline; zero releases them. One that has expired is passed over."""
         for ids in _split(ack_ids):
-            request = types.ModifyAckDeadlineRequest.pb()(
+            request = types.ModifyAckDeadlineRequest(
                 subscription=subscription, ack_ids=ids, ack_deadline_seconds=seconds
             )
-            self._call_with_ack_ids("Subscriber/ModifyAckDeadline", request, 3)
+            self._call_with_ack_ids(self._subscriptions.modify_ack_deadline, request, 3)
 
     def _pull(self, subscription: str, count: int, seconds: float, at_once: bool) -> Sequence[Any] | None:
-        request = types.PullRequest.pb()(
-            subscription=subscription, max_messages=count, return_immediately=at_once
-        )
-        reply = self._call(
-            "Subscriber/Pull", subscription, request.SerializeToString(), seconds, fine="DEADLINE_EXCEEDED"
-        )
-        return None if reply is None else list(types.PullResponse.pb().FromString(reply).received_messages)
+        request = types.PullRequest(subscription=subscription, max_messages=count, return_immediately=at_once)
+        reply = self._call(self._subscriptions.pull, subscription, request, seconds, ("DEADLINE_EXCEEDED",))
+        return None if reply is None else list(types.PullResponse.pb(reply).received_messages)
 
-    def _call(self, method: str, path: str, request: bytes, seconds: float, fine: str = "") -> bytes | None:
-        """Make a call, with retries. None if it ends with the status `fine`."""
+    def _call(
+        self, method: Callable[..., Any], path: str, request: Any, seconds: float, fine: Collection[str] = ()
+    ) -> Any:
+        """Make a call, with retries. None if it ends with a status in `fine`."""
         pauses = iter(RETRY_PAUSES)
         while True:
             try:
-                return self._call_once(method, path, request, seconds)
-            except grpc.RpcError as error:
-                if error.code().name == fine:
+                return self._call_once(method, request, seconds)
+            except GoogleAPICallError as error:
+                if _status(error) in fine:
                     return None
-                self._pause_or_raise(error.code().name in TRANSIENT, pauses, _explain(error, method, path))
+                self._pause_or_raise(_status(error) in TRANSIENT, pauses, _explain(error, method, path))
 
-    def _call_with_ack_ids(self, method: str, request: Any, seconds: float) -> list[str]:
+    def _call_with_ack_ids(self, method: Callable[..., Any], request: Any, seconds: float) -> list[str]:
         """Make a call, retrying only the ack ids that need it, and return those that have expired."""
-        pauses, path = iter(RETRY_PAUSES), request.subscription
+        pauses = iter(RETRY_PAUSES)
         expired: list[str] = []
         while True:
             try:
-                self._call_once(method, path, request.SerializeToString(), seconds)
+                self._call_once(method, request, seconds)
                 return expired
-            except grpc.RpcError as error:
-                code = error.code().name
-                if code != "INVALID_ARGUMENT" and code not in TRANSIENT:
-                    raise _explain(error, method, path) from None
-                refused, to_retry = _sort_ack_ids(list(request.ack_ids), code, _ack_id_failures(error))
+            except GoogleAPICallError as error:
+                status, explained = _status(error), _explain(error, method, request.subscription)
+                if status != "INVALID_ARGUMENT" and status not in TRANSIENT:
+                    raise explained from None
+                # With exactly-once delivery, the error says why each ack id failed.
+                refused, to_retry = _sort_ack_ids(list(request.ack_ids), status, dict(error.metadata or {}))
                 expired += refused
                 if not to_retry:
                     return expired
-                request.ack_ids[:] = to_retry
-                self._pause_or_raise(True, pauses, _explain(error, method, path))
+                request.ack_ids = to_retry
+                self._pause_or_raise(True, pauses, explained)
 
-    def _call_once(self, method: str, path: str, request: bytes, seconds: float) -> bytes:
-        routing = [("x-goog-request-params", f"{_kind(path)}={quote(path)}")]
+    def _call_once(self, method: Callable[..., Any], request: Any, seconds: float) -> Any:
         try:
-            call = self._channel.unary_unary(f"/google.pubsub.v1.{method}")
-            return bytes(call(request, timeout=seconds, metadata=routing))
-        except ValueError:  # what gRPC raises on a closed channel
-            raise AbandonedError from None
-        except grpc.RpcError:
+            return method(request=request, retry=None, timeout=seconds)
+        except (GoogleAPICallError, ValueError):  # gRPC raises the second on a closed channel
             if self._closed.is_set():
                 raise AbandonedError from None
             raise
@@ -154,11 +197,11 @@ class PubSubConnection:
             raise AbandonedError
 
 
-def _ack_id_failures(error: Any) -> dict[str, str]:
-    """Read why each ack id failed, which a subscription with exactly-once delivery adds to the error."""
-    status = Status.FromString(dict(error.trailing_metadata() or ()).get("grpc-status-details-bin", b""))
-    info = ErrorInfo()
-    return next((dict(info.metadata) for detail in status.details if detail.Unpack(info)), {})
+def _status(error: GoogleAPICallError) -> str:
+    if _EXPIRED_LOGIN.search(error.message or ""):
+        return "UNAUTHENTICATED"
+    code: Any = error.grpc_status_code
+    return str(code.name) if code else "UNKNOWN"
 
 
 def _sort_ack_ids(ack_ids: list[str], code: str, failures: dict[str, str]) -> tuple[list[str], list[str]]:
@@ -180,21 +223,22 @@ def _kind(path: str) -> str:
     return "topic" if "/topics/" in path else "subscription"
 
 
-def _explain(error: Any, method: str, path: str) -> Exception:
-    code, details, kind = error.code().name, error.details(), _kind(path)
-    if code == "NOT_FOUND":
+def _explain(error: GoogleAPICallError, method: Callable[..., Any], path: str) -> Exception:
+    status, kind = _status(error), _kind(path)
+    if status == "NOT_FOUND":
         return CannotRunError(
             f"{path} does not exist. Create it, or correct the project or the {kind}'s name."
         )
-    if code == "PERMISSION_DENIED":
-        role = "roles/pubsub.publisher" if kind == "topic" else "roles/pubsub.subscriber"
+    if status == "PERMISSION_DENIED":
         return CannotRunError(
-            f"No permission on {path}. Grant this account {role} on it. Pub/Sub said: {details}"
+            f"No permission on {path}. Grant this account {_ROLES[kind]} on it. Pub/Sub said: {error.message}"
         )
-    if code == "UNAUTHENTICATED":
-        return CannotRunError("Google refused the credentials. Run: gcloud auth application-default login")
-    call = method.split("/")[1]
-    return RunFailedError(f"{call} on {path} failed with {code}: {details}. Run again once that is resolved.")
+    if status == "UNAUTHENTICATED":
+        return CannotRunError(f"Google refused the credentials, which may have expired. {_LOG_IN}")
+    call = method.__name__.title().replace("_", "")
+    return RunFailedError(
+        f"{call} on {path} failed with {status}: {error.message}. Run again once that is resolved."
+    )
 
 
 def _split(ack_ids: Sequence[str]) -> list[Sequence[str]]:

@@ -9,6 +9,8 @@ from republisher_job.errors import RunFailedError
 
 GRACE_SECONDS = 5  # with the release, inside the 10 s that Cloud Run leaves after SIGTERM
 LAST_PUBLISH_SECONDS = 2  # before the deadline, for that publish to be confirmed and recorded
+LAST_PULL_SECONDS = 2  # after a stop, for a pull that is on its way to be answered
+LAST_ACK_SECONDS = 0.4  # after the deadline, for an ack that is on its way
 
 
 class AckExpiredError(RunFailedError):

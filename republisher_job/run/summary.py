@@ -2,7 +2,7 @@
 
 from republisher_job.errors import CannotRunError, RunFailedError
 from republisher_job.log import log
-from republisher_job.run.audit import AuditLog
+from republisher_job.run.report import RunReport
 
 ENDINGS = {
     "idle": "Nothing new arrived.",
@@ -20,24 +20,25 @@ ENDINGS = {
     "timeout": "Stopped before the task timeout; work may remain, so run again.",
     "signal": "Stopped by a signal; work may remain, so run again.",
     "malformed": "Stopped on malformed inputs; work may remain.",
+    "wrong_schema": "Stopped before it sent a failed contact; work may remain, so add the flag above.",
     "error": "Stopped on an error; work may remain.",
 }
 _DONE = ("idle", "end_of_files", "spare_task")
 
 
-def summarise(ending: str, error: Exception | None, audit: AuditLog, from_files: bool) -> int:
+def summarise(ending: str, error: Exception | None, report: RunReport, from_files: bool) -> int:
     """Log the summary, and return the exit code."""
     if isinstance(error, RunFailedError | CannotRunError):
         log("ERROR", "error", str(error))
-    if audit.highest_attempt:
+    if report.highest_attempt:
         log(
             "WARNING",
             "attempts",
-            f"Inputs left in the subscription have used up to {audit.highest_attempt} delivery attempts, and"
+            f"Inputs left in the subscription have used up to {report.highest_attempt} delivery attempts, and"
             " each run adds one. At the subscription's limit they move to its dead-letter topic.",
-            delivery_attempt=audit.highest_attempt,
+            delivery_attempt=report.highest_attempt,
         )
-    counts, routes = audit.counts(), audit.by_mode_and_topic()
+    counts, routes = report.counts(), report.by_mode_and_topic()
     ending = true_ending(ending, counts, from_files)
     code = exit_code(ending, error, counts, from_files)
     warnings = [
@@ -46,15 +47,19 @@ def summarise(ending: str, error: Exception | None, audit: AuditLog, from_files:
         for route in routes
         if route.mode == "bulk" and "tx" in route.topic.rpartition("/")[2].split(".")
     ]
+    if report.has_wrong_schema:
+        warnings.append(
+            "Warning: a real run would stop; the lines that say `would be released` give the flag."
+        )
     needs_a_look = ending not in _DONE or counts["malformed"] or counts["warned"] or warnings
     route_lines = [f"Mode {route.mode or '(none)'} to {route.topic}: {route.kept:,}." for route in routes]
     log(
         "ERROR" if code else "WARNING" if needs_a_look else "INFO",
         "summary",
-        " ".join([audit.describe(), *route_lines, *warnings, ENDINGS[ending]]),
+        " ".join([report.describe(), *route_lines, *warnings, ENDINGS[ending]]),
         ended_by=ending,
         work_may_remain=ending not in _DONE,
-        working_seconds=audit.working_seconds(),
+        working_seconds=report.working_seconds(),
         **counts,
         by_mode_and_topic=routes,
     )

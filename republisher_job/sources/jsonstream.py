@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Callable, Iterator
 
-from republisher_job.contract.rawjson import TOO_DEEP, Malformed
+from republisher_job.contract.rawjson import NO_BREAK_SPACES, TOO_DEEP, Malformed
 from republisher_job.sources.limits import (
     MAX_RECORD_BYTES,
     MAX_RECORD_VALUES,
@@ -108,6 +108,8 @@ class _Window:
             except RecursionError:
                 raise Malformed(TOO_DEEP) from None
             except json.JSONDecodeError as error:
+                if self._text.startswith("\xa0", error.pos):
+                    raise Malformed(NO_BREAK_SPACES) from None
                 line = self.line + self._text.count("\n", self._at, error.pos)
                 problem = error.msg.lower().removesuffix(" at").removesuffix(" starting")
                 may_continue = problem.startswith("unterminated") or error.pos > len(self._text) - 10

@@ -32,7 +32,9 @@ def find_header(head: str) -> Header | None:
     return None
 
 
-def read_csv(lines: Iterator[str], header: Header) -> Iterator[tuple[int, dict[str, Any] | Malformed]]:
+def read_csv(
+    lines: Iterator[str], header: Header, request_field: str = "originalRequest"
+) -> Iterator[tuple[int, dict[str, Any] | Malformed]]:
     """Yield each row by its columns' names, with its first line."""
     names: list[str] = []
     for line, cells in _rows(lines, header.separator):
@@ -45,7 +47,7 @@ def read_csv(lines: Iterator[str], header: Header) -> Iterator[tuple[int, dict[s
         elif len(cells) < len(names) or any(cells[len(names) :]):
             yield line, Malformed(f"the row has {len(cells)} cells and the header has {len(names)}")
         elif any(map(_is_log_column, names)):
-            yield line, _log_entry(dict(zip(names, cells, strict=False)))
+            yield line, _log_entry(dict(zip(names, cells, strict=False)), request_field)
         else:
             yield line, dict(zip(names, cells, strict=False))
 
@@ -76,7 +78,7 @@ def _is_log_column(name: str) -> bool:
     return fold(name.partition(".")[0]) in ("jsonpayload", "textpayload")
 
 
-def _log_entry(row: dict[str, str]) -> dict[str, Any] | Malformed:
+def _log_entry(row: dict[str, str], request_field: str) -> dict[str, Any] | Malformed:
     """Rebuild a log entry from its row, in which each nested field has a column such as jsonPayload.a.b."""
     entry: dict[str, Any] = {"textPayload": ""}
     for name, cell in row.items():
@@ -84,7 +86,7 @@ def _log_entry(row: dict[str, str]) -> dict[str, Any] | Malformed:
             entry["timestamp"] = cell
         elif cell and _is_log_column(name):
             top, *path = name.split(".")
-            if "originalrequest" in map(fold, path):
+            if fold(request_field) in map(fold, path):
                 return Malformed(SPLIT_INTO_COLUMNS)
             if fold(top) == "textpayload":
                 entry["textPayload"] = cell

@@ -1,5 +1,6 @@
 import io
 import sys
+import warnings
 from dataclasses import dataclass
 from uuid import uuid4
 
@@ -49,6 +50,7 @@ class Done:
 def command(capfd, monkeypatch, tmp_path):
     """Runs `republisher ...` in this process, from an empty folder."""
     monkeypatch.chdir(tmp_path)
+    warnings.filterwarnings("ignore", "The return_immediately flag")  # as Python does outside pytest
 
     def run(*arguments, stdin=b"", environ=None):
         with monkeypatch.context() as patch, pytest.raises(SystemExit) as ended:

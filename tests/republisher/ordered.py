@@ -28,6 +28,8 @@ class OrderedSubscription:
         self.stored, self.out_of_order = [], []
         self._exactly_once, self._ids, self._lock = exactly_once, count(), threading.RLock()
         layer.hooks |= {"Pull": self._pull, "Acknowledge": self._ack, "ModifyAckDeadline": self._modify}
+        described = types.Subscription.serialize({"enable_message_ordering": True})
+        layer.hooks["GetSubscription"] = lambda *_: described
 
     def put(self, data, key="", **attributes):
         message_id = str(len(self.stored))

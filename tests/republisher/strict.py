@@ -8,6 +8,7 @@ from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
+from google.iam.v1.iam_policy_pb2 import TestIamPermissionsRequest, TestIamPermissionsResponse
 from google.pubsub_v1 import types
 from google.rpc.error_details_pb2 import ErrorInfo
 from google.rpc.status_pb2 import Status
@@ -15,23 +16,30 @@ from google.rpc.status_pb2 import Status
 UNLIMITED = [("grpc.max_receive_message_length", -1), ("grpc.max_send_message_length", -1)]
 PADDING = "~" * 200  # real ack ids are this long, and the emulator's are short
 REQUESTS = {
-    "Publish": types.PublishRequest,
-    "Pull": types.PullRequest,
-    "Acknowledge": types.AcknowledgeRequest,
-    "ModifyAckDeadline": types.ModifyAckDeadlineRequest,
+    "Publish": types.PublishRequest.pb(),
+    "Pull": types.PullRequest.pb(),
+    "Acknowledge": types.AcknowledgeRequest.pb(),
+    "ModifyAckDeadline": types.ModifyAckDeadlineRequest.pb(),
+    "GetSubscription": types.GetSubscriptionRequest.pb(),
+    "TestIamPermissions": TestIamPermissionsRequest,
 }
+PERMISSIONS = {"topics": "pubsub.topics.publish", "subscriptions": "pubsub.subscriptions.consume"}
 
 
 class Fault(Exception):
     """Raised by a hook, with the name of the status to answer and why each of some ack ids failed."""
 
-    def __init__(self, status, ack_ids=None):
+    def __init__(self, status, ack_ids=None, text="injected"):
         super().__init__(status)
-        self.ack_ids = ack_ids
+        self.ack_ids, self.text = ack_ids, text
 
 
 def broken_limit(method, request, size):
+    if method in ("Acknowledge", "ModifyAckDeadline") and not request.ack_ids:
+        return "no ack ids"
     if method == "Publish":
+        if not request.messages:
+            return "no messages"
         if size > 10_000_000 or len(request.messages) > 1000:
             return "request too large"
         if len({message.ordering_key for message in request.messages}) > 1:
@@ -84,7 +92,7 @@ class Strict(grpc.GenericRpcHandler):
         self.outstanding.clear()
 
     def _overloads_its_key(self, method, request, size):
-        if method != "Publish" or not request.messages or not (key := request.messages[0].ordering_key):
+        if method != "Publish" or not (key := request.messages[0].ordering_key):
             return None
         now = time.monotonic()
         self._key_debt[key] = max(now, self._key_debt.get(key, 0)) + size / 1_000_000
@@ -98,7 +106,7 @@ class Strict(grpc.GenericRpcHandler):
         if method not in REQUESTS:  # the job's roles allow nothing else
             self.violations.append(method)
             call.abort(grpc.StatusCode.PERMISSION_DENIED, method)
-        request = REQUESTS[method].pb().FromString(raw)
+        request = REQUESTS[method].FromString(raw)
         if limit := broken_limit(method, request, len(raw)) or self._overloads_its_key(
             method, request, len(raw)
         ):
@@ -114,12 +122,28 @@ class Strict(grpc.GenericRpcHandler):
                     ErrorInfo(reason="EXACTLY_ONCE_ACKID_FAILURE", metadata=fault.ack_ids)
                 )
                 call.set_trailing_metadata([("grpc-status-details-bin", status.SerializeToString())])
-            call.abort(grpc.StatusCode[str(fault)], "injected")
+            call.abort(grpc.StatusCode[str(fault)], fault.text)
         except grpc.RpcError as error:
             call.abort(error.code(), error.details())
 
+    def _test_permissions(self, request):
+        """Answer as Google documents, since the emulator cannot: a missing resource gives no permissions."""
+        kind = request.resource.split("/")[2]
+        method = "Publisher/GetTopic" if kind == "topics" else "Subscriber/GetSubscription"
+        get = types.GetTopicRequest.serialize({"topic": request.resource})  # both have the name as field 1
+        try:
+            self._upstream.unary_unary(f"/google.pubsub.v1.{method}")(get)
+        except grpc.RpcError:
+            return b""
+        held = {PERMISSIONS[kind]} & set(request.permissions)
+        return TestIamPermissionsResponse(permissions=held).SerializeToString()
+
     def _forward(self, path, method, request, call):
         send = self._upstream.unary_unary(path)
+        if method == "TestIamPermissions":
+            return self._test_permissions(request)
+        if method == "GetSubscription":
+            return send(request.SerializeToString())
         if method != "Pull":
             if method != "Publish":
                 request.ack_ids[:] = [ack_id.removesuffix(PADDING) for ack_id in request.ack_ids]

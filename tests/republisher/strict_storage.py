@@ -20,7 +20,7 @@ class MemoryStorage(Storage):
 
 
 class StrictStorage(ThreadingHTTPServer):
-    """`hook(method, object_name)` runs before each call, and may return a status to answer instead."""
+    """`hook(method, object_name)` runs before each call, and may return a status, or one with a body."""
 
     request_queue_size = 128
 
@@ -65,9 +65,11 @@ class Handler(RequestHandler):
             status = self.server.hook(self.command, name)
             with self.server.lock:
                 if status := status or self.broken_rule(request, bucket, name):
+                    status, text = status if isinstance(status, tuple) else (status, "")
                     self.send_response(status)
-                    self.send_header("Content-Length", "0")
+                    self.send_header("Content-Length", str(len(text)))
                     self.end_headers()
+                    self.wfile.write(text.encode())
                 else:
                     Router(self).handle(self.command)
         finally:

@@ -6,8 +6,9 @@ from google.pubsub_v1 import types
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from republisher_job.contract.decision import Reject, Republish, Skip, decide
-from republisher_job.contract.message import PubSubMessage, frames, request_head, with_reason
+from republisher_job.contract.decision import Reject, Republish, Skip, WrongSchema, decide
+from republisher_job.contract.message import PubSubMessage, refusal, with_reason
+from republisher_job.run.pubsub import publish_requests
 from republisher_job.settings import JobSettings
 from tests.republisher.strict import broken_limit
 from tests.republisher.world import results
@@ -33,7 +34,7 @@ def test_case(case):
         assert list(decision.outputs()) == [(o.encode(), case["output_attributes"]) for o in case["outputs"]]
 
 
-NO_ID = "contact 1 has no contactId that is a whole number or a string"
+NO_ID = "contact 1 has no contactId that is a whole number or a string; keys found: contactId"
 BAD_FAILURE = "failure 1 is neither an id nor an object with contactId"
 
 
@@ -45,8 +46,8 @@ BAD_FAILURE = "failure 1 is neither an id nor an object with contactId"
         (b'{"a":"\xff"}', "not UTF-8 text (byte 6)"),
         (b'{"a":NaN}', "not JSON: invalid character (byte 5)"),
         (b"[" * 1_000_000, "nested deeper than 100 levels"),
-        (b'{"originalRequest":null}', "no originalRequest"),
-        (b'{"originalRequest":{"data":{}}}', "originalRequest.data is not a list"),
+        (b'{"originalRequest":null}', "no originalRequest; keys found: originalRequest"),
+        (b'{"originalRequest":{"data":{}}}', "originalRequest.data is not a list; keys found: data"),
         (b'{"originalRequest":{"data":[null]}}', "a contact is not an object"),
         (b'{"originalRequest":{"data":[]},"data":[1]}', "data is not an object"),
         (b'{"originalRequest":{"data":[]},"data":{"failures":[1],"failures":[]}}', "data repeats a key"),
@@ -56,7 +57,8 @@ BAD_FAILURE = "failure 1 is neither an id nor an object with contactId"
             "one object spells contactId in two ways",
         ),
         *[(results([bad]), NO_ID) for bad in (True, 1.5, 1.0, None, "", [1])],
-        *[(results([1], [bad]), BAD_FAILURE) for bad in (True, 1.0, None, {"id": 1})],
+        *[(results([1], [bad]), BAD_FAILURE) for bad in (True, 1.0, None)],
+        (results([1], [{"id": 1}]), f"{BAD_FAILURE}; keys found: id"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -94,13 +96,84 @@ def test_an_escaped_id_is_the_same_contact_and_a_padded_one_is_not():
     ("data", "warning"),
     [
         ({"failures": [9]}, "1 of 1 failures match no contact"),
-        ({"errors": [1]}, "data has no failures key, so failed contacts may be let through"),
+        ({"sent": [1]}, "data has no failures key, so failed contacts may be let through; keys found: sent"),
     ],
 )
 def test_signs_of_a_wrong_schema_warn_and_strict_rejects_them(data, warning):
     message = json.dumps({"originalRequest": {"data": [{"contactId": 1}]}, "data": data})
     assert judge(message).warnings == (warning,)
     assert judge(message, strict=True).reason == warning
+
+
+def with_two_contacts(**rest):
+    return json.dumps({"originalRequest": {"data": [{"contactId": 1}, {"contactId": 2}]}, **rest})
+
+
+@pytest.mark.parametrize(
+    ("rest", "setting"),
+    [
+        ({"data": {"failed_contacts": [2]}}, "failed_contacts"),
+        ({"data": {"sent": [1], "errors": [{"contactId": "2", "why": "full"}]}}, "errors"),
+        ({"data": {"result": {"bounced": [2]}}}, "result.bounced"),
+        ({"Failures": [2]}, "/Failures"),
+        ({"result": {"failures": [2]}, "data": None}, "/result.failures"),
+    ],
+)
+def test_a_list_that_plainly_names_failed_contacts_sends_nothing_until_its_flag_is_given(rest, setting):
+    message = with_two_contacts(**rest)
+    decision = judge(message)
+    assert (type(decision), decision.reason.rpartition(" ")[2]) == (
+        WrongSchema,
+        f"--failures-field={setting}",
+    )
+    assert type(judge(message, strict=True)) is Reject
+    assert bodies(judge(message, failures_field=setting)) == ['{"contactId":1}']
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        None,
+        {},
+        {"failed_contacts": []},
+        {"successes": [1, 2]},
+        {"errors": ["timeout"]},
+        {"errors": [{"code": 2}]},
+        {"errorCodes": [2]},
+        {"failures": [], "failed_contacts": [2]},
+    ],
+)
+def test_an_input_that_merely_has_no_failures_goes_out(data):
+    assert bodies(judge(with_two_contacts(data=data))) == ['{"contactId":1}', '{"contactId":2}']
+
+
+def test_each_schema_error_lists_the_keys_and_leads_to_the_next_setting():
+    contacts = [{"contact": {"id": n, "mail": "ada@example.org"}, "templateId": 9} for n in (1, 2, 3)]
+    failures = [{"contact": {"id": 2}}, {"contactId": 3}]
+    request = {"tags": ["secret"], "recipients": contacts, "ada@example.org": 1}
+    message = json.dumps({"data": {"failures": failures}, "request": request})
+    options = {}
+    assert (
+        judge(message).reason == "no originalRequest; keys found: data, request; try --request-field=request"
+    )
+    options["request_field"] = "request"
+    assert judge(message, **options).reason == (
+        "request has no contact list named data; keys found: tags, recipients, 1 not shown;"
+        " try --contacts-field=recipients"
+    )
+    options["contacts_field"] = "recipients"
+    assert judge(message, **options).reason == (
+        "contact 1 has no contactId that is a whole number or a string; keys found: contact, templateId;"
+        " try --contact-id-field=contact.id"
+    )
+    (body,) = bodies(judge(message, contact_id_field="contact.id", **options))
+    assert json.loads(body) == {"tags": ["secret"], "ada@example.org": 1} | contacts[0]
+
+
+def test_an_id_key_that_has_a_dot_in_it_wins_over_the_path():
+    contacts = [{"contact.id": 1, "contact": {"id": 2}}, {"contact.id": 2}]
+    message = json.dumps({"originalRequest": {"data": contacts}, "data": {"failures": [2]}})
+    assert bodies(judge(message, contact_id_field="contact.id")) == ['{"contact.id":1,"contact":{"id":2}}']
 
 
 def test_the_id_and_failures_fields_can_be_renamed():
@@ -201,18 +274,29 @@ def test_a_damaged_input_gets_a_decision_whose_outputs_are_json(at, cut, noise):
 @given(
     st.lists(st.integers(0, 20_000), max_size=3), st.dictionaries(st.text(), st.text(), max_size=3), st.text()
 )
-def test_protobuf_reads_our_publish_request_back(sizes, attributes, key):
-    raw = request_head("t") + b"".join(frames([(b"x" * size, attributes) for size in sizes], key))
+def test_publish_requests_hold_the_outputs_within_the_size_that_they_claim(sizes, attributes, key):
+    packed = list(publish_requests("t", key, [(b"x" * size, attributes) for size in sizes], most=2))
     messages = [{"data": b"x" * size, "attributes": attributes, "ordering_key": key} for size in sizes]
-    assert types.PublishRequest.deserialize(raw) == types.PublishRequest(topic="t", messages=messages)
+    sent = [message for request, _ in packed for message in request.messages]
+    assert sent == list(types.PublishRequest.pb()(messages=messages).messages)
+    assert all(len(request.messages) <= 2 and request.ByteSize() <= size + 3 for request, size in packed)
+
+
+def test_the_size_limit_is_exact_to_the_byte():
+    def message(size):
+        return {"data": b"x" * size, "attributes": {"é": "v" * 200, "empty": ""}, "ordering_key": "k"}
+
+    overhead = types.PublishRequest.pb()(topic="t", messages=[message(9_000_000)]).ByteSize() - 9_000_000
+    assert refusal(PubSubMessage(**message(10_000_000 - overhead)), "t") is None
+    assert refusal(PubSubMessage(**message(10_000_001 - overhead)), "t") == "more than 10,000,000 bytes"
 
 
 @pytest.mark.parametrize("size", [0, 9_980_000, 9_989_000, 9_999_900])
 def test_an_error_message_always_fits_and_keeps_its_bytes(size):
     attributes = {f"k{n}": "v" * 100 for n in range(99)} | {"mode": "tx"}
     noted = with_reason(PubSubMessage(b"x" * size, attributes), "é" * 900, "projects/p/topics/errors")
-    raw = request_head("projects/p/topics/errors") + next(frames([(noted.data, noted.attributes)], ""))
-    assert broken_limit("Publish", types.PublishRequest.pb().FromString(raw), len(raw)) is None
+    ((request, _),) = publish_requests("projects/p/topics/errors", "", [(noted.data, noted.attributes)])
+    assert broken_limit("Publish", request, request.ByteSize()) is None
     assert len(noted.data) == size
     assert noted.attributes["republisher_error"].startswith("éééé")
     assert size == 9_999_900 or noted.attributes["mode"] == "tx"

@@ -44,7 +44,7 @@ def rows(header):
 
 
 def test_the_examples_of_the_reference_give_what_they_show(command):
-    assert follow(REFERENCE, command, {}) == 3
+    assert follow(REFERENCE, command, {}) == 5
 
 
 def test_the_operators_page_replays_its_message(world, command):

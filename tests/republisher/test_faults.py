@@ -5,8 +5,14 @@ import json
 import signal
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
+import grpc
 import pytest
+from google.auth.exceptions import TransportError
+from google.auth.transport.grpc import AuthMetadataPlugin
+from google.oauth2.credentials import Credentials
 from google.pubsub_v1 import types
 
 from tests.republisher.strict import Fault
@@ -23,12 +29,11 @@ def backlog(world):
 
 
 def after(good, then):
-    """Lets the start-up checks and `good` calls through, and hands the rest to `then`."""
+    """Lets `good` calls through, and hands the rest to `then`."""
     calls = itertools.count()
 
-    def hook(request, forward):
-        empty = not (getattr(request, "messages", None) or getattr(request, "ack_ids", None))
-        return forward() if empty or next(calls) < good else then(forward)
+    def hook(_, forward):
+        return forward() if next(calls) < good else then(forward)
 
     return hook
 
@@ -42,7 +47,6 @@ def fail(status):
 
 def rerun(world, **variables):
     world.layer.hooks.clear()
-    world.layer.lapse_leases()  # a pull that is cancelled as it is answered leaves leases that nobody holds
     assert world.run(**variables).code == 0
     return world.contacts()
 
@@ -70,7 +74,7 @@ def test_passing_failures_of_every_call_are_retried(backlog):
     ids=["refused", "confirmed in part"],
 )
 def test_an_input_whose_publish_fails_is_not_acked(backlog, outcome):
-    backlog.layer.hooks["Publish"] = after(2, outcome)
+    backlog.layer.hooks["Publish"] = after(1, outcome)
     job = backlog.run()
     assert (job.code, job.summary["republished"], backlog.acked()) == (1, 10, 10)
     assert job.summary["released"] > 0
@@ -97,7 +101,7 @@ def test_a_duplicate_or_a_malformed_input_is_not_acked_until_it_is_safe_elsewher
 def test_a_failed_ack_fails_the_run_and_the_rerun_sends_those_inputs_again(backlog):
     backlog.layer.hooks["Acknowledge"] = after(1, fail("FAILED_PRECONDITION"))
     job = backlog.run()
-    assert (job.code, job.summary["republished"]) == (1, 5)
+    assert (job.code, job.summary["republished"]) == (1, 10)
     arrived = rerun(backlog)
     assert sorted(set(arrived)) == ELIGIBLE
     assert len(arrived) > len(ELIGIBLE)
@@ -105,8 +109,6 @@ def test_a_failed_ack_fails_the_run_and_the_rerun_sends_those_inputs_again(backl
 
 def test_an_input_that_returns_after_a_lost_ack_is_not_sent_again(world):
     def lose_the_first(request, forward):
-        if not request.ack_ids:
-            return forward()
         del world.layer.hooks["Acknowledge"]
         ack_ids = [ack_id.rstrip("~") for ack_id in request.ack_ids]
         world.subscriber.modify_ack_deadline(
@@ -149,16 +151,17 @@ def test_leases_outlast_a_slow_publish_and_progress_shows_meanwhile(world, monke
     assert job.events("progress")[0]["taken"] == 2
 
 
-def test_sigterm_finishes_what_it_can_and_releases_the_rest(backlog):
+def test_sigterm_finishes_what_it_can_and_releases_the_rest(world):
     waiting, signalled = [], threading.Event()
 
     def one_slow_one_stuck(forward):
         waiting.append(forward)
-        backlog.layer.hang(until=lambda: signalled.is_set() and waiting[0] is forward)
+        world.layer.hang(until=lambda: signalled.is_set() and waiting[0] is not forward)
         return forward()
 
-    backlog.layer.hooks["Publish"] = after(0, one_slow_one_stuck)
-    job = backlog.start()
+    world.put(results(range(200)), results(range(200, 400)))
+    world.layer.hooks["Publish"] = after(0, one_slow_one_stuck)
+    job = world.start()
     eventually(lambda: len(waiting) == 2)
     job.process.send_signal(signal.SIGTERM)
     sent = time.monotonic()
@@ -166,10 +169,36 @@ def test_sigterm_finishes_what_it_can_and_releases_the_rest(backlog):
     signalled.set()
     job = job.finish()
     assert time.monotonic() - sent < 10  # Cloud Run's limit; the job's own timers make about 5.5 s
-    assert (job.code, job.counts, job.summary["ended_by"]) == (1, {"republished": 5, "released": 5}, "signal")
+    assert (job.code, job.counts, job.summary["ended_by"]) == (1, {"republished": 1, "released": 1}, "signal")
+    world.layer.hooks.clear()
+    assert world.run().counts == {"republished": 1}  # with an idle time too short to outwait a lease
+    assert world.contacts() == list(range(400))
+
+
+def test_a_pull_that_is_answered_just_after_sigterm_leaves_nothing_leased(backlog):
+    def signal_before_answering(_, forward):
+        reply = forward()
+        job.process.terminate()
+        time.sleep(0.5)
+        return reply
+
+    backlog.layer.hooks["Pull"] = signal_before_answering
+    job = backlog.start()
+    assert job.finish().summary["ended_by"] == "signal"
     backlog.layer.hooks.clear()
-    assert backlog.run().counts == {"republished": 25}  # with an idle time too short to outwait a lease
+    backlog.run()  # with an idle time too short to outwait a lease
     assert backlog.contacts() == ELIGIBLE
+
+
+def test_an_idle_time_that_could_miss_hidden_inputs_is_warned_of(world):
+    policy = {"minimum_backoff": {"seconds": 10}, "maximum_backoff": {"seconds": 60}}
+    described = types.Subscription.serialize({"ack_deadline_seconds": 20, "retry_policy": policy})
+    world.layer.hooks["GetSubscription"] = lambda *_: described
+    world.put(results([1]), results([2]))
+    (warning,) = world.run("--max-inputs=1", idle_seconds=30).events("idle")
+    assert "for 80 s, and this run may end sooner" in warning["message"]
+    assert warning["message"].endswith("pass --idle-seconds=110.")
+    assert world.run("--max-inputs=1", idle_seconds=110).events("idle") == []
 
 
 def test_a_run_straight_after_sigkill_finds_the_leased_inputs(backlog):
@@ -200,13 +229,59 @@ def test_the_run_stops_before_the_task_timeout_and_says_that_work_may_remain(bac
     ("variable", "kind"),
     [("subscription", "subscription"), ("topic_name", "topic"), ("errors_topic", "topic")],
 )
-def test_a_missing_resource_is_named_before_any_input_is_taken(backlog, command, variable, kind):
-    done = command(environ=backlog.environ(**{variable: "nowhere"}))
-    assert done.code == 2
-    assert (
-        f"{kind}s/nowhere does not exist. Create it, or correct the project or the {kind}'s name." in done.err
+@pytest.mark.parametrize("answers_about_roles", [True, False], ids=["as Google does", "the bare emulator"])
+def test_a_missing_resource_is_named_before_any_input_is_taken(
+    backlog, command, emulator, variable, kind, answers_about_roles
+):
+    host = backlog.layer.host if answers_about_roles else emulator
+    done = command(environ=backlog.environ(PUBSUB_EMULATOR_HOST=host, **{variable: "nowhere"}))
+    assert (done.code, json.loads(done.out)["taken"]) == (2, 0)
+    assert f"{kind}s/nowhere does not exist" in done.err
+    assert f"the {kind}'s name." in done.err
+
+
+@pytest.mark.parametrize(
+    ("place", "role"), [(INPUT, "subscriber"), (OUTPUT, "publisher"), (ERRORS, "publisher")]
+)
+def test_a_missing_role_is_named_before_any_input_is_taken(backlog, command, place, role):
+    backlog.layer.hooks["TestIamPermissions"] = lambda request, forward: (
+        b"" if request.resource.endswith(place) else forward()
     )
-    assert backlog.layer.calls["delivered"] == []
+    done = command(environ=backlog.environ())
+    assert (done.code, backlog.layer.calls["delivered"]) == (2, [])
+    assert f"/{place} does not exist, or this account may not use it." in done.err
+    assert f"Grant this account roles/pubsub.{role} on it." in done.err
+
+
+@pytest.mark.parametrize(("status", "tries", "code"), [(400, 1, 2), (503, 2, 1)], ids=["expired", "outage"])
+def test_an_expired_login_is_named_at_once_and_a_token_outage_is_retried(
+    command, monkeypatch, status, tries, code
+):
+    """Google's own credentials class asks for a token, and gRPC reports its failure as it really does."""
+    asked = []
+
+    def token_server(**_):
+        asked.append(status)
+        if status == 503:
+            raise TransportError("Connection reset")
+        body = b'{"error": "invalid_grant", "error_description": "Token has been expired or revoked."}'
+        return SimpleNamespace(status=status, data=body, headers={})
+
+    login = Credentials(None, "refresh", token_uri="http://127.0.0.1:1", client_id="i", client_secret="s")
+    tokens = grpc.metadata_call_credentials(AuthMetadataPlugin(login, token_server))
+    local = grpc.local_channel_credentials(grpc.LocalConnectionType.UDS)
+    server = grpc.server(ThreadPoolExecutor(1))
+    server.add_secure_port("unix:socket", grpc.local_server_credentials(grpc.LocalConnectionType.UDS))
+    server.start()
+    monkeypatch.setattr("republisher_job.run.pubsub.RETRY_PAUSES", (0.01,))
+    monkeypatch.setattr(
+        "grpc.insecure_channel",
+        lambda *_: grpc.secure_channel("unix:socket", grpc.composite_channel_credentials(local, tokens)),
+    )
+    done = command("--project=p")
+    server.stop(None).wait()
+    assert (done.code, len(asked)) == (code, tries)
+    assert ("gcloud auth application-default login" in done.err) == (status == 400)
 
 
 @pytest.mark.parametrize(
@@ -227,7 +302,7 @@ def test_an_ack_that_exactly_once_delivery_refuses_sends_nothing_twice(world, re
     calls = itertools.count()
 
     def expired(request, forward):
-        if not request.ack_ids or next(calls) >= refusals:
+        if next(calls) >= refusals:
             return forward()
         ack_ids = [ack_id.rstrip("~") for ack_id in request.ack_ids]
         world.subscriber.modify_ack_deadline(

@@ -25,10 +25,22 @@ TIME = datetime(2026, 3, 1, 9, 30, tzinfo=UTC)
         (table(["textPayload", "timestamp"], [GOOD, "2026-03-01T09:30:00Z"]), TIME),
         (alert(started_at=1772357400, summary=GOOD), TIME),
         (table(["publish_time", "data"], ["01/03/2026 09:30", GOOD]), None),
-        (table(["publish_time", "data"], ["2026-03-01 09:30:00", GOOD]), None),
+        (table(["publish_time", "data"], ["2026-03-01 09:30:00", GOOD]), TIME),
+        (json.dumps({"publish_time": "2026-03-01T09:30:00", "data": GOOD}), None),
         (GOOD, None),
     ],
-    ids=["pull", "bigquery", "avro", "log", "log csv", "alert", "re-saved", "no zone", "payload"],
+    ids=[
+        "pull",
+        "bigquery",
+        "avro",
+        "log",
+        "log csv",
+        "alert",
+        "re-saved",
+        "bq prints no zone",
+        "no zone",
+        "payload",
+    ],
 )
 def test_a_message_carries_its_sources_time_where_that_is_certain(tmp_path, content, time):
     (tmp_path / "in").write_bytes(content.encode() if isinstance(content, str) else content)

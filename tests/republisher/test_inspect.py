@@ -29,6 +29,11 @@ STANDARD = base64.b64encode(PAYLOAD.encode()).decode()
 URL_SAFE = base64.urlsafe_b64encode(PAYLOAD.encode()).decode()
 PRETTY = PAYLOAD.replace('{"', '{\n  "').replace(',"', ',\n  "').replace("]}", "]\n  }") + "\n"
 PULLED = {"data": URL_SAFE, "attributes": ATTRIBUTES | {"googclient_deliveryattempt": "2"}, "messageId": "9"}
+TIME = "2026-03-01T09:30:00.298Z"
+PUSHED = {
+    "message": PULLED | {"message_id": "9", "publishTime": TIME, "publish_time": TIME},
+    "subscription": "s",
+}
 ROW = {"subscription_name": "s", "message_id": "9", "attributes": json.dumps(ATTRIBUTES)}
 
 
@@ -71,7 +76,8 @@ WITH_ATTRIBUTES = {
     "gcloud yaml": f"---\nackId: a\nmessage:\n  attributes:\n    group: 007\n    mode: no\n  data: {URL_SAFE}\n",
     "rest pull": json.dumps({"receivedMessages": [{"ackId": "a", "message": PULLED | {"data": STANDARD}}]})
     + "\n{}",
-    "push body": json.dumps({"message": PULLED, "subscription": "s"}),
+    "push body": json.dumps(PUSHED),
+    "cloud event": json.dumps({"specversion": "1.0", "id": "9", "data": PUSHED}),
     "bigquery text": json.dumps(ROW | {"data": PAYLOAD}) + "\n",
     "bigquery base64": json.dumps([ROW | {"data": STANDARD}]),
     "bigquery json": f'{{"data":{PAYLOAD},"attributes":{json.dumps(ATTRIBUTES)}}}',
@@ -105,6 +111,9 @@ WITHOUT = {
     "log text quoted by go": json.dumps(
         {"textPayload": f"level=ERROR payload={json.dumps(PAYLOAD, ensure_ascii=False)}"}
     ),
+    "page of log entries": json.dumps({"entries": [{"textPayload": PAYLOAD}], "nextPageToken": "a"})
+    + '{"nextPageToken": "b"}',
+    "log analytics row": json.dumps({"text_payload": None, "json_payload": json.dumps({"body": PAYLOAD})}),
     "log string field": json.dumps({"jsonPayload": {"context": [{"body": PRETTY}]}}),
     "log csv of text": table(
         ["severity", "textPayload"], ["ERROR", f"failed, for good: {PRETTY}"], delimiter=";"
@@ -187,7 +196,7 @@ def test_folders_are_read_in_order_and_the_summary_adds_up(command):
         {"contactId": 4},
     ]
     assert done.err.splitlines() == [
-        "in/a:3: no originalRequest",
+        "in/a:3: no originalRequest; keys found: errors",
         "in/deeper/b:1: warning: 1 of 1 failures match no contact",
         "Inputs: 5 read (2 to republish, 1 no work, 1 duplicate, 1 malformed)."
         " Contacts: 2 kept, 2 dropped as failed.",
@@ -209,6 +218,11 @@ def test_a_log_entry_with_rounded_ids_is_refused_but_the_same_ids_in_text_are_ex
 
 
 GOOD = results([1]).decode()
+NO_BREAK = GOOD.replace(":", ":\xa0")
+NO_BREAK_SPACES = "the JSON has no-break spaces (U+00A0), as text copied from a web page or a chat may; replace them with plain spaces, or copy it again from its source"
+PRINTED_TABLE = "this is a table printed for reading, from which the attributes would be lost; export the messages again with --format=json"
+OTHER_KEY = "if the request has another key, give it as --request-field"
+NO_PAYLOAD = f"the log entry holds no complete JSON with an originalRequest; {OTHER_KEY}"
 CUT_ALERT = "the alert's payload is cut short; take it from the log entry that raised the alert"
 ROUNDED = "jsonPayload holds a number of 2^53 or more, which Cloud Logging has already rounded, so ids may be wrong; take this message from another source"
 
@@ -228,17 +242,24 @@ ROUNDED = "jsonPayload holds a number of 2^53 or more, which Cloud Logging has a
         (f'{GOOD}\n{{"data":{GOOD},"attributes":{{"a":1}}}}', "2: attributes is not a JSON object of strings"),
         (f'{GOOD}\n{{"data":{GOOD},"attributes":{{"a":"{"v" * 1025}"}}}}', "2: Pub/Sub would refuse an attribute value over 1,024 bytes"),
         (f"{GOOD}\n{json.dumps({'textPayload': GOOD[:-9]})}", "2: the log entry holds an originalRequest that is cut short"),
-        (f"{GOOD}\n{json.dumps({'textPayload': 'started'})}", "2: the log entry holds no complete JSON with an originalRequest"),
+        (f"{GOOD}\n{json.dumps({'textPayload': 'started'})}", f"2: {NO_PAYLOAD}"),
         (f"ERROR {GOOD}\nERROR {GOOD[:-9]}", "2: the line holds an originalRequest that is cut short"),
         (f"ERROR {GOOD}\nERROR \udce9 {GOOD}", "2: not UTF-8 text; save the file as UTF-8"),
-        (f'{GOOD}\n{{"result":{GOOD},"failures":[1]}}', "2: no originalRequest"),
-        (f"{GOOD}\n{alert(summary='CPU is high')}", "2: the alert holds no payload; take it from the log entry that raised the alert"),
+        (f'{GOOD}\n{{"result":{GOOD},"failures":[1]}}', "2: no originalRequest; keys found: result, failures"),
+        (f"{GOOD}\n{alert(summary='CPU is high')}", f"2: the alert holds no payload; take it from the log entry that raised the alert; {OTHER_KEY}"),
         (f"{GOOD}\n{alert(summary=GOOD[:-9] + '...')}", f"2: {CUT_ALERT}"),
         (alert(summary=results([2]).decode()[:-9], documentation={"content": GOOD}), f"1: {CUT_ALERT}"),
         (table(["jsonPayload.originalRequest.data", "textPayload"], ["", GOOD], ['[{"contactId":2}]', ""]), "3: the CSV spreads the payload over columns, which loses its types; download these logs as JSON"),
         (table(["jsonPayload.all", "textPayload"], ["", GOOD], [f"[{results([2**53]).decode()}]", ""]), f"3: {ROUNDED}"),
         (json.dumps({"textPayload": f"failed: {GOOD} and {GOOD[:-9]}"}), "1: the log entry also holds an originalRequest that is cut short"),
         (json.dumps({"jsonPayload": {"a": GOOD, "b": base64.b64encode(GOOD.encode()).decode()[:61]}}), "1: the log entry also holds an originalRequest that is cut short"),
+        (f'{{"entries":[{{"textPayload":"up"}},{json.dumps({"textPayload": GOOD})}]}}', f"1: {NO_PAYLOAD}"),
+        (f"{GOOD}\n{json.dumps({'json_payload': results([2**53]).decode()})}", f"2: {ROUNDED}"),
+        (f'{GOOD}\n{{"data":{GOOD},"orderingKey":"a","ordering_key":"b"}}', "2: one object spells orderingKey in two ways"),
+        (f"{GOOD}\n{NO_BREAK}", f"2: {NO_BREAK_SPACES}"),
+        (f"{GOOD}\nERROR payload={NO_BREAK} try=3", f"2: {NO_BREAK_SPACES}"),
+        (table(["data"], [GOOD], [NO_BREAK]), f"3: {NO_BREAK_SPACES}"),
+        (f"{GOOD}\n│ {GOOD} │ 1001 │ │ mode=bulk │", f"2: {PRINTED_TABLE}"),
         (table(["id", "data"], [1, GOOD], [2]), "3: the row has 1 cells and the header has 2"),
         (f"message:\n  data: '{GOOD}'\n---\nmessage: [", "4: not valid YAML in UTF-8"),
         (f"message:\n  data: '{GOOD}'\n---\na: {'[' * 200}", "4: nested deeper than 100 levels, or uses YAML aliases"),
@@ -347,12 +368,46 @@ def test_a_log_entry_full_of_broken_json_is_refused_without_trying_every_brace(c
     assert "stdin:1: the log entry has over 500 pieces of broken JSON" in done.err
 
 
-@pytest.mark.parametrize("elsewhere", [{"Failures": [1]}, {"result": {"failures": [1]}, "data": None}])
+@pytest.mark.parametrize("elsewhere", [{"Failures": []}, {"result": {"failures": [9]}, "data": None}])
 def test_failures_outside_data_are_a_warning_and_strict_refuses_them(command, elsewhere):
     body = json.dumps({"originalRequest": {"data": [{"contactId": 1}]}, **elsewhere}).encode()
     assert "warning: failures is outside data" in command("inspect", "-", stdin=body).err
     done = command("inspect", "-", "--strict", stdin=body)
     assert (done.code, done.out) == (1, "")
+
+
+@pytest.mark.parametrize(
+    "printed",
+    [
+        f"┌──┬──┐\n│  DATA  │ MESSAGE_ID │ ATTRIBUTES │\n├──┼──┤\n│ {GOOD} │ 1 │ group=vip │\n│ │ │ mode=bulk │\n└──┴──┘\n",
+        f"+--+--+\n|  DATA  | MESSAGE_ID | ATTRIBUTES |\n+--+--+\n| {GOOD} | 1 | |\n+--+--+\n",
+        f"$ gcloud pubsub subscriptions pull dead\nDATA: {GOOD}\nMESSAGE_ID: 1\nATTRIBUTES: mode=bulk\n",
+    ],
+    ids=["box", "ascii", "screen reader"],
+)
+def test_what_gcloud_prints_by_default_is_refused_since_its_attributes_would_be_lost(command, printed):
+    done = command("inspect", "-", stdin=printed.encode())
+    assert (done.code, done.out, done.err.splitlines()[:-1]) == (1, "", [f"stdin:1: {PRINTED_TABLE}"])
+
+
+def test_a_log_sinks_lower_case_keys_are_sent_only_when_accepted(command):
+    row = b'{"jsonPayload":{"originalrequest":{"data":[{"contactid":1.0,"firstname":"Ann"}]}}}'
+    done = command("inspect", "-", stdin=row)
+    assert (done.code, done.out) == (1, "")
+    assert "a log sink made this payload's keys lower-case" in done.err
+    done = command("inspect", "-", "--accept-lowercase-keys", stdin=row)
+    assert (done.code, done.out) == (0, '{"data":{"contactid":1,"firstname":"Ann"},"attributes":{}}\n')
+
+
+@pytest.mark.parametrize(
+    "shape", ["compact", "bigquery text", "log text", "log object", "alert", "pasted line"]
+)
+def test_a_request_under_another_key_is_found_by_its_setting(command, shape):
+    renamed = (WITH_ATTRIBUTES | WITHOUT)[shape].replace("originalRequest", "sourceEvent").encode()
+    done = command("inspect", "-", "--request-field=source_event", stdin=renamed)
+    assert (done.code, json.loads(done.out)["data"]) == (0, json.loads(DATA))
+    done = command("inspect", "-", stdin=renamed)
+    assert (done.code, done.out, "--request-field" in done.err) == (1, "", True)
 
 
 def test_an_attribute_that_is_not_text_is_refused(command):

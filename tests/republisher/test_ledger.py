@@ -2,6 +2,8 @@
 
 import json
 import random
+import subprocess
+import sys
 import threading
 import time
 from collections import Counter
@@ -10,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from tests.republisher.strict import Fault
-from tests.republisher.world import INPUT, OUTPUT, eventually, results
+from tests.republisher.world import INPUT, OUTPUT, Finished, eventually, results
 
 LOCK = "republisher_job.run.ledger.bucket_lock"
 
@@ -53,9 +55,8 @@ def hold_publishes(world):
     go, waiting = threading.Event(), []
 
     def hook(request, forward):
-        if request.messages:
-            waiting.append(request)
-            world.layer.hang(until=go.is_set)
+        waiting.append(request)
+        world.layer.hang(until=go.is_set)
         return forward()
 
     world.layer.hooks["Publish"] = hook
@@ -109,7 +110,7 @@ def test_results_for_one_request_that_arrive_together_send_each_contact_once(wor
 
 def test_an_input_that_was_cut_off_resumes_after_its_last_confirmed_contact(world, ledger):
     def second_fails(request, forward):
-        if request.messages and any(call.messages for call in world.layer.calls["Publish"]):
+        if world.layer.calls["Publish"]:
             raise Fault("FAILED_PRECONDITION")
         return forward()
 
@@ -126,9 +127,8 @@ def test_a_cancelled_run_starts_no_publish_that_it_cannot_record(world, tmp_path
 
     def answer_slowly(request, forward):
         reply = forward()
-        if request.messages:
-            started.set()
-            time.sleep(0.7)
+        started.set()
+        time.sleep(0.7)
         return reply
 
     world.put(results(range(12_000)))
@@ -177,6 +177,40 @@ def test_a_ledger_that_cannot_be_written_stops_the_run_before_it_sends_more(worl
     job = world.run(ledger=f"gs://{bucket.name}", max_outstanding_messages=5)
     assert (job.code, job.summary["published"], world.acked()) == (1, 15, 10)
     assert "The ledger cannot be written" in job.events("error")[0]["message"]
+    assert job.events("ledger")[-1]["unrecorded"] == 5
+
+
+@pytest.mark.parametrize("room", [5, 500], ids=["at the start", "midway"])
+def test_a_full_disk_stops_the_run_and_says_how_many_contacts_the_next_one_doubles(world, room):
+    limited = f"import resource; resource.setrlimit(resource.RLIMIT_FSIZE, ({room}, {room}))"
+    command = [sys.executable, "-B", "-c", f"{limited}; import republisher_job.__main__"]
+    world.put(*(results([number]) for number in range(40)))
+    done = subprocess.run(command, env=world.environ(ledger="ledger"), capture_output=True, text=True)
+    job = Finished(done.returncode, done.stdout + done.stderr)  # which fails on any line that is not JSON
+    assert (job.code, "File too large" in job.events("error")[0]["message"]) == (2 if room == 5 else 1, True)
+    unrecorded = sum(line.get("unrecorded", 0) for line in job.events("ledger"))
+    assert world.run(ledger="ledger").code == 0
+    arrivals = Counter(world.contacts())
+    assert (sorted(arrivals), arrivals.total() - 40) == (list(range(40)), unrecorded)
+    assert unrecorded <= 10
+
+
+def test_a_ledger_that_has_lost_records_stops_the_run(world, ledger):
+    Path("in.json").write_bytes(b"\n".join(results([number]) for number in range(3)))
+    world.run("in.json", ledger=ledger.place, max_outstanding_messages=1)
+    path, whole = max(ledger.files().items(), key=lambda file: len(file[1]))
+    header, first, second, third = whole.splitlines(keepends=True)
+    damages = [bytes(len(whole)), header + first + bytes(len(second + third)), whole[:-5], header, b""]
+    if isinstance(ledger, Folder):  # nothing but a person can take lines out of an object
+        damages += [header + first + third, header + first + second]
+    for number, content in enumerate(damages):
+        # An object takes one write a second, so each is a new one, which sorts before the others.
+        name = Path(path).name if isinstance(ledger, Folder) else f"0{9 - number}.all"
+        ledger.write(name, content)
+        job = world.run("in.json", ledger=ledger.place)
+        assert (job.code, job.counts) == (2, {})
+        assert f"{name} " in job.events("error")[0]["message"]
+    assert world.contacts() == [0, 1, 2]
 
 
 def test_a_second_execution_stops_and_names_the_first(world, ledger):
@@ -196,9 +230,8 @@ def test_a_second_execution_stops_and_names_the_first(world, ledger):
 
 def test_a_run_that_loses_its_lock_sends_nothing_more(world, bucket, monkeypatch):
     def take_the_lock_over(request, forward):
-        if request.messages:
-            bucket.blob("locks/0-of-1").delete()
-            time.sleep(2)
+        bucket.blob("locks/0-of-1").delete()
+        time.sleep(2)
         return forward()
 
     monkeypatch.setattr(f"{LOCK}.RENEW_SECONDS", 1.1)
@@ -233,7 +266,7 @@ def test_sigkill_at_random_moments_loses_nothing_and_doubles_only_what_was_in_fl
     chance = random.Random(seed)
     world.put(*(results(range(n, n + 3)) for n in range(0, 900, 3)))
     job = world.start(ledger=ledger.place)
-    publishes = chance.randrange(4, 30)
+    publishes = chance.randrange(2, 25)
     eventually(lambda: len(world.layer.calls["Publish"]) >= publishes, pause=0.001)
     time.sleep(chance.random() / 100)
     job.kill()

@@ -62,12 +62,28 @@ def test_version_1_is_written_and_read():
 def test_a_write_that_was_cut_short_loses_only_itself():
     for length in range(len(FILE)):
         complete = SENT[:2] if length >= len(FILE) - len(SECOND) else []
-        assert parse(FILE[:length]) == parse(FILE[:length] + b"\0" * 9) == complete
+        zeros = b"\0" * min(9, abs(21 - length))  # the header's 21 bytes are a write of their own
+        assert parse(FILE[:length]) == parse(FILE[:length] + zeros) == complete
 
 
-def test_damage_is_refused_with_its_line():
-    with pytest.raises(CannotRunError, match="Line 2 of the ledger's f is damaged"):
-        parse(FILE.replace(b":5", b":7"))
+@pytest.mark.parametrize(
+    ("content", "problem"),
+    [
+        (FILE.replace(b":5", b":7"), "is damaged at line 2"),
+        (FILE[:-1] + b"?", "is damaged at line 3"),
+        (FILE[:30] + bytes(20) + FILE[50:-1], "is damaged at line 2"),
+        (bytes(len(FILE)), "has been overwritten with zeros"),
+        (FILE[:5] + bytes(60), "has been overwritten with zeros"),
+    ],
+)
+def test_damage_that_no_cut_short_write_explains_is_refused(content, problem):
+    with pytest.raises(CannotRunError, match=f"The ledger's f {problem}, so nothing is sent"):
+        parse(content)
+
+
+def test_the_count_of_version_1_is_written_and_read():
+    assert records.to_count(12) == b"republisher-count 1 12\n"
+    assert [records.parse_count(text) for text in (b"republisher-count 1 12\n", b"", bytes(23))] == [12, 0, 0]
 
 
 @settings(derandomize=True, max_examples=50, deadline=None)

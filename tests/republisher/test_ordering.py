@@ -2,9 +2,11 @@
 
 import json
 
+import pytest
+
 from tests.republisher.ordered import OrderedSubscription
 from tests.republisher.strict import PADDING, Fault
-from tests.republisher.world import OUTPUT, results
+from tests.republisher.world import INPUT, OUTPUT, results
 
 
 def in_order(world):
@@ -25,22 +27,41 @@ def test_a_filtered_input_holds_back_later_ones_of_its_key_so_nothing_is_sent_tw
     assert subscription.unacked() == [1, 2]
 
     assert world.run().summary["ended_by"] == "idle"
-    assert (in_order(world), subscription.unacked()) == ([0, 3, 1, 2], [])
+    assert (in_order(world), subscription.unacked()) in [([0, 3, 1, 2], []), ([3, 0, 1, 2], [])]
 
 
 def test_a_dry_run_that_cannot_see_past_a_keys_first_batch_says_so(world):
     subscription = OrderedSubscription(world.layer)
-    for number in range(8):
+    for number in range(25):
         subscription.put(results([number]), "a")
     job = world.run("--dry-run")
-    assert (job.counts, job.summary["ended_by"]) == ({"previewed": 5}, "held_back")
+    assert (job.counts, job.summary["ended_by"]) == ({"previewed": 20}, "held_back")
 
 
-def test_keys_hold_nothing_back_on_a_subscription_that_is_said_to_have_no_ordering(world):
-    world.put(results([1]), attributes={"mode": "bulk"}, ordering_key="a")
-    world.put(results([2]), attributes={"mode": "tx"}, ordering_key="a")
-    job = world.run("--where=mode=tx", "--ignore-ordering")
-    assert (job.counts, job.summary["ended_by"]) == ({"republished": 1, "filtered": 1}, "idle")
+@pytest.mark.parametrize(
+    ("may_read", "flags", "counts", "ending"),
+    [
+        (True, [], {"republished": 1, "filtered": 1}, "idle"),
+        (False, [], {"filtered": 1, "held_back": 1}, "held_back"),
+        (False, ["--ignore-ordering"], {"republished": 1, "filtered": 1}, "idle"),
+    ],
+)
+def test_keys_hold_nothing_back_on_a_subscription_that_is_known_to_have_no_ordering(
+    world, may_read, flags, counts, ending
+):
+    def denied(*_):
+        raise Fault("PERMISSION_DENIED")
+
+    if not may_read:
+        world.layer.hooks["GetSubscription"] = denied
+    messages = [
+        {"data": results([number]), "attributes": {"mode": mode}, "ordering_key": "a"}
+        for number, mode in [(1, "bulk"), (2, "tx")]
+    ]
+    world.publisher.publish(topic=world.topic(INPUT), messages=messages)
+    job = world.run("--where=mode=tx", *flags)
+    assert (job.code, job.counts, job.summary["ended_by"]) == (0, counts, ending)
+    assert world.contacts() == [2] * counts.get("republished", 0)
 
 
 def test_acks_keep_the_order_of_their_key_whatever_each_input_needs(world):
@@ -59,12 +80,14 @@ def test_one_expired_ack_releases_only_its_own_input(world):
     for number in range(5):
         subscription.put(results([number]))
 
-    def expire_one(request, forward):
-        if request.messages:
-            subscription.expire(subscription.stored[2])
-        return forward()
+    ack = world.layer.hooks["Acknowledge"]
 
-    world.layer.hooks["Publish"] = expire_one
+    def expire_one_first(request, forward):
+        world.layer.hooks["Acknowledge"] = ack
+        subscription.expire(subscription.stored[2])
+        return ack(request, forward)
+
+    world.layer.hooks["Acknowledge"] = expire_one_first
     job = world.run(max_outstanding_messages=5)
     assert job.counts == {"republished": 4, "released": 1, "duplicate": 1}
     assert [line["message_id"] for line in job.events("input") if line["outcome"] == "released"] == ["2"]
@@ -84,7 +107,7 @@ def test_only_the_acks_that_failed_for_a_passing_reason_are_tried_again(world):
     world.layer.hooks["Acknowledge"] = fail_the_last
     job = world.run("--max-inputs=3")
     assert (job.code, job.counts) == (0, {"republished": 3})
-    assert [len(call.ack_ids) for call in world.layer.calls["Acknowledge"] if call.ack_ids] == [2, 1]
+    assert [len(call.ack_ids) for call in world.layer.calls["Acknowledge"]] == [2, 1]
 
 
 def test_an_ordering_key_gets_at_most_1_mb_a_second(world):

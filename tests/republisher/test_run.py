@@ -97,7 +97,6 @@ def test_a_run_of_malformed_inputs_stops_the_job_and_all_can_be_replayed_once_it
     job = world.run(contact_id_field="uid")
     assert (job.code, job.summary["malformed"], job.summary["ended_by"]) == (1, 20, "malformed")
     assert "has no uid" in job.events("error")[0]["message"]
-    world.layer.lapse_leases()
 
     world.put(b"another service's error", topic=ERRORS)
     ours = f"--subscription={ERRORS}", "--where=republisher_error=*"
@@ -186,21 +185,23 @@ def test_tasks_share_the_subscription_and_the_rate_limit(world):
     assert times[-1] - times[0] > 1  # 1.5 s at the limit; 0.75 s if each task took all of it
 
 
-def test_no_more_inputs_are_held_than_max_outstanding_messages(world):
-    go = threading.Event()
+def test_the_window_slides_past_a_stuck_publish_and_never_holds_more_than_the_outstanding_inputs(world):
+    in_flight, most, lock = [], [0], threading.Lock()
 
-    def held_up(request, forward):
-        world.layer.hang(until=lambda: go.is_set() or not request.messages)
-        return forward()
+    def first_is_stuck(request, forward):
+        with lock:
+            in_flight.append(request)
+            most[0] = max(most[0], len(in_flight))
+        is_first = json.loads(request.messages[0].data)["n"] == 0
+        world.layer.hang(until=lambda: most[0] >= 3 and (not is_first or world.acked() == 11))
+        reply = forward()
+        with lock:
+            in_flight.remove(request)
+        return reply
 
-    world.layer.hooks["Publish"] = held_up
-    world.put(*(results([number]) for number in range(40)))
-    job = world.start(max_outstanding_messages=13, subscription_num_goroutines=2)
-    eventually(lambda: len(world.layer.calls["delivered"]) >= 13)
-    time.sleep(0.5)
-    assert len(world.layer.calls["delivered"]) == 13
-    go.set()
-    assert job.finish().counts == {"republished": 40}
+    world.layer.hooks["Publish"] = first_is_stuck
+    world.put(*(results(range(200), n=n) for n in range(12)))  # each is a request of its own
+    assert (world.run(max_outstanding_messages=3).counts, most) == ({"republished": 12}, [3])
 
 
 def test_a_terminal_gets_text_with_no_control_characters(world):
@@ -231,27 +232,36 @@ def test_a_run_ends_although_messages_that_it_only_leaves_keep_arriving(world, f
     assert world.contacts() == ([] if flag == "--dry-run" else [1])
 
 
-def test_it_pulls_and_acks_while_it_publishes_but_publishes_only_the_outstanding_inputs(world):
-    publishing, acking, go = [], [], threading.Event()
+def test_it_stops_publishing_at_four_windows_of_unacked_inputs_and_stops_pulling_soon_after(world):
+    def published():
+        return sum(len(request.messages) for request in world.layer.calls["Publish"])
 
-    def held_up(seen, first_to_hold):
-        def hook(request, forward):
-            if size := len(getattr(request, "messages", None) or getattr(request, "ack_ids", ())):
-                seen.append(size)
-                if len(seen) >= first_to_hold:
-                    world.layer.hang(until=go.is_set)
-            return forward()
+    def held_up(_, forward):
+        if not seen_while_stuck:
+            eventually(lambda: published() >= 20)
+            time.sleep(0.3)
+            seen_while_stuck.extend([published(), len(world.layer.calls["delivered"])])
+        return forward()
 
-        return hook
+    seen_while_stuck = []
+    world.layer.hooks["Acknowledge"] = held_up
+    world.put(*(results([number]) for number in range(60)))
+    assert world.run(max_outstanding_messages=5).counts == {"republished": 60}
+    assert seen_while_stuck == [20, 20]
 
-    world.layer.hooks = {"Publish": held_up(publishing, 2), "Acknowledge": held_up(acking, 1)}
-    world.put(*(results([number]) for number in range(40)))
-    job = world.start(max_outstanding_messages=7)
-    eventually(lambda: len(world.layer.calls["delivered"]) >= 21 and len(publishing) >= 2 and acking)
-    time.sleep(0.3)
-    assert (acking, publishing, len(world.layer.calls["delivered"])) == ([7], [7, 7], 21)
-    go.set()
-    assert job.finish().counts == {"republished": 40}
+
+def test_an_input_that_lists_its_failures_under_another_key_stays_and_stops_the_run(world):
+    renamed = results([3, 4], [4]).replace(b"failures", b"failed_contacts")
+    world.put(b'{"originalRequest":{"data":[{"contactId":1}]},"data":{"sent":[1]}}', renamed)
+    dry = world.run("--dry-run")
+    assert (dry.code, dry.counts, dry.summary["kept"]) == (0, {"previewed": 2}, 1)
+    assert "a real run would stop" in dry.summary["message"]
+
+    job = world.run(max_outstanding_messages=1, max_inputs=2)
+    assert (job.code, job.summary["released"], job.summary["ended_by"]) == (1, 1, "wrong_schema")
+    assert job.events("error")[0]["message"].endswith("add --failures-field=failed_contacts.")
+    assert world.run("--failures-field=failed_contacts").code == 0
+    assert (world.contacts(), world.take(ERRORS), world.take(INPUT)) == ([1, 3], [], [])
 
 
 def test_a_filter_that_matches_nothing_does_not_say_that_the_replay_is_done(world):

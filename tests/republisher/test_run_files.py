@@ -14,7 +14,7 @@ def pulled(body, **more):
     return json.dumps({"message": {"data": base64.b64encode(body).decode(), **more}})
 
 
-def test_files_folders_and_buckets_are_replayed_with_an_audit_line_each(world, bucket, command):
+def test_files_folders_and_buckets_are_replayed_with_a_log_line_each(world, bucket, command):
     Path("one.json").write_bytes(results([1, 2], [2]))
     Path("more").mkdir()
     Path("more/a.json").write_bytes(results([3]) + b"\n" + results([]))
@@ -98,7 +98,7 @@ def test_tasks_share_the_files_and_no_two_send_the_same_contact(world, bucket):
 
 def test_inputs_with_an_ordering_key_go_in_the_order_of_the_file(world):
     def first_is_slow(request, forward):
-        time.sleep(0.2 if request.messages and request.messages[0].data == b'{"contactId":0}' else 0)
+        time.sleep(0.2 if request.messages[0].data == b'{"contactId":0}' else 0)
         return forward()
 
     world.layer.hooks["Publish"] = first_is_slow
@@ -106,6 +106,22 @@ def test_inputs_with_an_ordering_key_go_in_the_order_of_the_file(world):
     world.run("run", "in.json")
     sent = [json.loads(m.data)["contactId"] for call in world.layer.calls["Publish"] for m in call.messages]
     assert sent == list(range(20))
+
+
+@pytest.mark.parametrize("name", ["in.json", "exports"])
+def test_a_file_needs_no_command(world, name):
+    Path(name).write_bytes(results([1]))
+    assert (world.run(name).code, world.contacts()) == (0, [1])
+
+
+def test_a_file_that_lists_its_failures_under_another_key_sends_nothing(world, command):
+    Path("in.json").write_bytes(results([1, 2], [2]).replace(b"failures", b"failed_contacts"))
+    job = world.run("in.json")
+    assert (job.code, job.counts, job.summary["ended_by"]) == (1, {"released": 1}, "wrong_schema")
+    for name in "inspect", "submit":
+        done = command(name, "in.json", environ=world.environ())
+        assert (done.code, done.out, "--failures-field=failed_contacts" in done.err) == (1, "", True)
+    assert world.layer.calls["Publish"] == []
 
 
 def test_a_missing_or_empty_file_is_not_a_finished_replay(world):

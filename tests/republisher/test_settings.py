@@ -1,11 +1,12 @@
 import json
+import re
 import tomllib
 from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
 
-from republisher_job.run.plan import plan_for
+from republisher_job.run.plan import limits_for, window_for
 from republisher_job.settings import JobSettings
 
 
@@ -68,28 +69,33 @@ def test_missing_credentials_are_refused_with_the_way_out(command, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("held", "goroutines", "pulls"),
-    [(10, 10, (5, 5)), (10, 1, (10,)), (1, 10, (1,)), (100, 3, (33, 33, 34)), (1000, 10, (100,) * 10)],
+    ("inputs", "goroutines", "requests", "batch_outputs"),
+    [(10, 10, 10, 200), (10, 1, 1, 1000), (1, 10, 1, 200), (30, 10, 10, 600), (1000, 10, 10, 1000)],
 )
-def test_outstanding_inputs_are_shared_among_at_most_that_many_threads(held, goroutines, pulls):
-    settings = JobSettings(max_outstanding_messages=held, subscription_num_goroutines=goroutines)
-    assert plan_for(settings, 0, 1).pulls == pulls
+def test_outstanding_inputs_are_shared_among_at_most_that_many_requests(
+    inputs, goroutines, requests, batch_outputs
+):
+    window = window_for(JobSettings(max_outstanding_messages=inputs, subscription_num_goroutines=goroutines))
+    assert (window.inputs, window.requests, window.batch_outputs) == (inputs, requests, batch_outputs)
 
 
 def test_the_rate_is_divided_among_the_tasks_that_work():
-    assert plan_for(JobSettings(contacts_per_second=100), 3, 4).contacts_per_second == 25
+    assert limits_for(JobSettings(contacts_per_second=100), 3, 4).contacts_per_second == 25
     filtered = JobSettings(contacts_per_second=100, where=("mode=tx",))
-    assert (plan_for(filtered, 0, 4).contacts_per_second, plan_for(filtered, 3, 4).pulls) == (100, ())
+    assert (limits_for(filtered, 0, 4).contacts_per_second, limits_for(filtered, 3, 4).share.tasks) == (
+        100,
+        1,
+    )
 
 
 def test_a_default_run_outwaits_its_own_leases_and_stops_a_minute_early():
-    plan = plan_for(JobSettings(timeout_seconds=3600), 0, 1)
+    plan = limits_for(JobSettings(timeout_seconds=3600), 0, 1)
     assert (JobSettings().idle_seconds, plan.lease_seconds, plan.stop_after_seconds) == (30, 15, 3540)
 
 
 @pytest.mark.parametrize(("timeout", "stop_after", "finish"), [(3600, 3540, 30), (100, 50, 25)])
 def test_inputs_in_hand_get_half_of_the_time_left_before_the_timeout(timeout, stop_after, finish):
-    plan = plan_for(JobSettings(timeout_seconds=timeout), 0, 1)
+    plan = limits_for(JobSettings(timeout_seconds=timeout), 0, 1)
     assert (plan.stop_after_seconds, plan.finish_seconds) == (stop_after, finish)
 
 
@@ -97,3 +103,25 @@ def test_the_version_is_the_packages(command):
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
     done = command("--version")
     assert (done.code, done.out) == (0, f"republisher {project['version']}\n")
+
+
+@pytest.mark.parametrize("words", [[], ["run"], ["inspect"], ["submit"]])
+def test_short_help_works_and_shows_no_python_types(command, words):
+    done = command(*words, "-h")
+    assert (done.code, done.out.startswith("Usage: republisher")) == (0, True)
+    assert not re.findall(r"<(?:bool|list|int|float|str).*?>", done.out)
+
+
+def test_a_shell_can_complete_commands_and_flags(command):
+    assert "--install-completion" in command("-h").out
+    typed = {
+        "_REPUBLISHER_COMPLETE": "complete_bash",
+        "COMP_WORDS": "republisher run --dry",
+        "COMP_CWORD": "2",
+    }
+    assert command(environ=typed).out == "--dry-run\n"
+
+
+def test_a_mistyped_command_is_not_taken_for_a_file(command):
+    done = command("inspct", "a.json")
+    assert (done.code, "No such command 'inspct'" in done.err) == (2, True)

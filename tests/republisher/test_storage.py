@@ -1,3 +1,5 @@
+import json
+
 import pytest
 from google.api_core.exceptions import PreconditionFailed
 
@@ -31,3 +33,28 @@ def test_an_error_names_the_way_out(bucket, storage, status, message):
     storage.hook = lambda *_: status
     with pytest.raises(CannotRunError, match=message), cloud_storage.explained(f"gs://{bucket.name}"):
         list(cloud_storage.client().list_blobs(bucket.name))
+
+
+@pytest.mark.parametrize("call", ["list", "upload", "download"])
+@pytest.mark.parametrize(
+    ("reason", "said", "is_a_role"),
+    [
+        ("forbidden", "job@p.iam.gserviceaccount.com does not have storage.objects.list access.", True),
+        ("accountDisabled", "The billing account for the owning project is disabled in state closed", False),
+        ("retentionPolicyNotMet", "Object is subject to bucket's retention policy", False),
+    ],
+)
+def test_a_403_keeps_googles_reason_and_names_a_role_only_if_that_is_the_cause(
+    bucket, storage, call, reason, said, is_a_role
+):
+    error = json.dumps({"error": {"code": 403, "message": said, "errors": [{"reason": reason}]}})
+    storage.hook = lambda *_: (403, said if call == "download" else error)
+    calls = {
+        "list": lambda: list(bucket.list_blobs()),
+        "upload": lambda: bucket.blob("a").upload_from_string(b"a"),
+        "download": bucket.blob("a").download_as_bytes,
+    }
+    with pytest.raises(CannotRunError) as refused, cloud_storage.explained(f"gs://{bucket.name}"):
+        calls[call]()
+    assert str(refused.value).endswith(f"Google said: {said}")
+    assert ("Grant this account" in str(refused.value)) == is_a_role

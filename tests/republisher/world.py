@@ -35,7 +35,7 @@ def eventually(condition, seconds=90, pause=0.02):
 
 
 class Finished:
-    """A run that has ended. Whatever happened, the counts add up and each input has one audit line."""
+    """A run that has ended. Whatever happened, the counts add up and each input has one log line."""
 
     def __init__(self, code, text):
         self.code, self.text = code, text

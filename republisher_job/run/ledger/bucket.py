@@ -16,7 +16,7 @@ from google.api_core.exceptions import NotFound, PreconditionFailed
 from republisher_job import storage
 from republisher_job.errors import CannotRunError
 from republisher_job.run.ledger.bucket_lock import CALL_LIMITS, ROLE, BucketLock
-from republisher_job.run.ledger.records import HEADER
+from republisher_job.run.ledger.records import HEADER, damaged
 from republisher_job.run.ledger.store import new_file_name
 from republisher_job.run.plan import Share
 from republisher_job.run.stop import Stop
@@ -49,7 +49,13 @@ class BucketStore:
         with storage.explained(self._url, ROLE), ThreadPoolExecutor(DOWNLOAD_THREADS) as threads:
             names = self._names_to_read()
             for name, content in zip(names, threads.map(self._download, names), strict=True):
-                yield f"gs://{self._bucket.name}/{name}", BytesIO(content)
+                url = f"gs://{self._bucket.name}/{name}"
+                if content is None or name.endswith("/"):  # the console keeps a folder as an empty object
+                    continue
+                yield url, BytesIO(content)
+                # Storage writes an object whole or not at all, so no crash can leave part of one.
+                if len(content) <= len(HEADER) or not content.endswith(b"\n"):
+                    raise damaged(url, "is cut short")
 
     def write(self, line: bytes) -> None:
         with self._grouping:
@@ -88,8 +94,8 @@ class BucketStore:
                 names.update(blob.name for blob in self._bucket.list_blobs(prefix=group, **CALL_LIMITS))
         return sorted(names)
 
-    def _download(self, name: str) -> bytes:
+    def _download(self, name: str) -> bytes | None:
         try:
             return bytes(self._bucket.blob(name).download_as_bytes(**CALL_LIMITS))
         except NotFound:  # its lifetime ended after the listing
-            return b""
+            return None

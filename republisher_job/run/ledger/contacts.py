@@ -43,9 +43,6 @@ class ContactLedger:
                 self._sending[key] = sending | claimed
         return claimed
 
-    def has(self, key: bytes, wanted: int) -> bool:
-        return not wanted & ~self._sent.get(key, 0)
-
     def check(self) -> None:
         """Raise unless a contact that is sent now can be recorded."""
         if self._failure:
@@ -56,6 +53,11 @@ class ContactLedger:
         try:
             self._store.write(records.to_line(sent))
         except CannotRunError as error:
+            contacts = sum(bits.bit_count() for _, bits in sent)
+            text = (
+                f"Contacts that were sent but not recorded, which a later run may send again: {contacts:,}."
+            )
+            log("WARNING", "ledger", text, unrecorded=contacts)
             self._failure = RunFailedError(f"The ledger cannot be written, so nothing more is sent. {error}")
             raise self._failure from None
         with self._lock:

@@ -6,14 +6,20 @@
 Each line is one write, and its numbers are hexadecimal. KEY is a hash of a request and its output topic. The
 request includes its contact list, so a position in that list stands for a contact's entry: bit n of BITS says
 that the contact at position FIRST + n was sent.
+
+In a folder, each file sent/NAME has a file counts/NAME that says how many lines of records it holds at least:
+
+    republisher-count 1 LINES
 """
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from zlib import crc32
 
 from republisher_job.errors import CannotRunError
 
 HEADER = b"republisher-ledger 1\n"
+_PART_OF_A_LINE = re.compile(rb"[0-9a-f: ]*\0*")  # a power cut can leave zeros where the rest should be
 Sent = tuple[bytes, int]  # a key, and a bit for each position that was sent
 
 
@@ -41,23 +47,39 @@ def to_line(sent: Iterable[Sent]) -> bytes:
     return b"%08x %s\n" % (crc32(text), text)
 
 
+def to_count(lines: int) -> bytes:
+    return b"republisher-count 1 %d\n" % lines
+
+
+def parse_count(content: bytes) -> int:
+    """Read a count. One that a power cut has spoilt promises nothing."""
+    found = re.fullmatch(rb"republisher-count 1 (\d{1,18})\n", content)
+    return int(found[1]) if found else 0
+
+
+def damaged(name: str, problem: str) -> CannotRunError:
+    return CannotRunError(
+        f"The ledger's {name} {problem}, so nothing is sent. Restore it from a copy."
+        " Or move it out of the ledger, which lets its contacts be sent again."
+    )
+
+
 def parse(name: str, lines: Iterator[bytes]) -> Iterator[Sent]:
-    """Read one file. A last line with no end is a write that was cut short, and is left out."""
+    """Read one file. Its last write may be cut short, and is then left out. Any other damage raises."""
     header = next(lines, b"")
-    if not HEADER.startswith(header.rstrip(b"\0")):  # a power cut can leave zeros
+    if not HEADER.startswith(header.rstrip(b"\0")):
         raise CannotRunError(
             f"{name} is not a ledger file of version 1. If a newer republisher wrote it, use that one."
             " Otherwise move it out of the ledger."
         )
+    if len(header) > len(HEADER):  # the header is a write of its own, so these zeros cover later ones
+        raise damaged(name, "has been overwritten with zeros")
     for number, line in enumerate(lines, 2):
-        if not line.endswith(b"\n"):
-            return
-        checksum, _, text = line[:-1].partition(b" ")
+        if _PART_OF_A_LINE.fullmatch(line):  # it has no end, so it is the last
+            continue
+        checksum, _, text = line.removesuffix(b"\n").partition(b" ")
         if checksum != b"%08x" % crc32(text):
-            raise CannotRunError(
-                f"Line {number} of the ledger's {name} is damaged. Restore the file, or delete that line,"
-                " which lets its contacts be sent again."
-            )
+            raise damaged(name, f"is damaged at line {number}")
         for field in text.split():
             key, first, bits = field.split(b":")
             yield key, int(bits, 16) << int(first, 16)

@@ -4,13 +4,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-from republisher_job.contract.message import (
-    MAX_REQUEST_BYTES,
-    MAX_REQUEST_MESSAGES,
-    Output,
-    frames,
-    request_head,
-)
+from republisher_job.contract.message import MAX_REQUEST_BYTES, MAX_REQUEST_MESSAGES, Output
+from republisher_job.released.frames import frames, request_head
 from republisher_job.run.rate import KEYED_REQUEST_BYTES, OrderingKeyLimiter
 from republisher_job.run.stop import Stop
 
@@ -61,7 +56,7 @@ class RequestPacker(Generic[Input]):
 
 
 class Outbox(Generic[Input]):
-    """Packs messages and publishes them one request at a time, for `submit`."""
+    """Packs messages and publishes them one request at a time."""
 
     def __init__(
         self,
