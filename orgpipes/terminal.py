@@ -1,0 +1,106 @@
+"""Tables and colour on a terminal, and plain text in a pipe or under NO_COLOR.
+
+rich is imported only for a terminal. It gets each text as a `Text`, in which it reads no markup.
+"""
+
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from orgpipes.text import printable
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+
+# By a finding's level, or a doctor's verdict.
+_STYLES = {
+    "stop": "bold red",
+    "error": "red",
+    "warning": "yellow",
+    "note": "cyan",
+    "FAIL": "bold red",
+    "ok": "green",
+    "skip": "dim",
+}
+
+
+@dataclass(frozen=True)
+class Cell:
+    text: str
+    level: str = ""  # gives it its colour
+
+
+def is_styled() -> bool:
+    """Say whether stdout is a terminal that wants tables and colour."""
+    return sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+
+
+def coloured(text: str, level: str) -> str:
+    """Give one line of text in its level's colour."""
+    if not is_styled():
+        return printable(text)
+    from rich.style import Style
+
+    return Style.parse(_STYLES[level]).render(printable(text))
+
+
+def labelled(level: str, line: str) -> str:
+    """Give `level: line`, with the level in its colour."""
+    return f"{coloured(level, level)}: {printable(line)}"
+
+
+def table(headings: Sequence[str], rows: Sequence[Sequence[Cell | str | int | None]]) -> str:
+    """Lay rows out under their headings. Numbers go to the right, and None is an unknown number."""
+    cells = [[_cell(value) for value in row] for row in rows]
+    is_number = [any(isinstance(row[column], int | None) for row in rows) for column in range(len(headings))]
+    lines = (_rich_table if is_styled() else _plain_table)(headings, cells, is_number)
+    return "\n".join(line.rstrip() for line in lines)
+
+
+def _cell(value: Cell | str | int | None) -> Cell:
+    match value:
+        case Cell():
+            return Cell(printable(value.text), value.level)
+        case str():
+            return Cell(printable(value))
+        case int():
+            return Cell(f"{value:,}")
+        case None:
+            return Cell("?")
+
+
+def _plain_table(headings: Sequence[str], cells: list[list[Cell]], is_number: list[bool]) -> list[str]:
+    rows = [headings, *([cell.text for cell in row] for row in cells)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "  ".join(
+            text.rjust(width) if to_the_right else text.ljust(width)
+            for text, width, to_the_right in zip(row, widths, is_number, strict=True)
+        )
+        for row in rows
+    ]
+
+
+def _rich_table(headings: Sequence[str], cells: list[list[Cell]], is_number: list[bool]) -> list[str]:
+    """Fit the terminal's width by wrapping text. Nothing is cut off."""
+    from rich import box
+    from rich.table import Table
+    from rich.text import Text
+
+    grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for heading, to_the_right in zip(headings, is_number, strict=True):
+        grid.add_column(Text(heading), justify="right" if to_the_right else "left", overflow="fold")
+    for row in cells:
+        grid.add_row(*(Text(cell.text, _STYLES.get(cell.level, "")) for cell in row))
+    return _render(grid).splitlines()
+
+
+def _render(what: "RenderableType") -> str:
+    from rich.console import Console
+
+    console = Console()
+    with console.capture() as capture:
+        console.print(what)
+    return capture.get()
