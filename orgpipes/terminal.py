@@ -6,13 +6,11 @@ rich is imported only for a terminal. It gets each text as a `Text`, in which it
 import os
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, replace
 
 from orgpipes.text import printable
 
-if TYPE_CHECKING:
-    from rich.console import RenderableType
+_WIDE = 100  # a narrower terminal gets one space between columns, not two
 
 # By a finding's level, or a doctor's verdict.
 _STYLES = {
@@ -30,6 +28,7 @@ _STYLES = {
 class Cell:
     text: str
     level: str = ""  # gives it its colour
+    is_number: bool = False
 
 
 def is_styled() -> bool:
@@ -51,24 +50,24 @@ def labelled(level: str, line: str) -> str:
     return f"{coloured(level, level)}: {printable(line)}"
 
 
-def table(headings: Sequence[str], rows: Sequence[Sequence[Cell | str | int | None]]) -> str:
+def table(headings: Sequence[str], rows: Sequence[Sequence[Cell | str | float | None]]) -> str:
     """Lay rows out under their headings. Numbers go to the right, and None is an unknown number."""
     cells = [[_cell(value) for value in row] for row in rows]
-    is_number = [any(isinstance(row[column], int | None) for row in rows) for column in range(len(headings))]
+    is_number = [any(row[column].is_number for row in cells) for column in range(len(headings))]
     lines = (_rich_table if is_styled() else _plain_table)(headings, cells, is_number)
     return "\n".join(line.rstrip() for line in lines)
 
 
-def _cell(value: Cell | str | int | None) -> Cell:
+def _cell(value: Cell | str | float | None) -> Cell:
     match value:
         case Cell():
-            return Cell(printable(value.text), value.level)
+            return replace(value, text=printable(value.text))
         case str():
             return Cell(printable(value))
-        case int():
-            return Cell(f"{value:,}")
         case None:
-            return Cell("?")
+            return Cell("?", is_number=True)
+        case _:
+            return Cell(format(value, "," if isinstance(value, int) else ",.1f"), is_number=True)
 
 
 def _plain_table(headings: Sequence[str], cells: list[list[Cell]], is_number: list[bool]) -> list[str]:
@@ -86,21 +85,20 @@ def _plain_table(headings: Sequence[str], cells: list[list[Cell]], is_number: li
 def _rich_table(headings: Sequence[str], cells: list[list[Cell]], is_number: list[bool]) -> list[str]:
     """Fit the terminal's width by wrapping text. Nothing is cut off."""
     from rich import box
+    from rich.console import Console
     from rich.table import Table
     from rich.text import Text
 
-    grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    console = Console()
+    padding = (0, 1, 0, 0) if console.width >= _WIDE else 0
+    grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=padding)
     for heading, to_the_right in zip(headings, is_number, strict=True):
-        grid.add_column(Text(heading), justify="right" if to_the_right else "left", overflow="fold")
+        if to_the_right:
+            grid.add_column(Text(heading), justify="right", no_wrap=True)
+        else:
+            grid.add_column(Text(heading), overflow="fold")
     for row in cells:
         grid.add_row(*(Text(cell.text, _STYLES.get(cell.level, "")) for cell in row))
-    return _render(grid).splitlines()
-
-
-def _render(what: "RenderableType") -> str:
-    from rich.console import Console
-
-    console = Console()
     with console.capture() as capture:
-        console.print(what)
-    return capture.get()
+        console.print(grid)
+    return capture.get().splitlines()

@@ -5,17 +5,20 @@ from typing import Annotated
 
 import typer
 
-from orgpipes.cli import demo, deploy, doctor, init, prune, retries, sandbox, show, verify, watch
+from orgpipes.cli import demo, deploy, doctor, init, prune, retries, sandbox, show, status, verify, watch
+from orgpipes.cli.help import use_plain_help
 from orgpipes.errors import Refusal
 
 app = typer.Typer(
     help="Proca's RabbitMQ topology, from the org flags in its database.",
     epilog="Exit codes: 0 fine, 1 findings or a failed run, 2 could not run.",
     no_args_is_help=True,
-    add_completion=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
     pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # rich's help names each option's Python type, and is slow to import
 )
 for command in (
+    status.status,
     show.show,
     verify.verify,
     deploy.deploy,
@@ -29,6 +32,7 @@ for command in (
     app.command()(command)
 app.add_typer(retries.app, name="retries")
 app.add_typer(sandbox.app, name="sandbox")
+use_plain_help(app)
 
 
 def _print_version(asked: bool) -> None:

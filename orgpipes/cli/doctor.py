@@ -23,6 +23,6 @@ def doctor(
         raise Refusal("There is no Pulumi.yaml here. Go to the project's folder, or run: orgpipes init DIR")
     failed = False
     for diagnosis in diagnose(Engine(stack), read_only=read_only):
-        print(diagnosis, flush=True)
+        print(diagnosis.in_colour(), flush=True)
         failed |= diagnosis.status == "FAIL"
     raise typer.Exit(1 if failed else 0)

@@ -15,8 +15,14 @@ from republisher_job import process
 if TYPE_CHECKING:
     from orgpipes.planning.steps import Plan
     from orgpipes.settings.config import Config
+    from orgpipes.topology.orgs import Database
 
-Stack = Annotated[str | None, typer.Option("--stack", "-s", help="The stack. Default: the selected one.")]
+Stack = Annotated[
+    str | None, typer.Option("--stack", "-s", metavar="NAME", help="The stack. Default: the selected one.")
+]
+OnlyOrgs = Annotated[
+    list[str] | None, typer.Option(metavar="ID|NAME", help="Only this org. May be repeated.")
+]
 
 
 def topology_config(stack: str | None) -> "Config":
@@ -54,14 +60,30 @@ def _with_topology(config: "Config") -> "Config":
     return config
 
 
-def org_ids(config: "Config", given: Sequence[str | int] | None) -> list[int]:
-    """Turn the values of --org into ids. Only a name needs the database."""
+def reported_orgs(plan: "Plan", given: Sequence[str | int]) -> list[int]:
+    """Turn the values of --org into ids for a report. A mistyped id must not pass as an org with no fault."""
+    from orgpipes.topology.names import org_of
+
+    database, live = plan.snapshot.database, plan.snapshot.live
+    known = {finding.org for finding in plan.findings}
+    known.update(org.id for org in (database.orgs if database else ()))
+    known.update(map(org_of, (*live.queues, *live.exchanges) if live else ()))
+    ids = org_ids(plan.snapshot.config, given, database)
+    if unknown := [id for id in ids if id not in known]:
+        raise Refusal(f"Neither the database nor the broker has an org {unknown[0]}. See: orgpipes show")
+    return ids
+
+
+def org_ids(
+    config: "Config", given: Sequence[str | int] | None, database: "Database | None" = None
+) -> list[int]:
+    """Turn the values of --org into ids. Only a name needs the database, which is read if it is not given."""
     texts = [str(value).strip() for value in given or ()]
     known: dict[str, int] = {}
     if not all(map(_is_id, texts)):
         from orgpipes import proca
 
-        known = {org.name.casefold(): org.id for org in proca.read(config.database).orgs}
+        known = {org.name.casefold(): org.id for org in (database or proca.read(config.database)).orgs}
     for text in texts:
         if not _is_id(text) and text.casefold() not in known:
             nearest = get_close_matches(text.casefold(), known, n=1)

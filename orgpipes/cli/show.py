@@ -2,12 +2,12 @@ from typing import Annotated, Literal
 
 import typer
 
-from orgpipes.cli.options import Stack
+from orgpipes.cli.options import OnlyOrgs, Stack, org_ids
 from orgpipes.errors import Refusal
 
 
 def show(
-    org: Annotated[list[int] | None, typer.Option(help="Only this org id. Repeatable.")] = None,
+    org: OnlyOrgs = None,
     format: Annotated[Literal["text", "json", "mermaid", "definitions"], typer.Option()] = "text",
     stack: Stack = None,
 ) -> None:
@@ -17,9 +17,11 @@ def show(
     from orgpipes.report import topology
     from orgpipes.topology.fleet import fleet_for
 
-    settings = Engine(stack).config().settings
+    config = Engine(stack).config()
+    settings = config.settings
     fleet = fleet_for(proca.read(settings.database), settings)
-    if unknown := set(org or ()) - fleet.orgs.keys():
+    ids = org_ids(config, org, fleet.database)
+    if unknown := set(ids) - fleet.orgs.keys():
         raise Refusal(f"The database has no org {min(unknown)}. `orgpipes show` lists them all.")
     render = {
         "text": topology.as_text,
@@ -27,4 +29,4 @@ def show(
         "mermaid": topology.as_mermaid,
         "definitions": topology.as_definitions,
     }[format]
-    print(render(fleet.only(org) if org else fleet, settings.vhost))
+    print(render(fleet.only(ids) if ids else fleet, settings.vhost))

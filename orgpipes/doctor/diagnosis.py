@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from orgpipes.terminal import coloured
 from orgpipes.text import printable
 
 
@@ -16,3 +17,7 @@ class Diagnosis:
         heading = f"{self.status:<5} {self.subject:<14} "
         lines = map(printable, self.text.split("\n"))
         return heading + f"\n{' ' * len(heading)}".join(lines)
+
+    def in_colour(self) -> str:
+        """Give the same text for stdout: on a terminal, the status has its colour."""
+        return coloured(self.status, self.status) + str(self).removeprefix(self.status)

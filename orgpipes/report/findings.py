@@ -2,14 +2,20 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import groupby
 
 from orgpipes.checks.finding import Finding, Level
+from orgpipes.terminal import labelled
 from orgpipes.text import markdown, printable, some
 
 SHOWN = 5  # of each code
 _LEVELS: tuple[Level, ...] = ("stop", "error", "warning", "note")
+
+
+def about(findings: Sequence[Finding], orgs: Collection[int]) -> list[Finding]:
+    """Keep these orgs' findings, and those about no org, which concern them too."""
+    return [finding for finding in findings if finding.org is None or finding.org in orgs]
 
 
 def lines(findings: Sequence[Finding]) -> Iterator[tuple[Level, str]]:
@@ -25,6 +31,15 @@ def lines(findings: Sequence[Finding]) -> Iterator[tuple[Level, str]]:
 
 def as_text(findings: Sequence[Finding]) -> str:
     return "\n".join([*(f"{level}: {line}" for level, line in lines(findings)), tally(findings)])
+
+
+def coloured_lines(findings: Sequence[Finding]) -> list[str]:
+    return [labelled(level, line) for level, line in lines(findings)]
+
+
+def as_coloured_text(findings: Sequence[Finding]) -> str:
+    """Give `as_text` for stdout: on a terminal, each level has its colour."""
+    return "\n".join([*coloured_lines(findings), tally(findings)])
 
 
 def as_markdown(findings: Sequence[Finding]) -> str:

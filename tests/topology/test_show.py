@@ -5,7 +5,7 @@ from tests.topology.support import findings, policies
 
 def test_text_json_and_mermaid_name_the_flag_and_keep_names_as_text(site):
     site.add_org(1, 'a"]\nclick\x1b', custom_event_deliver=True)
-    site.add_org(2, push="sqs")
+    site.add_org(2, "Fair-Wages", push="sqs")
     no_broker = {"RABBITMQ_ENDPOINT": None}
 
     def show(*args):
@@ -28,6 +28,7 @@ def test_text_json_and_mermaid_name_the_flag_and_keep_names_as_text(site):
         '    n1(["org.1.event"]) -->|"custom_event_deliver"| n2["cus.1.deliver"]',
     ]
     assert "no org 3" in site.orgpipes("show", "--org", "3", check=False).stderr
+    assert site.orgpipes("show", "--org", "fair-wages", env=no_broker).stdout.startswith("org 2 (Fair-Wages)")
 
 
 def test_rabbitmq_imports_the_definitions(site):
