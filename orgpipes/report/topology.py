@@ -7,7 +7,7 @@ from orgpipes.broker.bodies import body, definition
 from orgpipes.text import mermaid, printable
 from orgpipes.topology import names
 from orgpipes.topology.fleet import Fleet
-from orgpipes.topology.values import Binding, Topology, Value
+from orgpipes.topology.values import Binding, Exchange, Policy, Queue, Topology, Value
 
 
 def as_text(fleet: Fleet, vhost: str) -> str:
@@ -89,14 +89,14 @@ def as_definitions(fleet: Fleet, vhost: str) -> str:
     """What RabbitMQ imports. Logins are left out, since they would need their passwords."""
     everything = Topology.of(fleet.values())
 
-    def entry(value: Value) -> dict[str, object]:
-        return {"vhost": vhost, **definition(value)}
+    def entries(kind: type[Value]) -> list[dict[str, object]]:
+        return [{"vhost": vhost, **definition(value)} for value in everything if isinstance(value, kind)]
 
     definitions = {
         "vhosts": [{"name": value.name} for value in everything.vhosts],
-        "policies": list(map(entry, everything.policies)),
-        "exchanges": list(map(entry, everything.exchanges)),
-        "queues": list(map(entry, everything.queues)),
-        "bindings": list(map(entry, everything.retry_bindings + everything.routes)),
+        "policies": entries(Policy),
+        "exchanges": entries(Exchange),
+        "queues": entries(Queue),
+        "bindings": entries(Binding),
     }
     return json.dumps(definitions, indent=2)
