@@ -2,8 +2,10 @@
 
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any
 from urllib.parse import quote
 
@@ -19,8 +21,12 @@ from orgpipes.topology.values import Pairs, Policy, pairs
 Row = dict[str, Any]
 
 _USUAL_FLAGS = {"durable": True, "auto_delete": False, "internal": False, "exclusive": False}
-_QUEUE_COLUMNS = "name,vhost,type,state,durable,auto_delete,exclusive,arguments,messages,consumers,idle_since"
-_EXCHANGE_COLUMNS = "name,vhost,type,durable,auto_delete,internal,arguments"
+_QUEUE_COLUMNS = (
+    "name,vhost,type,state,durable,auto_delete,exclusive,arguments,messages,consumers,idle_since,"
+    "messages_unacknowledged,message_stats.deliver,message_stats.get,message_stats.ack"
+)
+_EXCHANGE_COLUMNS = "name,vhost,type,durable,auto_delete,internal,arguments,message_stats.publish_in"
+_BINDING_COLUMNS = "source,destination,destination_type,routing_key,arguments"
 _DOWN_STATES = ("down", "crashed", "stopped", "minority")
 
 
@@ -37,6 +43,18 @@ def survey(settings: ManagementSettings) -> Live:
         f"A reply from {api.endpoint} {problem}, so the broker cannot be checked. "
         "Look for a proxy that changes replies, and for a release of orgpipes that knows this broker."
     )
+
+
+def survey_wiring(settings: ManagementSettings, timeout: float) -> Live | None:
+    """Read only the policies, the bindings and the records, at a fraction of a whole survey's cost.
+
+    Gives None for a missing vhost or an odd reply, which `survey` can explain.
+    """
+    with Management(settings) as api, suppress(KeyError, TypeError, AttributeError, ValueError):
+        listing = partial(api.call, "GET", allow=(404,), timeout=timeout)
+        live = Live("", policies=tuple(map(_policy, listing("policies", api.vhost))))
+        return _with_bindings(live, listing("bindings", api.vhost, params={"columns": _BINDING_COLUMNS}))
+    return None
 
 
 def _survey(api: Management, settings: ManagementSettings) -> Live:
@@ -91,7 +109,7 @@ def _read_vhost(api: Management, vhost: Row, version: str) -> Live:
 
     with ThreadPoolExecutor() as pool:
         queues = pool.submit(listing, "queues", columns=_QUEUE_COLUMNS)
-        exchanges = pool.submit(listing, "exchanges", columns=_EXCHANGE_COLUMNS, disable_stats="true")
+        exchanges = pool.submit(listing, "exchanges", columns=_EXCHANGE_COLUMNS)
         bindings = pool.submit(listing, "bindings")
         policies = pool.submit(listing, "policies")
         operator_policies = pool.submit(optional_listing, "operator-policies")
@@ -103,7 +121,7 @@ def _read_vhost(api: Management, vhost: Row, version: str) -> Live:
     live = Live(
         version,
         default_queue_type=default_type,
-        exchanges={row["name"]: LiveExchange(row["type"], _traits(row)) for row in exchanges.result()},
+        exchanges={row["name"]: _exchange(row) for row in exchanges.result()},
         queues={row["name"]: _queue(row, default_type) for row in queues.result()},
         policies=tuple(map(_policy, policies.result())),
         operator_policies=tuple(map(_policy, operator_policies.result())),
@@ -140,6 +158,15 @@ def _traits(row: Row) -> Pairs:
     return pairs(traits) if traits else ()
 
 
+def _exchange(row: Row) -> LiveExchange:
+    return LiveExchange(row["type"], _traits(row), published=_total(row, "publish_in"))
+
+
+def _total(row: Row, counter: str) -> int:
+    """The broker lists a counter only once it has counted something."""
+    return int((row.get("message_stats") or {}).get(counter, 0))
+
+
 def _queue(row: Row, default_type: str) -> LiveQueue:
     # The broker adds the vhost's default type to the arguments by itself.
     implied = ("x-queue-type", default_type)
@@ -150,6 +177,9 @@ def _queue(row: Row, default_type: str) -> LiveQueue:
         consumers=row.get("consumers"),
         idle_seconds=_seconds_since(row["idle_since"]) if row.get("idle_since") else 0,
         down_state=row["state"] if row.get("state") in _DOWN_STATES else "",
+        unacked=row.get("messages_unacknowledged") or 0,
+        delivered=_total(row, "deliver") + _total(row, "get"),
+        acked=_total(row, "ack"),
     )
 
 

@@ -19,8 +19,13 @@ Interval = Annotated[
 AtStart = Annotated[bool, typer.Option("--at-start", help="Also run COMMAND once now, for missed changes.")]
 Apply = Annotated[bool, typer.Option("--apply", help="Add what is missing at once, and enforce retryLimit.")]
 BrokerInterval = Annotated[
-    float,
-    typer.Option(min=0.1, max=3600, metavar="SECONDS", help="The time between looks at the broker."),
+    float | None,
+    typer.Option(
+        min=0.1,
+        max=3600,
+        metavar="SECONDS",
+        help="A fixed time between looks at the broker. Default: as often as their cost allows.",
+    ),
 ]
 Metrics = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Serve /metrics and /healthz.")]
 
@@ -31,7 +36,7 @@ def watch(
     at_start: AtStart = False,
     stack: Stack = None,
     apply: Apply = False,
-    broker_interval: BrokerInterval = 30,
+    broker_interval: BrokerInterval = None,
     metrics: Metrics = None,
 ) -> None:
     """Follow the database: add new routes at once, serve metrics, or run COMMAND after each change."""

@@ -60,12 +60,15 @@ groups:
           org_name: *org_name
 
       - alert: OrgpipesDeadLetters
-        expr: max without (instance) (last_over_time(orgpipes_dead_letters[5m])) > 0
+        expr: max without (instance) (max_over_time(orgpipes_org_findings{code="dead-letters"}[5m]))
         for: 2m
         labels:
           severity: warning
         annotations:
-          summary: "RabbitMQ has parked {{ $value }} messages of org {{ $labels.org }}. The cause is {{ $labels.cause }}."
+          summary: >-
+            RabbitMQ has parked messages of org {{ $labels.org }} that nobody rejected.
+            {{- range printf "max by (cause) (orgpipes_dead_letters{org='%s'})" $labels.org | query | sortByLabel "cause" }}
+            {{ .Labels.cause }}: {{ .Value }}.{{ end }}
           runbook: "orgpipes retries show --org {{ $labels.org }} --parked"
           org_name: *org_name
 

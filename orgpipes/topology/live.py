@@ -18,6 +18,7 @@ LAG_SECONDS = 5  # how far the statistics may lag, or the clocks differ
 class LiveExchange:
     type: str
     traits: Pairs = ()  # whatever sets it apart from a plain durable exchange
+    published: int = field(default=0, compare=False)  # routed or not, since the broker started
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +30,9 @@ class LiveQueue:
     idle_seconds: float = 0  # 0 when busy or unknown; quorum queues never report it
     unshrunk_seconds: float = 0  # for a fail queue, how long it has held messages without getting shorter
     down_state: str = ""  # down, crashed, stopped or minority; empty for a queue that works
+    unacked: int = 0
+    delivered: int = 0  # to clients that must ack, since the broker started; a redelivery counts again
+    acked: int = 0  # since the broker started
 
 
 @dataclass(frozen=True, slots=True)

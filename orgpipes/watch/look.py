@@ -1,39 +1,169 @@
-"""One look at the whole broker. It changes nothing, and takes many seconds for a large fleet."""
+"""Reads the broker again and again, and changes nothing.
 
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
+A full look reads everything and plans. Between two of those, quick looks only ask whether a binding has gone.
+"""
 
-from orgpipes.broker.survey import survey
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+from orgpipes.broker.survey import survey, survey_wiring
 from orgpipes.checks.finding import Finding
-from orgpipes.planning.additions import plan_additions
+from orgpipes.errors import Refusal
+from orgpipes.planning.gather import state_if_readable
 from orgpipes.planning.planner import plan_for
 from orgpipes.planning.snapshot import Snapshot
+from orgpipes.planning.steps import Plan
 from orgpipes.settings.config import Config
+from orgpipes.topology import names
 from orgpipes.topology.live import Live
 from orgpipes.topology.orgs import Database
-from orgpipes.watch.changes import BrokerChange, change_of
+from orgpipes.topology.records import managing_stack
+from orgpipes.watch.sources import Source
+from orgpipes.watch.stack_config import UNKNOWN_CLIENT_SECRET, StackConfig
+from republisher_job import process
+
+PAUSE_PER_SECOND_OF_LOOKING = 20
+FULL_PAUSE_SECONDS = (30, 120)  # the shortest and the longest
+QUICK_PAUSE_SECONDS = (2, 30)
+TROUBLE_PAUSE_SECONDS = 5  # before the next look, after one that failed or found a stop
+ANSWER_SECONDS = 15  # for a quick look, unless those of this fleet take longer
 
 
 @dataclass(frozen=True)
-class Look:
+class BrokerLook:
     config: Config  # a new config counts only once a look has checked it against the whole fleet
     live: Live
-    database: Database
-    findings: tuple[Finding, ...]
-    repairs: BrokerChange  # missing objects, and the policies of orgs that change their backoff tier
+    database: Database  # the latest poll, which may be older than `live`
+    plan: Plan
+    started_at: float  # on the monotonic clock
 
     @property
     def is_stopped(self) -> bool:
-        return any(finding.level == "stop" for finding in self.findings)
+        return bool(self.plan.stops(["add"]))
+
+    @property
+    def wrong_stack(self) -> Finding | None:
+        return next((finding for finding in self.plan.findings if finding.code == "wrong-stack"), None)
 
 
-def look_at_broker(config: Config, latest_poll: Callable[[], Database], slowed: Collection[int]) -> Look:
-    """Read the broker and run the checks.
+class Pace:
+    """Gives a pause in proportion to what the work takes, so that its share of the time stays small."""
 
-    The database is taken last, so that it has the flag of any route that Proca has just bound.
+    def __init__(self, shortest: float, longest: float) -> None:
+        self._shortest, self._longest = shortest, longest
+        self._recent_seconds: deque[float] = deque(maxlen=5)
+
+    @contextmanager
+    def timing(self) -> Iterator[None]:
+        start = time.monotonic()
+        yield
+        self._recent_seconds.append(time.monotonic() - start)
+
+    @property
+    def pause(self) -> float:
+        """Go by the fastest recent run: one that was held up says nothing about the cost."""
+        wanted = PAUSE_PER_SECOND_OF_LOOKING * min(self._recent_seconds, default=0)
+        return min(max(wanted, self._shortest), self._longest)
+
+
+class Looker:
+    """`run` belongs in a thread of its own. Other threads read `latest`, and set `database` and `slowed`."""
+
+    def __init__(self, stack: StackConfig, database: Database, pause: float | None) -> None:
+        """Take the first look. Raises Refusal if it fails, or if the vhost is another stack's.
+
+        A `pause` is the time between two full looks, and leaves out the quick ones.
+        """
+        self.database, self.slowed = database, frozenset[int]()
+        self.source = Source("broker", "The broker")
+        self._stack, self._has_own_pace = stack, pause is None
+        self._full = Pace(*FULL_PAUSE_SECONDS) if pause is None else Pace(pause, pause)
+        self._quick = Pace(*QUICK_PAUSE_SECONDS)
+        self._is_asked_for = threading.Event()
+        self._claim, self._was_wrong_stack = "", False
+        self.latest = self._look(stack.allow_new_stack)
+        if finding := self.latest.wrong_stack:
+            raise Refusal(finding.sentence)
+        self.source.succeeded()
+
+    def look_now(self) -> None:
+        self._is_asked_for.set()
+
+    def run(
+        self, after_each: Callable[[BrokerLook], None], expected: Callable[[], Live | None] | None
+    ) -> None:
+        """Look for ever. Quick looks need `expected`, which says what the broker should hold, if it knows."""
+        while True:
+            self._wait_for_a_reason_to_look(expected if self._has_own_pace else None)
+            self._is_asked_for.clear()
+            with self.source.outage_logged():
+                self.latest = self._look()
+                self.source.succeeded()
+                after_each(self.latest)
+            process.collect_garbage_now()
+
+    def _wait_for_a_reason_to_look(self, expected: Callable[[], Live | None] | None) -> None:
+        if not self.source.is_up or self.latest.is_stopped:
+            self._is_asked_for.wait(min(self._full.pause, TROUBLE_PAUSE_SECONDS))
+            return
+        due = time.monotonic() + self._full.pause
+        while expected and time.monotonic() + self._quick.pause < due:
+            if self._is_asked_for.wait(self._quick.pause) or self._quick_look_finds_trouble(expected()):
+                return
+        self._is_asked_for.wait(due - time.monotonic())
+
+    def _quick_look_finds_trouble(self, expected: Live | None) -> bool:
+        """With nothing `expected`, as during a write, this still shows whether the broker answers."""
+        with self.source.outage_logged(), self._quick.timing():
+            wiring = survey_wiring(self.latest.config.management, max(ANSWER_SECONDS, self._quick.pause))
+            return wiring is None or (expected is not None and has_changed(expected, wiring))
+        return True
+
+    def _look(self, allow_new_stack: str = "") -> BrokerLook:
+        config, started_at = self._stack.config, time.monotonic()
+        with self._full.timing():
+            live = _without_unknown_passwords(survey(config.management), config)
+            database = self.database
+            snapshot = Snapshot(
+                replace(config, allow_new_stack=allow_new_stack),
+                database,
+                live,
+                slowed=self.slowed,
+                remembered_claim=self._claim,
+            )
+            look = BrokerLook(config, live, database, plan_for(snapshot), started_at)
+        if look.wrong_stack and not self._was_wrong_stack:
+            # The stack may only have been renamed, which its state can tell.
+            claim = Snapshot(config, state=state_if_readable(self._stack.engine)).claimed_as
+            look = replace(look, plan=plan_for(replace(snapshot, remembered_claim=claim)))
+        self._was_wrong_stack = look.wrong_stack is not None
+        if not self._was_wrong_stack:
+            self._claim = look.plan.claim
+        return look
+
+
+def has_changed(expected: Live, wiring: Live) -> bool:
+    """Tell whether a binding of ours has gone, or the policies or the managing stack are others.
+
+    A queue or an exchange that is deleted takes its bindings with it, so this notices those too.
     """
-    live = survey(config.management)
-    database = latest_poll()
-    plan = plan_additions(database, live, config, slowed=slowed)
-    findings = tuple(plan_for(Snapshot(config, database, live)).verify_findings)
-    return Look(config, live, database, findings, change_of(plan))
+    gone = expected.bindings - wiring.bindings
+    return (
+        any(_is_ours(binding.destination) for binding in gone)
+        or set(expected.policies) != set(wiring.policies)
+        or managing_stack(expected.records) != managing_stack(wiring.records)
+    )
+
+
+def _is_ours(name: str) -> bool:
+    return names.org_of(name) is not None or name.startswith((names.SYSTEM_QUEUE, "orgpipes."))
+
+
+def _without_unknown_passwords(live: Live, config: Config) -> Live:
+    if config.settings.client_secret.get_secret_value() != UNKNOWN_CLIENT_SECRET:
+        return live
+    return replace(live, users={name: replace(user, password_hash=None) for name, user in live.users.items()})

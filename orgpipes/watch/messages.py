@@ -1,35 +1,61 @@
-"""The work that reads messages over AMQP: counting the unrouted ones, and enforcing the retry limit."""
+"""The work that reads messages over AMQP: counting some, and enforcing the retry limit."""
 
 from collections import Counter
+from collections.abc import Callable
 from functools import partial
+from typing import Generic, TypeVar
 
 from orgpipes.checks.finding import Finding
+from orgpipes.retries.dead_letters import count_causes
 from orgpipes.retries.retry_limit import LimitResult, RetryLimiter
 from orgpipes.retries.unrouted import count_unrouted
+from orgpipes.settings.connections import AmqpSettings
+from orgpipes.topology.live import Live
 from orgpipes.watch.background import Repeated
 from orgpipes.watch.log import log_findings
-from orgpipes.watch.look import Look
+from orgpipes.watch.look import BrokerLook
 from orgpipes.watch.sources import Source
 
 LIMIT_PAUSE_SECONDS = 5  # the limiter reads a queue only when its delay calls for it
 
 
-class UnroutedCounter:
-    def __init__(self, pause: float) -> None:
-        self.source = Source("unrouted", "The count of unrouted messages")
-        self.by_org: Counter[int | None] | None = None
-        self._pause = pause
-        self._runs: Repeated[Counter[int | None]] = Repeated()
+Key = TypeVar("Key")
 
-    def step(self, look: Look) -> None:
+
+class MessageCounter(Generic[Key]):
+    """Reads messages and puts them back, to count them by what the broker's statistics do not tell."""
+
+    def __init__(self, source: Source, count: Callable[[AmqpSettings, Live], Counter[Key]], pause: float):
+        self.source = source
+        self.by_org: Counter[Key] | None = None  # None where they could not be read
+        self._count, self._pause = count, pause
+        self._runs: Repeated[Counter[Key]] = Repeated()
+
+    def step(self, look: BrokerLook) -> None:
+        if not look.config.amqp.url:  # a choice, not an outage
+            self.source.succeeded()
+            return
         if self._runs.has_ended():
             self._runs.pause(self._pause)
-            self.by_org = None
+            counts = None
             with self.source.outage_logged():
-                self.by_org = self._runs.take_result()
+                counts = self._runs.take_result()
                 self.source.succeeded()
+            self.by_org = counts
         if self._runs.is_due():
-            self._runs.start(partial(count_unrouted, look.config.amqp, look.live))
+            self._runs.start(partial(self._count, look.config.amqp, look.live))
+
+
+class UnroutedCounter(MessageCounter[int | None]):
+    def __init__(self, pause: float) -> None:
+        super().__init__(Source("unrouted", "The count of unrouted messages"), count_unrouted, pause)
+
+
+class DeadLetterCounter(MessageCounter[tuple[int, str]]):
+    """Counts by org and cause."""
+
+    def __init__(self, pause: float) -> None:
+        super().__init__(Source("dead_letters", "The count of dead letters"), count_causes, pause)
 
 
 class LimitEnforcer:
@@ -41,7 +67,7 @@ class LimitEnforcer:
         self._limiter = RetryLimiter()
         self._runs: Repeated[LimitResult] = Repeated()
 
-    def step(self, look: Look) -> None:
+    def step(self, look: BrokerLook) -> None:
         if self._runs.has_ended():
             self._runs.pause(self._pause)
             with self.source.outage_logged():

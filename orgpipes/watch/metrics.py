@@ -1,17 +1,18 @@
 """Prometheus metrics by org. A scrape is answered from memory, and asks nothing of the broker."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from prometheus_client import CollectorRegistry, ProcessCollector
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from orgpipes.checks.finding import LEVELS, Finding
+from orgpipes.retries.dead_letters import UNKNOWN as UNKNOWN_CAUSE
 from orgpipes.text import printable
 from orgpipes.topology import names
-from orgpipes.topology.live import Live
+from orgpipes.topology.live import Live, LiveQueue
 from orgpipes.topology.orgs import Org
 from orgpipes.watch import endpoint
 from orgpipes.watch.sources import Source
@@ -28,19 +29,51 @@ class Status:
     live: Live | None
     findings: Sequence[Finding] | None
     unrouted: Counter[int | None] | None
+    dead_letters: Counter[tuple[int, str]] | None = None  # by org and cause
+    rejected: Mapping[str, int] = field(default_factory=dict)  # by queue
+
+
+class RejectedTotals:
+    """Counts each queue's deliveries that ended without an ack, for which RabbitMQ has no counter.
+
+    It is the deliveries, less the acks and the messages that consumers hold. Those counts lag by different
+    amounts, so a rise counts only once two looks in a row have seen it, and a total never falls.
+    """
+
+    def __init__(self, live: Live) -> None:
+        self.by_queue: dict[str, int] = {}
+        self._previous = live
+        self.update(live)
+
+    def update(self, live: Live) -> None:
+        totals = {}
+        for name, queue in live.queues.items():
+            before, total = self._previous.queues.get(name, queue), self.by_queue.get(name, 0)
+            if queue.messages is None:  # the broker has no statistics for it now
+                continue
+            if queue.delivered < before.delivered:  # the broker's own counts have restarted
+                total = 0
+            totals[name] = max(total, min(_never_acked(before), _never_acked(queue)))
+        self.by_queue, self._previous = totals, live
+
+
+def _never_acked(queue: LiveQueue) -> int:
+    return queue.delivered - queue.acked - queue.unacked
 
 
 class StatusCollector(Collector):
     def __init__(self, status: Callable[[], Status]) -> None:
         self._status = status
 
-    def collect(self) -> Iterator[GaugeMetricFamily]:
+    def collect(self) -> Iterator[Metric]:
         status = self._status()
         yield from _sources(status.sources)
         yield _org_names(status.orgs)
         if status.live:
-            yield from _work_queues(status.live)
+            yield from _work_queues(status.live, status.rejected)
+            yield _published(status.live)
             yield from _failed_messages(status.live, status.orgs)
+            yield _dead_letters(status.live, status.dead_letters or Counter())
             yield _unrouted(status.live, status.orgs, status.unrouted)
         if status.findings is not None:
             yield from _findings(status.findings)
@@ -56,6 +89,10 @@ def serve(host: str, port: int, status: Callable[[], Status]) -> None:
 
 def _gauge(name: str, text: str, *labels: str) -> GaugeMetricFamily:
     return GaugeMetricFamily(f"orgpipes_{name}", text, labels=labels)
+
+
+def _counter(name: str, text: str, *labels: str) -> CounterMetricFamily:
+    return CounterMetricFamily(f"orgpipes_{name}", text, labels=labels)
 
 
 def _sources(sources: Sequence[Source]) -> tuple[GaugeMetricFamily, ...]:
@@ -75,33 +112,65 @@ def _org_names(orgs: Sequence[Org]) -> GaugeMetricFamily:
     return info
 
 
-def _work_queues(live: Live) -> tuple[GaugeMetricFamily, ...]:
+def _work_queues(live: Live, rejected_by_queue: Mapping[str, int]) -> tuple[Metric, ...]:
     labels = ("org", "stage", "queue")
-    waiting = _gauge("waiting_messages", "Messages queued in a work queue, ready or unacked.", *labels)
+    queued = _gauge("waiting_messages", "Messages queued in a work queue, ready or unacked.", *labels)
     consumers = _gauge("consumers", "Consumers of a work queue.", *labels)
+    acked = _counter("acked_messages", "Messages that a work queue's consumers have acked.", *labels)
+    rejected = _counter("rejected_messages", "A work queue's deliveries that ended without an ack.", *labels)
     for name, queue in live.queues.items():
         org = names.org_of(name)
         if org is None or name.startswith("org."):
             continue
         values = [str(org), name.split(".", 2)[2], name]
         if queue.messages is not None:
-            waiting.add_metric(values, queue.messages)
+            queued.add_metric(values, queue.messages)
+            acked.add_metric(values, queue.acked)
+        if name in rejected_by_queue:
+            rejected.add_metric(values, rejected_by_queue[name])
         if queue.consumers is not None:
             consumers.add_metric(values, queue.consumers)
-    return waiting, consumers
+    return queued, consumers, acked, rejected
+
+
+def _published(live: Live) -> CounterMetricFamily:
+    """Leave out an exchange that has neither a route nor a message, as most have."""
+    published = _counter("published_messages", "Messages sent to an exchange, routed or not.", "org", "stage")
+    if all(queue.messages is None for queue in live.queues.values()):  # the broker keeps no statistics
+        return published
+    bound = {binding.source for binding in live.bindings if binding.destination != names.SYSTEM_QUEUE}
+    for name, exchange in live.exchanges.items():
+        if (exchange.published or name in bound) and (org := names.org_of(name)) is not None:
+            stage = name.removeprefix(f"org.{org}.")
+            if stage in names.STAGES:
+                published.add_metric([str(org), stage], exchange.published)
+    return published
 
 
 def _failed_messages(live: Live, orgs: Sequence[Org]) -> tuple[GaugeMetricFamily, ...]:
     retrying = _gauge("retrying_messages", "Rejected messages in the fail queue.", "org")
-    parked = _gauge("parked_messages", "Messages set aside until someone releases them.", "org")
+    parked = _gauge("parked_messages", "Messages that nothing retries, dead letters included.", "org")
     # An org that has left the database may still have messages.
     on_broker = {names.org_of(name) for name in live.queues}
     for org in sorted({org.id for org in orgs} | {org for org in on_broker if org is not None}):
-        for gauge, name in ((retrying, names.fail(org)), (parked, names.parked(org))):
-            messages = live.queues[name].messages if name in live.queues else 0
-            if messages is not None:
-                gauge.add_metric([str(org)], messages)
+        for gauge, queues in ((retrying, [names.fail(org)]), (parked, [names.parked(org), names.dead(org)])):
+            depths = [live.queues[name].messages for name in queues if name in live.queues]
+            if None not in depths:
+                gauge.add_metric([str(org)], sum(filter(None, depths)))
     return retrying, parked
+
+
+def _dead_letters(live: Live, by_org_and_cause: Counter[tuple[int, str]]) -> GaugeMetricFamily:
+    gauge = _gauge(
+        "dead_letters", "Messages that RabbitMQ parked because of a queue's limit.", "org", "cause"
+    )
+    for name, queue in live.queues.items():
+        if queue.messages and (org := names.org_of(name)) is not None and name == names.dead(org):
+            causes = Counter({cause: n for (whose, cause), n in by_org_and_cause.items() if whose == org})
+            causes += Counter({UNKNOWN_CAUSE: max(queue.messages - causes.total(), 0)})
+            for cause, number in causes.items():
+                gauge.add_metric([str(org), cause], number)
+    return gauge
 
 
 def _unrouted(live: Live, orgs: Sequence[Org], by_org: Counter[int | None] | None) -> GaugeMetricFamily:

@@ -28,6 +28,7 @@ class StackConfig:
         self.engine = Engine(stack or os.environ.get("PULUMI_STACK") or _selected_stack())
         self._files = read_files(self.engine.name())
         self._retry_at = 0.0
+        self.allow_new_stack = ""  # kept out of `config`, since it counts for the first look only
         self.config = self._load()
         self.source = Source("config", "The stack config", last_success=time.time())
 
@@ -62,8 +63,9 @@ class StackConfig:
             except Refusal as refusal:
                 raise Refusal(f"{refusal} (Pulumi was asked for the config because {reason}.)") from None
         self._check(config)
+        self.allow_new_stack = config.allow_new_stack
         # That override is for one run, and only a deploy gives the new owner a new password.
-        return replace(config, allow_new_owner=frozenset())
+        return replace(config, allow_new_owner=frozenset(), allow_new_stack="")
 
     def _config_of(self, keys: StackKeys) -> Config:
         client_secret, republisher = f"{keys.project}:clientSecret", f"{keys.project}:republisher"
@@ -76,7 +78,7 @@ class StackConfig:
                 return self.engine.config()
             log("Pulumi cannot decrypt clientSecret here, so the clients' passwords are not checked.")
             plain = plain | {client_secret: UNKNOWN_CLIENT_SECRET}
-        return parse(keys.project, plain, os.environ)
+        return parse(keys.project, plain, os.environ, self.engine.name())
 
 
 def _selected_stack() -> str:

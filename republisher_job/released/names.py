@@ -9,6 +9,7 @@
 """
 
 from republisher_job.released.job_names import JOB_NAMES
+from republisher_job.released.watch_names import WATCH_NAMES
 
 OLD_NAMES = {
     "components.republisher.pubsub:THE_OWNERS_CHOICE": "components.republisher.pubsub:IGNORED_TOPIC_SETTINGS",
@@ -131,13 +132,9 @@ OLD_NAMES = {
     "orgpipes.topology.names:net": "orgpipes.topology.names:overdue",
     "orgpipes.topology.values:Topology(circuit)": "retry_bindings",
     "orgpipes.topology.values:Topology.circuit": "retry_bindings",
-    "orgpipes.watch:LONGEST_BURST_POLLS": "orgpipes.watch.command:LONGEST_BURST_POLLS",
-    "orgpipes.watch:LONGEST_RETRY_SECONDS": "orgpipes.watch.command:LONGEST_RETRY_SECONDS",
-    "orgpipes.watch:Watcher": "orgpipes.watch.command:Watcher",
-    "orgpipes.watch:poller": "orgpipes.watch.loop:poller",
-    "orgpipes.watch:watch": "orgpipes.watch.loop:watch",
     "stacks.declare:WAVE": "stacks.declare:ORGS_AT_A_TIME",
     "stacks.last_look": "stacks.declare",
     "stacks.whole_fleet": "stacks.program",
     **JOB_NAMES,
+    **WATCH_NAMES,
 }

@@ -110,7 +110,8 @@ tests:
       - {series: 'orgpipes_unrouted_messages{org="2"}', values: 0+0x5}
       - {series: 'orgpipes_parked_messages{org="1"}', values: 0+0x5}
       - {series: 'orgpipes_parked_messages{org="2"}', values: 3+0x5}
-      - {series: 'orgpipes_dead_letters{org="2",cause="maxlen"}', values: 3+0x2 0+0x2}
+      - {series: 'orgpipes_dead_letters{org="2",cause="maxlen"}', values: 3+0x2 stale}
+      - {series: 'orgpipes_org_findings{org="2",code="dead-letters"}', values: 1+0x2 stale}
       - {series: 'orgpipes_org_findings{org="2",code="new-owner",level="error"}', values: 1+0x7}
       - {series: 'orgpipes_org_findings{code="wrong-stack",level="stop"}', values: 1+0x7}
       - {series: 'orgpipes_org_findings{org="1",code="missing-route",level="error"}', values: 1+0x3 stale}
@@ -135,12 +136,12 @@ tests:
       - eval_time: 2m
         alertname: OrgpipesDeadLetters
         exp_alerts:
-          - exp_labels: {severity: warning, org: "2", cause: maxlen}
+          - exp_labels: {severity: warning, org: "2", code: dead-letters}
             exp_annotations:
-              summary: RabbitMQ has parked 3 messages of org 2. The cause is maxlen.
+              summary: "RabbitMQ has parked messages of org 2 that nobody rejected. maxlen: 3."
               runbook: orgpipes retries show --org 2 --parked
               org_name: ""
-      - {eval_time: 3m, alertname: OrgpipesDeadLetters}
+      - {eval_time: 8m, alertname: OrgpipesDeadLetters}
       - eval_time: 7m
         alertname: OrgpipesErrorFound
         exp_alerts:

@@ -53,10 +53,10 @@ def vhost(servers):
 class Watch:
     """A running `orgpipes watch`."""
 
-    def __init__(self, site, arguments, env):
+    def __init__(self, site, arguments, env, own_pace):
         self._log = site.dir / f"watch-{uuid.uuid4().hex}.log"
         self.port = free_port()
-        quick = ["--interval", "0.1", "--broker-interval", "0.3"]
+        quick = ["--interval", "0.1", *(() if own_pace else ("--broker-interval", "0.3"))]
         words = [word.replace("PORT", str(self.port)) for word in arguments]
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
@@ -99,8 +99,8 @@ class Watch:
 def start_watch():
     started = []
 
-    def start(site, *arguments, env=None, wait=True):
-        started.append(Watch(site, arguments, env or {}))
+    def start(site, *arguments, env=None, wait=True, own_pace=False):
+        started.append(Watch(site, arguments, env or {}, own_pace))
         if wait:
             started[-1].says("Watching")
         return started[-1]

@@ -1,12 +1,14 @@
-"""Races, played step by step against a real broker. Each poll of the database is a value."""
+"""Races, played step by step against a real broker. Each poll of the database is a value.
+
+The released Applier drives today's Adder from the test's own thread.
+"""
 
 import json
 
 import pytest
 
+from orgpipes.released.watch import Applier, look_at_broker
 from orgpipes.topology.orgs import Database, Org
-from orgpipes.watch.apply import Applier
-from orgpipes.watch.look import look_at_broker
 from tests.support.site import eventually
 from tests.topology.support import config
 
@@ -128,7 +130,7 @@ def test_a_queue_made_with_other_settings_since_the_look_costs_only_its_own_rout
     vhost.put("queues", "cus.1.deliver", durable=True)
     applier.apply(poll(ON, OTHER))
     assert vhost.routed_queues() == {"cus.2.deliver"}
-    assert "Could not add the queue cus.1.deliver" in capsys.readouterr().err
+    assert "[object-refused] queue cus.1.deliver" in capsys.readouterr().err
 
 
 def test_an_org_whose_endpoint_is_down_goes_up_a_tier_and_comes_back(vhost, started, look, capsys):
@@ -145,7 +147,9 @@ def test_an_org_whose_endpoint_is_down_goes_up_a_tier_and_comes_back(vhost, star
     eventually(lambda: "messages" in vhost.api.get(f"queues/{vhost.name}/org.1.fail").json())
     look_ends(applier, look(ON, **tiers), ON)
     assert delays() == {r"^org\.[0-9]+\.fail$": 30_000}
-    assert [(line["action"], line["org"], line.get("seconds")) for line in audit(capsys)] == [
+    lines = audit(capsys)
+    assert (lines[0]["old"], lines[2]["old"], lines[2]["new"]) == (None, lines[0]["new"], None)
+    assert [(line["action"], line["org"], line.get("seconds")) for line in lines] == [
         ("add", None, None),
         ("set-delay", 1, "600"),
         ("remove", None, None),

@@ -87,7 +87,7 @@ def test_two_copies_and_a_deploy_that_unbinds_end_in_the_right_topology(site, st
     second.wait_for_a_whole_look()
     assert site.routes() == {("org.1.deliver", "wrk.1.sqs")}
     assert site.depth("cus.1.deliver") == 1
-    assert "Could not add" not in recording.log() + second.log()
+    assert "refused]" not in recording.log() + second.log()
 
 
 def test_a_deleted_route_is_restored_unless_the_config_has_dropped_it(site, start_watch):
@@ -168,6 +168,7 @@ def test_it_outlasts_restarts_of_both_servers(own_servers, tmp_path, tools, prep
 
     end(processes.running("postgres"), signal.SIGINT)
     watch.says("Cannot read Postgres")
+    eventually(lambda: watch.get("/healthz").status_code == 503)
     down = watch.metrics()
     assert down['source_up{source="database"}'] == 0
     assert not any(series.startswith("findings") for series in down)
@@ -183,4 +184,5 @@ def test_it_outlasts_restarts_of_both_servers(own_servers, tmp_path, tools, prep
     watch.says("binding org.2.deliver -> wrk.2.sqs")
     assert site.routes() == {DELIVER, ("org.2.deliver", "wrk.2.sqs")}
     eventually(lambda: watch.metrics()['source_up{source="broker"}'] == 1)
+    eventually(lambda: watch.get("/healthz").status_code == 200)
     site.close()

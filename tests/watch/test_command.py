@@ -2,8 +2,9 @@ import pytest
 
 from orgpipes.cli.watch import watch as watch_command
 from orgpipes.errors import Refusal
+from orgpipes.released.watch import poller
 from orgpipes.watch.command import Watcher
-from orgpipes.watch.loop import WatchOptions, poller
+from orgpipes.watch.loop import WatchOptions
 from tests.support.site import eventually
 from tests.topology.support import config
 

@@ -9,25 +9,26 @@ from prometheus_client.parser import text_string_to_metric_families
 from orgpipes.checks.finding import Finding
 from orgpipes.errors import Refusal
 from orgpipes.sandbox.processes import free_port
-from orgpipes.topology.live import Live, LiveQueue
+from orgpipes.topology.live import Live, LiveExchange, LiveQueue
 from orgpipes.topology.orgs import Org
-from orgpipes.watch.metrics import Status, StatusCollector, serve
+from orgpipes.watch.metrics import RejectedTotals, Status, StatusCollector, serve
 from orgpipes.watch.sources import Source
 
 QUEUES = {
-    "cus.1.confirm.action": LiveQueue(messages=5, consumers=2),
+    "cus.1.confirm.action": LiveQueue(messages=5, consumers=2, acked=8),
     "wrk.1.sqs": LiveQueue(messages=None, consumers=None),
     "org.1.fail": LiveQueue(messages=3),
     "org.9.fail": LiveQueue(messages=None),
     "org.9.parked": LiveQueue(messages=4),
+    "org.9.dead": LiveQueue(messages=6),
     "orgpipes.unrouted": LiveQueue(messages=7),
     "system.deliver": LiveQueue(messages=99),
 }
 
 
-def scrape(orgs=(), live=None, findings=None, unrouted=None, sources=()):
+def scrape(orgs=(), live=None, findings=None, unrouted=None, sources=(), dead_letters=None):
     registry = CollectorRegistry()
-    registry.register(StatusCollector(lambda: Status(sources, orgs, live, findings, unrouted)))
+    registry.register(StatusCollector(lambda: Status(sources, orgs, live, findings, unrouted, dead_letters)))
     families = text_string_to_metric_families(generate_latest(registry).decode())
     return {
         (sample.name.removeprefix("orgpipes_"), *sample.labels.values()): sample.value
@@ -38,13 +39,19 @@ def scrape(orgs=(), live=None, findings=None, unrouted=None, sources=()):
 
 def test_queues_are_counted_by_org_and_an_unknown_count_is_left_out():
     orgs = [Org(id=1, name='a"} 1\nb\\')]
-    assert scrape(orgs, Live("4.2.5", queues=QUEUES), unrouted=Counter({1: 6, None: 1})) == {
+    counts = {"unrouted": Counter({1: 6, None: 1}), "dead_letters": Counter({(9, "maxlen"): 5})}
+    exchanges = {"org.1.deliver": LiveExchange("topic", published=13), "org.1.event": LiveExchange("topic")}
+    assert scrape(orgs, Live("4.2.5", exchanges=exchanges, queues=QUEUES), **counts) == {
+        ("published_messages_total", "1", "deliver"): 13,
+        ("acked_messages_total", "1", "cus.1.confirm.action", "confirm.action"): 8,
+        ("dead_letters", "maxlen", "9"): 5,
+        ("dead_letters", "unknown", "9"): 1,
         ("org_info", 'a"} 1\\nb\\', "1"): 1,
         ("waiting_messages", "1", "cus.1.confirm.action", "confirm.action"): 5,
         ("consumers", "1", "cus.1.confirm.action", "confirm.action"): 2,
         ("retrying_messages", "1"): 3,
         ("parked_messages", "1"): 0,
-        ("parked_messages", "9"): 4,
+        ("parked_messages", "9"): 10,
         ("unrouted_messages", "1"): 6,
         ("unrouted_messages", "unknown"): 1,
     }
@@ -55,6 +62,18 @@ def test_unrouted_messages_that_cannot_be_read_belong_to_no_org():
     assert {key: n for key, n in found.items() if "unrouted_messages" in key} == {
         ("unrouted_messages", "unknown"): 7
     }
+
+
+def test_the_rejected_total_ignores_a_lagging_count_and_falls_only_when_the_broker_restarts():
+    def look(delivered, acked, unacked):
+        return Live("4.2.5", queues={"q": LiveQueue(delivered=delivered, acked=acked, unacked=unacked)})
+
+    totals, seen = RejectedTotals(look(10, 8, 0)), []
+    lagging, caught_up, rejecting, restarted = (110, 8, 0), (110, 8, 100), (110, 103, 0), (1, 1, 0)
+    for counts in (lagging, caught_up, rejecting, rejecting, (120, 103, 17), restarted):
+        totals.update(look(*counts))
+        seen.append(totals.by_queue["q"])
+    assert seen == [2, 2, 2, 7, 7, 0]
 
 
 def test_a_source_that_is_down_gives_no_counts():

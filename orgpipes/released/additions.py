@@ -1,4 +1,4 @@
-"""What `watch --apply` may add at once: a plan's additions, under the same checks and with no state."""
+"""The released form of a plan's add phase."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace

@@ -1,0 +1,103 @@
+"""A watcher at its own pace: what it notices, what it leaves alone, and what a frozen broker does to it."""
+
+import json
+import signal
+import subprocess
+import threading
+import time
+
+import pytest
+
+from orgpipes.watch.look import Pace
+from tests.broker.proxy import Proxy
+from tests.support.site import eventually
+
+APPLY = ("--apply", "--metrics", "127.0.0.1:PORT")
+LAST_POLL = 'source_last_success_timestamp_seconds{source="database"}'
+SOONER_THAN_A_FULL_LOOK = 20
+
+
+def test_the_pause_follows_the_fastest_recent_look_within_its_bounds(monkeypatch):
+    pace, pauses = Pace(2, 30), []
+    for seconds in (0.25, 9, 9, 9, 9, 9, 0.01):
+        monkeypatch.setattr(time, "monotonic", iter([0, seconds]).__next__)
+        with pace.timing():
+            pass
+        monkeypatch.undo()
+        pauses.append(pace.pause)
+    assert pauses == [5, 5, 5, 5, 5, 30, 2]
+
+
+def test_whatever_is_unbound_is_soon_back_unless_its_flag_has_gone_off(site, start_watch):
+    def everything():
+        rows = site.api.get(f"bindings/{site.vhost}").json()
+        policies = {row["name"] for row in site.api.get(f"policies/{site.vhost}").json()}
+        return {(row["source"], row["destination"], row["properties_key"]) for row in rows} | policies
+
+    site.add_org(1, custom_action_deliver=True, push="sqs")
+    # It polls once, so only a read of the database after the broker can show it the flag.
+    watch = start_watch(site, "--apply", "--interval", "3600", own_pace=True)
+    watch.says("org.1.deliver -> cus.1.deliver")
+    eventually(lambda: any(each[0] == "orgpipes.records" for each in everything()))
+    whole, channel = everything(), site.channel()
+    expired = {"x-last-death-reason": "expired", "x-match": "all-with-x"}
+
+    for damage in (
+        lambda: channel.queue_unbind("org.1.fail", "org.1.fail", ""),
+        lambda: channel.exchange_unbind("orgpipes.dead", "orgpipes.dead.filter", "", expired),
+        lambda: site.api.delete(f"policies/{site.vhost}/orgpipes-retry"),
+    ):
+        logged = len(watch.audit())
+        damage()
+        eventually(lambda before=logged: len(watch.audit()) > before, SOONER_THAN_A_FULL_LOOK)
+        assert everything() >= whole
+
+    site.set_org(1, custom_action_deliver=False)
+    channel.queue_unbind("cus.1.deliver", "org.1.deliver", "#")
+    channel.queue_unbind("wrk.1.sqs", "org.1.deliver", "#")
+    eventually(lambda: watch.log().count("org.1.deliver -> wrk.1.sqs") == 4, SOONER_THAN_A_FULL_LOOK)
+    assert site.routes() == {("org.1.deliver", "wrk.1.sqs")}
+
+
+def test_a_given_interval_leaves_out_the_quick_looks(site, start_watch):
+    site.add_org(1, custom_action_deliver=True)
+    with Proxy(site.env["RABBITMQ_ENDPOINT"]) as proxy:
+        env = {"RABBITMQ_ENDPOINT": proxy.endpoint}
+        start_watch(site, "--apply", "--broker-interval", "30", env=env).says(
+            "org.1.deliver -> cus.1.deliver"
+        )
+        proxy.requests.clear()
+        time.sleep(2.5)
+        assert proxy.requests == []
+
+
+def test_a_frozen_write_holds_up_no_poll_hides_no_outage_and_outlasts_sigterm(site, start_watch):
+    frozen, is_writing, thawed = threading.Event(), threading.Event(), threading.Event()
+
+    def freeze_at_the_next_write(request, forward):
+        if frozen.is_set() and request.method != "GET":
+            is_writing.set()
+        if is_writing.is_set():
+            thawed.wait(120)
+        return forward(request)
+
+    site.add_org(1)
+    with Proxy(site.env["RABBITMQ_ENDPOINT"], freeze_at_the_next_write) as proxy:
+        without_pulumi = {"RABBITMQ_ENDPOINT": proxy.endpoint, "PATH": "", "PULUMI_STACK": "dev"}
+        watch = start_watch(site, *APPLY, env=without_pulumi, own_pace=True)
+        watch.says("org.1.event -> system.deliver")
+        frozen.set()
+        site.set_org(1, custom_action_deliver=True)
+        assert is_writing.wait(30)
+
+        since = time.time()
+        eventually(lambda: watch.metrics()[LAST_POLL] > since + 0.5)
+        eventually(lambda: watch.metrics()['source_up{source="broker"}'] == 0, timeout=45)
+
+        watch.process.send_signal(signal.SIGTERM)
+        with pytest.raises(subprocess.TimeoutExpired):
+            watch.process.wait(0.5)
+        thawed.set()
+        assert watch.process.wait(30) == 0
+    assert site.routes() == {("org.1.deliver", "cus.1.deliver")}
+    assert all({"time", "level", "message"} <= json.loads(line).keys() for line in watch.log().splitlines())
