@@ -65,7 +65,7 @@ def test_a_disk_and_a_memory_alarm_fail_verify_for_any_user(site, alarms):
     assert found(read(site, **plain_user)) == [*both, ("note", "health-hidden", "the broker")]
     gateway = answering("/api/health", 503, html="<p>Back soon</p>")
     eventually(lambda: found(read(site, gateway)) == both)
-    assert read(site, gateway, **plain_user).unreadable == ("alarms", "network partitions")
+    assert read(site, gateway, **plain_user).unreadable == ("alarms", "stopped nodes", "network partitions")
 
     site.add_org(1)
     done = site.orgpipes(

@@ -169,3 +169,38 @@ def test_a_declaration_reaches_the_program_whole():
     wanted = fleet([Org(id=1, push_backend="sqs")], config(manageVhost=True))
     declaration = Declaration(wanted.shared, wanted.orgs, False, {"org.1": {"name": "a"}})
     assert TypeAdapter(Handover).validate_json(TypeAdapter(Declaration).dump_json(declaration)) == declaration
+
+
+def test_a_deploy_that_stays_contested_gives_that_reason():
+    wanted = fleet([Org(id=1, custom_action_deliver=True)])
+    announced = live_of(wanted).records | {"v1 unbinding run=ab org.1.deliver -> cus.1.deliver"}
+    snapshot = Snapshot(
+        config(), wanted.database, replace(live_of(wanted), records=announced), state_of(wanted)
+    )
+
+    with world(snapshot) as seen, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(deploying, "parse", lambda _: snapshot.state)
+        engine = SimpleNamespace(export=str)
+        with pytest.raises(
+            deploying.DeployFailedError, match="In each of 4 rounds, another run was about to"
+        ):
+            deploying.deploy(snapshot.config, engine, lambda: snapshot.state, deploying.DeployOptions())
+    assert len(seen.recorded) == 4
+
+
+@pytest.mark.parametrize(
+    ("environ", "keys", "read_only", "expected"),
+    [
+        ({}, {}, False, ["mass-removal"]),
+        ({}, {}, True, []),
+        ({"ORGPIPES_ALLOW_REMOVAL": "7"}, {}, False, []),
+        ({"ORGPIPES_ALLOW_REMOVAL": "7"}, {"vhost": "other"}, False, ["vhost-changed"]),
+        ({}, {"topology": False}, False, ["topology-protected"]),
+    ],
+)
+def test_the_doctor_foresees_the_stops_that_need_the_state(environ, keys, read_only, expected):
+    before = fleet([Org(id=id, custom_action_deliver=True) for id in IDS])
+    database = Database(orgs=[Org(id=id) for id in IDS])
+    snapshot = Snapshot(config(environ, **keys), database, live_of(before), state_of(before))
+    failures = [found.text for found in check_plan(snapshot, read_only=read_only) if found.status == "FAIL"]
+    assert [text[1:].partition("]")[0] for text in failures] == expected

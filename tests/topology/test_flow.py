@@ -34,6 +34,8 @@ def test_each_stage_reaches_exactly_its_queues_and_proca_can_declare_before_and_
     publish(channel, "org.11.event", "system", key="system.user_join")
     queues = [queue["name"] for queue in site.api.get(f"queues/{site.vhost}").json()]
     assert {queue: drain(channel, queue) for queue in queues} == {
+        "org.1.dead": [],
+        "org.11.dead": [],
         "wrk.1.email.supporter": [b"1 confirm.supporter", b"1 deliver"],
         "wrk.1.sqs": [b"1 deliver"],
         "wrk.1.webhook": [b"1 event"],
@@ -110,6 +112,9 @@ def test_each_change_gives_the_smallest_diff(site):
             (op, "Org", f"org.{org}"),
             *((op, "Exchange", f"org.{org}.{stage}") for stage in stages),
             (op, "Queue", f"org.{org}.fail"),
+            (op, "Queue", f"org.{org}.dead"),
+            (op, "Binding", f"orgpipes.dead -> org.{org}.dead"),
+            (op, "Binding", f"org.{org}.fail -> orgpipes.dead.filter"),
             (op, "Binding", f"org.{org}.fail -> org.{org}.fail"),
             (op, "Binding", f"org.{org}.event -> system.deliver"),
         }

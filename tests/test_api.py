@@ -1,0 +1,20 @@
+"""`orgpipes.api` is the public interface."""
+
+import re
+import subprocess
+import sys
+
+from orgpipes import api
+from tests.support.site import ROOT
+
+
+def test_every_name_loads_and_the_manual_lists_exactly_those():
+    documented = re.findall(r"^\| `(\w+)", (ROOT / "docs/api.md").read_text(), re.MULTILINE)
+    assert sorted(documented) == sorted(api.__all__) == sorted(api._HOMES)
+    assert all(callable(getattr(api, name)) for name in api.__all__)
+
+
+def test_importing_it_loads_no_provider_and_no_client():
+    code = "import sys; from orgpipes.api import Settings, fleet_for; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).split()
+    assert {"pulumi", "pulumi_gcp", "pulumi_rabbitmq", "psycopg", "httpx", "grpc"}.isdisjoint(loaded)
