@@ -53,9 +53,6 @@ def unkept_dead_letters(fleet: Fleet, live: Live, settings: Settings) -> Iterato
         name = names.dead(org)
         if is_somebody_elses(org, live):
             fact, remedy = "has arguments, so it is somebody else's.", "Empty it, delete it, and deploy."
-        elif live.operator_policies and name in live.queues and (keys := _discarding_keys(name, live)):
-            fact = f"gets {keys} from an operator policy, which drops what it holds."
-            remedy = "Ask whoever runs the broker to leave these queues out of it."
         elif live.max_queues is not None and name not in live.queues and not topology.dead_letters:
             fact = "has no room under max-queues, so a limit set on a work queue would lose messages."
             remedy = "Raise the limit, and deploy again."
@@ -74,9 +71,10 @@ def expiring_queues(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Fi
 
 def dropped_rejections(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Finding]:
     for org in fleet.orgs:
-        if is_fail_queue_unbound(org, live):
+        fail = names.fail(org)
+        if fail in live.queues and Binding(fail, fail, "") not in live.bindings:
             fact = "is not bound to its exchange, so every message that the org's consumers reject is lost."
-            yield Finding("rejections-dropped", names.fail(org), fact, "Run: orgpipes deploy", org)
+            yield Finding("rejections-dropped", fail, fact, "Run: orgpipes deploy", org)
 
 
 def is_fail_queue_unbound(org: int, live: Live) -> bool:
@@ -93,7 +91,9 @@ def delays_that_would_drop(fleet: Fleet, live: Live) -> dict[int, tuple[str, str
     """Find the orgs for which a retry delay would lose messages. Give each one's cause and remedy."""
     found = {}
     for org, name, keys in _queues_with("overflow", fleet, live):
-        if keys["overflow"] == "reject-publish" and keys.keys() & {"max-length", "max-length-bytes"}:
+        has_length_limit = "max-length" in keys or "max-length-bytes" in keys
+        # A quorum queue takes a dead letter even when it is full.
+        if keys["overflow"] == "reject-publish" and has_length_limit and _type_of(name, live) == "classic":
             cause = f"{name} has overflow=reject-publish, so it would refuse a retry while it is full"
             found[org] = cause, "Remove that key from its policy."
     orgs = {*fleet.orgs, *map(names.org_of, live.queues)}
@@ -125,20 +125,16 @@ def _will_be_kept(org: int, fleet: Fleet, live: Live) -> bool:
     return is_planned or dead_letters.are_kept(org, live)
 
 
+def _type_of(queue: str, live: Live) -> str:
+    return live.queues[queue].type if queue in live.queues else live.default_queue_type
+
+
 def _causes_in(queue: str, live: Live) -> list[str]:
     keys = imposed_keys(queue, live)
-    kind = live.queues[queue].type if queue in live.queues else live.default_queue_type
-    if kind == "quorum" and not live.version.startswith("3."):
+    if _type_of(queue, live) == "quorum" and not live.version.startswith("3."):
         keys.setdefault("delivery-limit", _DEFAULT_DELIVERY_LIMIT)
     limits = {key: keys[key] for key in _CAUSES if key in keys and not keys[key].startswith("-")}
     return [f"{queue} has {key}={text} ({_CAUSES[key]})" for key, text in limits.items()]
-
-
-def _discarding_keys(queue: str, live: Live) -> str:
-    keys = imposed_keys(queue, live)
-    return ", ".join(
-        key for key in ("expires", "max-length", "max-length-bytes", "message-ttl") if key in keys
-    )
 
 
 def _queues_with(key: str, fleet: Fleet, live: Live) -> Iterator[tuple[int, str, dict[str, str]]]:

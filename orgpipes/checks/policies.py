@@ -76,13 +76,26 @@ def rival_policies(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Fin
 
 def operator_policies(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Finding]:
     """These apply on top of ours, so nothing that we declare can displace them."""
-    for policy, orgs in _by_policy(live.operator_policies, fleet, live).items():
-        if keys := sorted(DISCARDING_KEYS & dict(policy.definition).keys()):
+    if not live.operator_policies:
+        return
+    # A shorter time to live on a fail queue is only a shorter delay. On our own queues it drops messages.
+    harmful = dict.fromkeys(map(names.fail, fleet.orgs), DISCARDING_KEYS)
+    own = (name for name in live.queues if name == names.UNROUTED or name.endswith((".dead", ".parked")))
+    harmful |= dict.fromkeys(own, DISCARDING_KEYS | {"message-ttl"})
+    for policy in live.operator_policies:
+        given = dict(policy.definition).keys()
+        queues = [
+            name
+            for name in harmful
+            if given & harmful[name] and policy in strongest(live.operator_policies, name, live)
+        ]
+        if queues:
+            keys = sorted({key for name in queues for key in given & harmful[name]})
             yield Finding(
                 "operator-policy",
                 f"operator policy {policy.name}",
-                f"sets {', '.join(keys)} on {some(map(names.fail, orgs), 3)}, which can lose messages.",
-                "Ask whoever runs the broker to leave the fail queues out of it.",
+                f"sets {', '.join(keys)} on {some(queues, 3)}, which can lose messages.",
+                "Ask whoever runs the broker to leave those queues out of it.",
             )
 
 

@@ -11,11 +11,12 @@ import re
 from orgpipes.settings.stack import RetryPolicy
 from orgpipes.topology import names
 from orgpipes.topology.live import Live
-from orgpipes.topology.values import Binding, Exchange, Policy, Queue, Value, pairs
+from orgpipes.topology.matching import covers
+from orgpipes.topology.values import Binding, Exchange, Policy, Queue, Value, is_safeguard, pairs
 
 CAUSES = ("delivery_limit", "expired", "maxlen")  # all of RabbitMQ's reasons but "rejected"
 OLDEST_BROKER = (3, 13)  # the first to set x-last-death-reason
-POLICY_PRIORITY = 2_000_000_000  # the queues are our own, so no policy that was meant for them is displaced
+POLICY_PRIORITY = 2_000_000_000
 NO_DELIVERY_LIMIT = 1_000_000_000  # RabbitMQ 3.13 has no "unlimited"
 
 _EXCHANGES = (
@@ -35,19 +36,40 @@ _FILTERS = tuple(
 )
 
 
-def shared_objects(settings: RetryPolicy) -> tuple[Value, ...]:
+def shared_objects(settings: RetryPolicy, live: Live) -> tuple[Value, ...]:
     """Build what all orgs share.
 
-    The policies keep a catch-all policy off our queues, where it would drop the copies too. A classic queue
-    ignores the whole of the second one, since it has no delivery limit.
+    The policies keep a catch-all policy off our own queues, where it would drop what they hold. A classic
+    queue ignores the whole of the second one, since it has no delivery limit.
     """
-    pattern, keys = r"^org\.[0-9]+\.dead$", {**settings.carry, "overflow": "reject-publish"}
+    pattern, keys = _shielded_queues(live), {**settings.carry, "overflow": "reject-publish"}
     quorum_keys = keys | {"delivery-limit": NO_DELIVERY_LIMIT}
     return (
         Policy(names.DEAD_POLICY, pattern, POLICY_PRIORITY, pairs(dict(keys))),
         Policy(f"{names.DEAD_POLICY}-quorum", pattern, POLICY_PRIORITY + 1, pairs(dict(quorum_keys))),
         *_EXCHANGES,
         *_FILTERS,
+    )
+
+
+def _shielded_queues(live: Live) -> str:
+    """Match our own queues, but for a kind that somebody has given a policy of its own."""
+    parked = [name for name in live.queues if name.endswith(".parked")] or [names.parked(0)]
+    patterns = [r"org\.[0-9]+\.dead"]
+    if not any(_has_own_policy(name, live) for name in parked):
+        patterns.append(r"org\.[0-9]+\.parked")
+    if not _has_own_policy(names.UNROUTED, live):
+        patterns.append(re.escape(names.UNROUTED))
+    return f"^({'|'.join(patterns)})$"
+
+
+def _has_own_policy(queue: str, live: Live) -> bool:
+    """A policy that covers Proca's queues as well is a catch-all."""
+    org = names.org_of(queue) or 0
+    procas = (names.fail(org), f"cus.{org}.deliver")
+    foreign = (policy for policy in live.policies if not is_safeguard(policy))
+    return any(
+        covers(policy, queue) and not any(covers(policy, name) for name in procas) for policy in foreign
     )
 
 

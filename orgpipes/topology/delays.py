@@ -5,13 +5,14 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from itertools import count
 
-from orgpipes.settings.stack import RetryPolicy, Tier
+from orgpipes.settings.stack import DISCARDING_KEYS, RetryPolicy, Tier
 from orgpipes.topology import names
+from orgpipes.topology.matching import covers
 from orgpipes.topology.values import Policy, pairs
 
 # RabbitMQ refuses a pattern over 1,024 bytes. This leaves room for the text around the list of ids.
 IDS_BYTES = 960
-# Ten years. It stands for "no delay applies" for orgs that the default policy has no room to leave out.
+# Ten years. It stands for "no delay applies" for orgs that cannot be left out of the default policy.
 WITHHELD_SECONDS = 315_360_000
 
 
@@ -50,12 +51,17 @@ def policies_for(
         definition = pairs({**settings.carry, "message-ttl": seconds * 1000})
         return Policy(name, rf"^org\.{orgs}\.fail$", priority, definition)
 
+    current = list(current)
     listed = {policy.name: _listed_orgs(policy) for policy in current if names.is_our_policy(policy.name)}
     by_delay: dict[int, set[int]] = defaultdict(set)
     for org, seconds in delays.items():
         if seconds != default and org not in spared:
             by_delay[seconds].add(org)
-    left_out, by_delay[WITHHELD_SECONDS] = _split_spared(set(spared), listed)
+    # An org that is left out of ours gets the next policy in line, which must not be one that drops messages.
+    limits = [policy for policy in current if _is_foreign_limit(policy)]
+    exposed = {org for org in spared if any(covers(policy, names.fail(org)) for policy in limits)}
+    left_out, rest = _split_spared(set(spared) - exposed, listed)
+    by_delay[WITHHELD_SECONDS] = rest | exposed
 
     unless = rf"(?!({_ids(left_out)})\.)" if left_out else ""
     policies = [policy(names.DEFAULT_POLICY, f"{unless}[0-9]+", settings.priority, default)]
@@ -80,6 +86,13 @@ def growing_first(policies: Iterable[Policy], current: Iterable[Policy]) -> list
     """Order changed policies so that an org is in its new policy before it leaves its old one."""
     listed = {policy.name: _listed_orgs(policy) for policy in current}
     return sorted(policies, key=lambda policy: not listed.get(policy.name, set()) <= _listed_orgs(policy))
+
+
+def _is_foreign_limit(policy: Policy) -> bool:
+    """One with a dead-letter exchange is somebody's own retry loop, and is left to work."""
+    keys = dict(policy.definition).keys()
+    has_limit = bool(keys & {"message-ttl", *DISCARDING_KEYS})
+    return has_limit and "dead-letter-exchange" not in keys and not names.is_our_policy(policy.name)
 
 
 def _split_spared(spared: set[int], listed: Mapping[str, set[int]]) -> tuple[set[int], set[int]]:

@@ -76,7 +76,7 @@ def fleet_for(
             orgs[org.id] = replace(orgs[org.id], dead_letters=dead_letters.objects_of(org.id))
     shared = _shared(settings)
     if keeps_dead_letters:
-        shared = replace(shared, dead_letters=dead_letters.shared_objects(settings.retry_policy))
+        shared = replace(shared, dead_letters=dead_letters.shared_objects(settings.retry_policy, live))
     delays = delays_for(orgs, settings, live, backoff=backoff, slowed=slowed)
     return Fleet(database, shared, orgs, delays, records=records).with_policies((), settings, live.policies)
 

@@ -51,6 +51,11 @@ def strongest(policies: Iterable[Policy], queue: str, live: Live) -> list[Policy
     return _of_highest_priority(matching)
 
 
+def covers(policy: Policy, queue: str) -> bool:
+    """Tell whether the policy is for queues of this name, whichever policy they get in the end."""
+    return policy.apply_to != "exchanges" and _compiled(policy.pattern).search(queue) is not None
+
+
 def strongest_for_exchange(policies: Iterable[Policy], exchange: str) -> list[Policy]:
     """Return the policy that the exchange gets; several where they tie."""
     matching = [

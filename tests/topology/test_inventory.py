@@ -119,7 +119,7 @@ def test_the_revisions_rise_with_what_is_declared():
         (stamps.TOPOLOGY_REVISION, digest_of(topology)),
         (stamps.REPUBLISHER_REVISION, digest_of(google)),
     ] == [
-        (3, "817cb7f4eb35"),
+        (3, "8c2890f87e52"),
         (2, "5859907ca84a"),
     ]
 

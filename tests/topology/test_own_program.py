@@ -56,7 +56,7 @@ def test_the_manuals_program_declares_two_vhosts(make_site):
     site, other = make_site(), make_site()
     site.add_org(1, custom_action_deliver=True)
     other.add_org(1, push="sqs")
-    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/architecture.md").read_text(), re.DOTALL)
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/api.md").read_text(), re.DOTALL)
     example = example.replace('"live", "staging"', f'"{site.vhost}", "{other.vhost}"')
     (site.dir / "__main__.py").write_text(example)
 

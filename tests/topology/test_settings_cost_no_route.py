@@ -1,5 +1,6 @@
 """A setting or a safeguard that cannot apply is reported, and the org still gets Proca's routes."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -110,3 +111,28 @@ def test_the_largest_backlog_comes_first():
     for org, messages in zip(range(1, 8), (1, 2, 3, 4, 5, 900, 6), strict=True):
         live.queues[f"cus.{org}.deliver"] = replace(live.queues[f"cus.{org}.deliver"], messages=messages)
     assert [finding.org for finding in planned(wanted.database, live, None).verify_findings][:3] == [6, 7, 5]
+
+
+def test_an_org_with_no_delay_is_not_left_to_a_catch_all_that_would_give_it_one():
+    catch_all = Policy("all", ".*", 0, (("message-ttl", "30000"),))
+    plan = planned(delivering([1]), Live("3.12.13", policies=(catch_all,)), State())
+    assert [(policy.name, policy.pattern) for policy in plan.fleet.shared.policies[:2]] == [
+        ("orgpipes-retry", r"^org\.[0-9]+\.fail$"),
+        ("orgpipes-retry-315360000s", r"^org\.(1)\.fail$"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("theirs", "shielded"),
+    [
+        (".*", ["org.1.dead", "org.1.parked", "orgpipes.unrouted"]),
+        (r"^(?!org\.[0-9]+\.fail)", ["org.1.dead", "org.1.parked", "orgpipes.unrouted"]),
+        (r"^org\.[0-9]+\.parked$", ["org.1.dead", "orgpipes.unrouted"]),
+        ("unrouted", ["org.1.dead", "org.1.parked"]),
+    ],
+)
+def test_our_queues_are_shielded_from_a_catch_all_and_keep_a_policy_that_was_meant_for_them(theirs, shielded):
+    live = replace(EMPTY, policies=(replace(SHORT, pattern=theirs),))
+    shield = planned(delivering([1]), live, None).fleet.shared.dead_letters[0]
+    queues = ("cus.1.deliver", "org.1.fail", "org.1.dead", "org.1.parked", "orgpipes.unrouted")
+    assert [name for name in queues if re.search(shield.pattern, name)] == shielded
