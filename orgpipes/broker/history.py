@@ -1,51 +1,113 @@
-"""Reads how long each fail queue has gone without getting shorter."""
+"""Reads how long each fail queue has gone without getting shorter, and whether messages leave it even so.
 
+A blocked queue grows by every rejection. Behind a failing consumer the same messages go round, so there are
+many more rejections than the queue grows by. RabbitMQ counts no rejections for a queue, but they are the
+first deliveries that got no ack.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import replace
 from itertools import pairwise
+from typing import Any
 
 from orgpipes.broker.management import Management
 from orgpipes.errors import Refusal
-from orgpipes.topology.live import Live
-from orgpipes.topology.names import is_fail_queue
+from orgpipes.topology import names
+from orgpipes.topology.live import LAG_SECONDS, Live
+from orgpipes.topology.matching import imposed_keys
+
+Row = dict[str, Any]
 
 HISTORY_SECONDS = 600  # what RabbitMQ keeps of each queue's length at five-second steps
 HISTORY_QUEUES = 100  # only the deepest, as the broker takes milliseconds over each queue's samples
 MAX_FILTER_LENGTH = 1000  # from 4.2.6, RabbitMQ refuses a name filter of more than 1,024 characters
+STEP_SECONDS = 5
+LARGEST_PAGE = 500
+
+_COUNTERS = ("deliver", "get", "redeliver", "ack")
 
 
 def with_history(api: Management, live: Live) -> Live:
-    """Fill in `unshrunk_seconds`. History only feeds a warning, so a failure to read it stops nothing."""
-    depths = {name: q.messages for name, q in live.queues.items() if q.messages and is_fail_queue(name)}
+    """Fill in `unshrunk_seconds` and `is_circulating`. A failure to read them stops nothing."""
+    depths = {name: q.messages for name, q in live.queues.items() if q.messages and names.is_fail_queue(name)}
     if not depths:
         return live
-    params = {
-        "name": _name_filter(sorted(depths, key=lambda name: -depths[name])),
-        "use_regex": "true",
-        "page": 1,
-        "page_size": HISTORY_QUEUES,
-        "columns": "name,messages_details.samples",
-        "lengths_age": HISTORY_SECONDS,
-        "lengths_incr": 5,
-    }
+    deepest = sorted(depths, key=lambda name: -depths[name])
     queues = dict(live.queues)
     try:
-        for row in api.call("GET", "queues", api.vhost, params=params, timeout=20)["items"]:
-            samples = (row.get("messages_details") or {}).get("samples")
-            if samples and row["name"] in depths:
-                queues[row["name"]] = replace(
-                    queues[row["name"]], unshrunk_seconds=_unshrunk_seconds(samples)
-                )
+        rows = _rows(api, deepest, r"^org\.({})\.fail$", HISTORY_SECONDS, ["messages_details.samples"])
+        lengths = {row["name"]: _samples(row, "messages") for row in rows if row["name"] in depths}
+        rounds = {}  # for each fail queue that has outstayed it, the longest that one retry takes
+        for name in filter(lengths.get, deepest):
+            queues[name] = replace(queues[name], unshrunk_seconds=_unshrunk_seconds(lengths[name]))
+            delay = imposed_keys(name, live).get("message-ttl")
+            if delay and queues[name].unshrunk_seconds > (seconds := float(delay) / 1000 + LAG_SECONDS):
+                rounds[name] = seconds
+        work_queues = _work_queues(api, rounds) if rounds else {}
+        for name, seconds in rounds.items():
+            answer = is_circulating(lengths[name], work_queues.get(names.org_of(name), []), seconds)
+            queues[name] = replace(queues[name], is_circulating=answer)
     except (Refusal, KeyError, TypeError, AttributeError):
-        return replace(live, unreadable=(*live.unreadable, "the history of the fail queues"))
+        return replace(live, queues=queues, unreadable=(*live.unreadable, "the history of the fail queues"))
     return replace(live, queues=queues)
 
 
-def _name_filter(fail_queues: list[str]) -> str:
-    """Match as many of these fail queues as one filter can hold, from the first on."""
-    ids = [name.split(".")[1] for name in fail_queues[:HISTORY_QUEUES]]
-    while len(pattern := rf"^org\.({'|'.join(ids)})\.fail$") > MAX_FILTER_LENGTH:
+def is_circulating(lengths: list[Row], work_queues: list[Row], round_seconds: float) -> bool | None:
+    """Say whether, in the last two rounds, half as many left the fail queue as it held one round ago.
+
+    The counters and the lengths are sampled at different moments. So the rejections are counted over a
+    shorter time than the growth, and an error can only make a queue look blocked.
+    """
+    now, window = lengths[0]["timestamp"] / 1000, 2 * round_seconds + STEP_SECONDS
+    rejections = sum(_rejections(row, now - window, now - STEP_SECONDS) for row in work_queues)
+    if rejections <= 0:
+        return None
+    shortest = min(_at(lengths, now - window - steps * STEP_SECONDS) for steps in range(3))
+    left = rejections - max(_at(lengths, now) - shortest, 0)
+    return 2 * left >= max(_at(lengths, now - round_seconds), 1)
+
+
+def _rejections(work_queue: Row, start: float, end: float) -> int:
+    samples = {name: _samples(work_queue.get("message_stats") or {}, name) for name in _COUNTERS}
+    rise = {name: _at(samples[name], end) - _at(samples[name], start) for name in _COUNTERS}
+    without_ack = rise["deliver"] + rise["get"] - rise["redeliver"] - rise["ack"]
+    # Some of those are still with a consumer. With no consumer, any in the queue may have been put back.
+    undecided = _samples(work_queue, "messages_unacknowledged" if work_queue.get("consumers") else "messages")
+    return max(without_ack - max((sample["sample"] for sample in undecided[:3]), default=0), 0)
+
+
+def _work_queues(api: Management, rounds: dict[str, float]) -> dict[int | None, list[Row]]:
+    """Read the recent samples of the work queues of these fail queues' orgs."""
+    seconds = min(int(2 * max(rounds.values())) + 3 * STEP_SECONDS, HISTORY_SECONDS)
+    columns = ["consumers", "messages_details.samples", "messages_unacknowledged_details.samples"]
+    columns += (f"message_stats.{name}_details.samples" for name in _COUNTERS)
+    by_org = defaultdict(list)
+    for row in _rows(api, rounds, r"^(cus|wrk)\.({})\.", seconds, columns):
+        by_org[names.org_of(row["name"])].append(row)
+    return by_org
+
+
+def _rows(api: Management, fail_queues: Iterable[str], pattern: str, seconds: int, columns: list[str]) -> Any:
+    """Read the queues that match `pattern`, filled in with as many of the orgs' ids as one filter holds."""
+    ids = [name.split(".")[1] for name in fail_queues][:HISTORY_QUEUES]
+    while len(name_filter := pattern.format("|".join(ids))) > MAX_FILTER_LENGTH:
         ids.pop()
-    return pattern
+    params = {"name": name_filter, "use_regex": "true", "page": 1, "page_size": LARGEST_PAGE}
+    params |= {"columns": ",".join(["name", *columns]), "lengths_age": seconds, "lengths_incr": STEP_SECONDS}
+    if any(column.startswith("message_stats") for column in columns):
+        params |= {"msg_rates_age": seconds, "msg_rates_incr": STEP_SECONDS}
+    return api.call("GET", "queues", api.vhost, params=params, timeout=20)["items"]
+
+
+def _samples(row: Row, name: str) -> list[Row]:
+    return (row.get(f"{name}_details") or {}).get("samples") or []
+
+
+def _at(samples: list[Row], seconds: float) -> int:
+    """Give the value at this time, or the oldest that is known. The newest sample is the first."""
+    earlier = (sample for sample in samples if sample["timestamp"] <= seconds * 1000)
+    return int(next(earlier, samples[-1])["sample"]) if samples else 0
 
 
 def _unshrunk_seconds(samples: list[dict[str, int]]) -> float:

@@ -12,9 +12,9 @@ from pika.spec import BasicProperties
 
 from orgpipes.broker import headers
 from orgpipes.topology import names
+from orgpipes.topology.dead_letters import CAUSES as UNREJECTED_CAUSES
 
 ID_DIGITS = 12
-UNREJECTED_CAUSES = ("delivery_limit", "maxlen", "expired")  # RabbitMQ's reasons other than "rejected"
 
 # Parking publishes a message anew, so a confirmation carries the name of its own exchange in this header.
 EXCHANGE_HEADER = "x-orgpipes-exchange"
@@ -64,7 +64,9 @@ class QueuedMessage:
 
     @property
     def org(self) -> int | None:
-        return names.org_of(self.exchange if self.queue == names.UNROUTED else self.queue)
+        """The org in its queue's name or, in a queue that orgs share, in its exchange's."""
+        own = names.org_of(self.queue)
+        return names.org_of(self.exchange) if own is None else own
 
     @property
     def origin(self) -> str:

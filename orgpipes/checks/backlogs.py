@@ -13,7 +13,7 @@ from orgpipes.topology.routes import is_table_queue
 
 
 def stuck_fail_queues(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Finding]:
-    """Find the fail queues that nothing leaves.
+    """Find the fail queues that do not get shorter, and tell a blocked one from a failing consumer.
 
     A message keeps the delay that applied when it arrived, or none, and only the first in line can expire.
     """
@@ -23,22 +23,36 @@ def stuck_fail_queues(fleet: Fleet, live: Live, settings: Settings) -> Iterator[
         if not queue or not queue.messages or org in fleet.spared:
             continue
         keys = effective_keys(name, live)
-        delay = float(keys["message-ttl"]) / 1000 if "message-ttl" in keys else None
+        round_seconds = float(keys["message-ttl"]) / 1000 + LAG_SECONDS if "message-ttl" in keys else None
+        has_stalled = round_seconds is not None and queue.unshrunk_seconds > 2 * round_seconds
+        is_idle = round_seconds is None or queue.idle_seconds > round_seconds
         holds = f"holds {count(queue.messages, 'message')}"
-        remedy = (
-            f"Look: orgpipes retries list --org {org} --detail --send-overdue. "
-            f"Set old ones aside: orgpipes retries park --org {org} --older-than 7d --apply. "
-            f"Send the rest back: orgpipes retries release --org {org} --apply"
-        )
-        if delay is None or queue.idle_seconds > delay + LAG_SECONDS:
+        stalled = f"{holds} and has not got shorter in {queue.unshrunk_seconds:.0f} s."
+        if is_idle or (has_stalled and queue.is_circulating is False):
             fact = f"{holds} behind one that is older than the retry policy, so the org has no retries."
-            yield Finding("fail-queue-blocked", name, fact, remedy, org, size=queue.messages)
-        elif queue.unshrunk_seconds > 2 * (delay + LAG_SECONDS):
-            fact = (
-                f"{holds} and has not got shorter in {queue.unshrunk_seconds:.0f} s. It is blocked by "
-                "a message older than the retry policy, or the same messages keep failing."
-            )
+            yield Finding("fail-queue-blocked", name, fact, how_to_unblock(org), org, size=queue.messages)
+        elif has_stalled and queue.is_circulating:
+            fact = f"{stalled} They are being retried, and the consumer rejects them again."
+            remedy = f"{how_to_end_rejections(org)} Look: orgpipes retries show --org {org}"
             yield Finding("fail-queue-stalled", name, fact, remedy, org, size=queue.messages)
+        elif has_stalled:
+            fact = f"{stalled} No rejection was counted, so an old message probably blocks it."
+            yield Finding("fail-queue-stalled", name, fact, how_to_unblock(org), org, size=queue.messages)
+
+
+def how_to_unblock(org: int) -> str:
+    return (
+        f"Look: orgpipes retries list --org {org} --detail --send-overdue. "
+        f"Set old ones aside: orgpipes retries park --org {org} --older-than 7d --apply. "
+        f"Send the rest back: orgpipes retries release --org {org} --apply"
+    )
+
+
+def how_to_end_rejections(org: int) -> str:
+    return (
+        "Fix the consumer, and they are delivered by themselves. If a few messages are at fault, "
+        f"park those: orgpipes retries park --org {org} --id ID --apply."
+    )
 
 
 def unread_queues(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Finding]:

@@ -33,26 +33,41 @@ Ids = Annotated[
 ActionIds = Annotated[
     list[int] | None, typer.Option(metavar="N", help="Only those of this Proca action. May be repeated.")
 ]
-Parked = Annotated[bool, typer.Option("--parked", help="The parked messages, not the retrying ones.")]
-Unrouted = Annotated[bool, typer.Option("--unrouted", help="The unrouted messages, not the retrying ones.")]
-Apply = Annotated[bool, typer.Option("--apply", help="Do it, rather than only report.")]
+Campaigns = Annotated[
+    list[str] | None, typer.Option(metavar="NAME", help="Only those of this campaign. May be repeated.")
+]
+Contacts = Annotated[
+    list[str] | None, typer.Option(metavar="EMAIL|REF", help="Only those of this person. May be repeated.")
+]
+Parked = Annotated[
+    bool, typer.Option("--parked", metavar="", help="The parked messages, not the retrying ones.")
+]
+Unrouted = Annotated[
+    bool, typer.Option("--unrouted", metavar="", help="The unrouted messages, not the retrying ones.")
+]
+Apply = Annotated[bool, typer.Option("--apply", metavar="", help="Do it, rather than only report.")]
 Overdue = Annotated[
     bool,
     typer.Option(
         "--send-overdue",
+        metavar="",
         help="Read a blocked fail queue, which retries its overdue messages. --apply implies it.",
     ),
 ]
-Format = Annotated[Literal["text", "json"], typer.Option()]
+Format = Annotated[
+    Literal["text", "json"], typer.Option(metavar="text|json", help="How to print the result.")
+]
 
-_SELECTORS = "--org, --id, --action, --queue, --older-than, --newer-than or --retried-more-than"
+_SELECTORS = (
+    "--org, --id, --action, --campaign, --contact, --queue, --older-than, --newer-than or --retried-more-than"
+)
 
 
 @app.command("list")
 def list_(
     org: Orgs = None,
     detail: Annotated[
-        bool, typer.Option("--detail", help="Read them, to count by queue and retries.")
+        bool, typer.Option("--detail", metavar="", help="Read them, to count by queue and retries.")
     ] = False,
     send_overdue: Overdue = False,
     format: Format = "text",
@@ -110,10 +125,14 @@ def show(
     parked: Parked = False,
     unrouted: Unrouted = False,
     limit: Annotated[int, typer.Option(metavar="N", min=1, max=10_000, help="Show this many.")] = 10,
-    body: Annotated[bool, typer.Option("--body", help="With their bodies, which are personal data.")] = False,
+    body: Annotated[
+        bool, typer.Option("--body", metavar="", help="With their bodies, which are personal data.")
+    ] = False,
     send_overdue: Overdue = False,
     format: Format = "text",
     stack: Stack = None,
+    campaign: Campaigns = None,
+    contact: Contacts = None,
 ) -> None:
     """Print a few retrying messages: each one's id, action, campaign and headers."""
     from orgpipes.retries import report
@@ -121,7 +140,9 @@ def show(
     from orgpipes.retries.selection import Selection
     from orgpipes.retries.tally import pick
 
-    selection = Selection.typed(queue, older_than, newer_than, retried_more_than, id, action)
+    selection = Selection.typed(
+        queue, older_than, newer_than, retried_more_than, id, action, campaign, contact
+    )
     job = _Job.of(stack, org, selection, _place(parked=parked, unrouted=unrouted))
     with open_scanner(job.config, send_overdue) as scanner:
         result = pick(scanner, job.queues(scanner), job.selection, limit)
@@ -144,11 +165,15 @@ def release(
     id: Ids = None,
     action: ActionIds = None,
     unrouted: Unrouted = False,
+    campaign: Campaigns = None,
+    contact: Contacts = None,
 ) -> None:
     """Send messages on to their own queues now. Only reports unless given --apply."""
     from orgpipes.retries.selection import Selection
 
-    selection = Selection.typed(queue, older_than, newer_than, retried_more_than, id, action)
+    selection = Selection.typed(
+        queue, older_than, newer_than, retried_more_than, id, action, campaign, contact
+    )
     job = _Job.of(stack, org, selection, _place(parked=parked, unrouted=unrouted))
     _move(job, "release", apply, send_overdue, format)
 
@@ -167,11 +192,15 @@ def park(
     id: Ids = None,
     action: ActionIds = None,
     unrouted: Unrouted = False,
+    campaign: Campaigns = None,
+    contact: Contacts = None,
 ) -> None:
     """Set retrying messages aside in org.N.parked. Only reports unless given --apply."""
     from orgpipes.retries.selection import Selection
 
-    selection = Selection.typed(queue, older_than, newer_than, retried_more_than, id, action)
+    selection = Selection.typed(
+        queue, older_than, newer_than, retried_more_than, id, action, campaign, contact
+    )
     if not org and selection.takes_all:
         raise Refusal(f"Say what to park: {_SELECTORS}.")
     _move(_Job.of(stack, org, selection, _place(unrouted=unrouted)), "park", apply, send_overdue, format)
@@ -179,7 +208,7 @@ def park(
 
 @app.command()
 def save(
-    file: Annotated[Path, typer.Argument(help="A new file. It will hold personal data.")],
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A new file. It will hold personal data.")],
     org: Orgs = None,
     id: Ids = None,
     action: ActionIds = None,
@@ -190,20 +219,25 @@ def save(
     parked: Parked = False,
     unrouted: Unrouted = False,
     everything: Annotated[
-        bool, typer.Option("--everything", help="From all the org's queues, its work queues included.")
+        bool,
+        typer.Option("--everything", metavar="", help="From work queues too. With --contact, of every org."),
     ] = False,
     apply: Apply = False,
     send_overdue: Overdue = False,
     format: Format = "text",
     stack: Stack = None,
+    campaign: Campaigns = None,
+    contact: Contacts = None,
 ) -> None:
     """Move retrying messages off the broker, into a file. Only reports unless given --apply."""
     from orgpipes.retries.archive import Archive
     from orgpipes.retries.selection import Selection
 
-    selection = Selection.typed(queue, older_than, newer_than, retried_more_than, id, action)
-    if everything and not org:
-        raise Refusal("--everything empties an org's queues. Say whose, with --org.")
+    selection = Selection.typed(
+        queue, older_than, newer_than, retried_more_than, id, action, campaign, contact
+    )
+    if everything and not org and not contact:
+        raise Refusal("--everything empties an org's queues. Say whose, with --org, or give a --contact.")
     if not org and selection.takes_all:
         raise Refusal(f"Say what to save: {_SELECTORS}.")
     job = _Job.of(stack, org, selection, _place(parked=parked, unrouted=unrouted, everything=everything))
@@ -217,7 +251,9 @@ def save(
 
 @app.command()
 def restore(
-    file: Annotated[Path, typer.Argument(help="Written by `retries save` or `prune --save`.")],
+    file: Annotated[
+        Path, typer.Argument(metavar="FILE", help="Written by `retries save` or `prune --save`.")
+    ],
     apply: Apply = False,
     stack: Stack = None,
 ) -> None:
@@ -251,28 +287,24 @@ class _Job:
 
     def queues(self, scanner: "QueueScanner") -> "Queues":
         from orgpipes.retries.places import parking_queues
-        from orgpipes.retries.tally import every_queue_of
         from orgpipes.topology import names
 
-        unrouted = (None, names.UNROUTED)
         if self.place == "unrouted":
-            return [unrouted]
-        if self.place == "everything":
-            orgs = sorted(set(self.selection.orgs))
-            return [*((org, name) for org in orgs for name in every_queue_of(scanner, org)), unrouted]
+            return [(None, names.UNROUTED)]
         orgs = scanner.orgs(self.selection.orgs)
         if self.place == "parked":
             return [(org, name) for org in orgs for name in parking_queues(org)]
         return [(org, names.fail(org)) for org in orgs]
 
     def notes(self, scanner: "QueueScanner", command: str, more_options: str = "") -> list[str]:
-        from orgpipes.retries.tally import dead_letters_left
+        from orgpipes.retries.tally import dead_letters_left, failing_consumers
 
         if self.place != "retrying":
             return []
         if not self.selection.takes_all:
             more_options = ""  # the command lacks the other options, so it must only report
-        return [note + more_options for note in dead_letters_left(scanner, self.selection.orgs, command)]
+        left = [note + more_options for note in dead_letters_left(scanner, self.selection.orgs, command)]
+        return failing_consumers(scanner, self.selection.orgs) + left
 
 
 def _place(**flags: bool) -> str:
@@ -291,14 +323,22 @@ def _move(
     archive: "Archive | None" = None,
 ) -> None:
     from orgpipes.retries import report
+    from orgpipes.retries.everything import SearchPlan, plan_search
     from orgpipes.retries.scanner import open_scanner
     from orgpipes.retries.tally import tally
 
-    with open_scanner(job.config, apply or send_overdue) as scanner:
-        result = tally(scanner, job.queues(scanner), job.selection, action, apply, archive)
+    # A search for one person must not set every org's overdue messages moving unasked.
+    is_fleet_search = job.place == "everything" and not job.selection.orgs
+    with open_scanner(job.config, send_overdue or (apply and not is_fleet_search)) as scanner:
+        if job.place == "everything":
+            plan = plan_search(scanner, job.selection)
+        else:
+            plan = SearchPlan(list(job.queues(scanner)))
+        result = tally(scanner, plan.queues, job.selection, action, apply, archive)
         if action != "park":
             command = "save NEW_FILE" if action == "save" else action
-            result = replace(result, notes=job.notes(scanner, command, " --apply" if apply else ""))
+            plan.notes += job.notes(scanner, command, " --apply" if apply else "")
+    result = replace(result, unread=result.unread + plan.unread, notes=plan.notes)
     _finish(report.moves(result, action, apply, format), result, apply)
 
 

@@ -28,7 +28,7 @@ def see_save(org: int) -> str:
 
 
 def with_consumers(scanner: QueueScanner, queues: Mapping[str, int]) -> dict[str, str]:
-    """Find the queues that have a consumer, or whose org's fail or parking queue has one."""
+    """Find the queues that have a consumer, or whose org's fail queue or either parking queue has one."""
     busy = {}
     for name, org in queues.items():
         for place in (*holding_queues(org), name):
@@ -48,7 +48,7 @@ def with_messages(scanner: QueueScanner, queues: Mapping[str, int]) -> dict[str,
 def listen(
     scanner: QueueScanner, api: Management, listener: AmqpConnection, queues: Mapping[str, int]
 ) -> dict[str, str]:
-    """Find the queues with unacked or waiting messages. `listener` consumes until `stop_listening`."""
+    """Find the queues with unacked or failed messages. `listener` consumes until `stop_listening`."""
     # Consumers that have just left must not be taken for ours.
     before = _statistics(api, lambda rows: all(rows[name]["consumers"] < OWN_CONSUMERS for name in queues))
     for name in queues:
@@ -104,7 +104,7 @@ def _with_failed_messages(scanner: QueueScanner, org: int, names: list[str]) -> 
             if place not in names or scanner.depth(place):
                 scanner.scan(org, place, note, with_twins=True)
     except QueueBusyError as error:
-        return dict.fromkeys(names, f"messages may be waiting for it, and {error}")
+        return dict.fromkeys(names, f"messages may be held for it, and {error}")
     return {
         origin: f"{place} holds {count(number, 'message')} for it; {see_save(org)}"
         for (origin, place), number in found.items()

@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 
 from orgpipes.broker.amqp import AmqpConnection
 from orgpipes.broker.survey import survey
+from orgpipes.retries.places import hand_made_queues
 from orgpipes.retries.unrouted import count_unrouted_now
 from orgpipes.settings.connections import AmqpSettings, ManagementSettings
-from orgpipes.text import count
+from orgpipes.text import count, some
 from orgpipes.topology import names
 from orgpipes.topology.live import Live
 
@@ -25,6 +26,7 @@ def find_leftovers(management: ManagementSettings, amqp: AmqpSettings, org: int)
     exchanges = [Leftover("exchange", name) for name in sorted(live.exchanges) if names.org_of(name) == org]
     return [
         *_queues(amqp, live, org),
+        *_hand_made_queues(live, org),
         *_unrouted(amqp, live, org),
         *exchanges,
         *_logins(amqp.vhost, live, org),
@@ -39,6 +41,14 @@ def _queues(amqp: AmqpSettings, live: Live, org: int) -> Iterator[Leftover]:
             messages = max(ready, live.queues[name].messages or 0) if consumers else ready
             detail = f"{count(messages, 'message')}, {count(consumers, 'consumer')}"
             yield Leftover("queue", name, detail, messages)
+
+
+def _hand_made_queues(live: Live, org: int) -> Iterator[Leftover]:
+    """Count by the statistics: the AMQP user may have no rights to these."""
+    for name, exchanges in hand_made_queues(live, [org]).items():
+        messages = live.queues[name].messages
+        detail = f"hand-made and bound to {some(exchanges)}, with {count(messages, 'message')}"
+        yield Leftover("queue", name, f"{detail}. prune leaves it to you", messages or 0)
 
 
 def _unrouted(amqp: AmqpSettings, live: Live, org: int) -> Iterator[Leftover]:

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from orgpipes.checks.dead_letters import is_somebody_elses
 from orgpipes.checks.drift import unwanted
-from orgpipes.retries import places
 from orgpipes.settings.stack import Settings
 from orgpipes.topology import names, routes
 from orgpipes.topology.fleet import Fleet
@@ -33,8 +33,8 @@ class AnyBinding(NamedTuple):
         org = names.org_of(queue)
         if kind != "queue" or org is None:
             return False
-        if queue == places.dead(org):
-            return self.source == "orgpipes.dead"
+        if queue == names.dead(org):
+            return self.source == names.DEAD
         if queue in names.failed_queues(org) and self.source == queue:
             return True
         return self.source == names.retry(org) and self.key == queue
@@ -42,7 +42,7 @@ class AnyBinding(NamedTuple):
     @property
     def is_dead_letter_binding(self) -> bool:
         """Whether it is our own, from an org's fail exchange, and so may go with that exchange."""
-        return names.is_fail_queue(self.source) and self.destination == ("exchange", "orgpipes.dead.filter")
+        return names.is_fail_queue(self.source) and self.destination == ("exchange", names.DEAD_FILTER)
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,8 @@ def retired(live: Live, fleet: Fleet, extra_queues: bool = False) -> dict[int, l
         queues = sorted({route.binding(org).destination for route in routes.ROUTES} - wanted)
         exchanges = []
         if org not in fleet.orgs:
-            queues += [*extra.get(org, ()), names.parked(org), names.fail(org), places.dead(org)]
+            queues += [*extra.get(org, ()), names.parked(org), names.fail(org)]
+            queues += [] if is_somebody_elses(org, live) else [names.dead(org)]
             exchanges = [exchange.name for exchange in routes.exchanges(org)]
         found[org] = [BrokerObject("queue", name) for name in queues if name in live.queues]
         found[org] += [BrokerObject("exchange", name) for name in exchanges if name in live.exchanges]
@@ -140,7 +141,7 @@ def _first_need(current: BrokerObject, org: int, needs: Needs, gone: set[BrokerO
     """Give the reason why an object that stays needs this one, or ""."""
     users = needs[current]
     # Whoever uses either end of the retry loop needs its middle.
-    if current in (("queue", names.fail(org)), ("queue", places.dead(org))):
+    if current in (("queue", names.fail(org)), ("queue", names.dead(org))):
         for exchange in (names.fail(org), names.retry(org)):
             users = users | needs[BrokerObject("exchange", exchange)]
     return next((reason for user, reason in users.items() if user not in gone and user != current), "")

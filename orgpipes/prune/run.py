@@ -5,14 +5,15 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from orgpipes import proca
 from orgpipes.audit import log_change
 from orgpipes.broker.amqp import PRECONDITION_FAILED, AmqpConnection, ChannelClosedError, QueueBusyError
 from orgpipes.broker.management import Management
 from orgpipes.broker.message import QueuedMessage
-from orgpipes.broker.survey import survey
 from orgpipes.checks.removal import too_many
 from orgpipes.errors import Refusal
+from orgpipes.planning.gather import read
+from orgpipes.planning.planner import plan_for
+from orgpipes.planning.steps import Plan
 from orgpipes.progress import say
 from orgpipes.prune import idle
 from orgpipes.prune.plan import AnyBinding, BrokerObject, Verdict, plan, still_routed
@@ -21,8 +22,7 @@ from orgpipes.retries.places import holding_queues
 from orgpipes.retries.scanner import QueueScanner
 from orgpipes.settings.config import Config
 from orgpipes.text import count, some
-from orgpipes.topology.fleet import fleet_for
-from orgpipes.topology.names import UNROUTED
+from orgpipes.topology.names import UNROUTED, org_of
 
 _IN_USE = "it came into use just now"
 
@@ -34,14 +34,18 @@ class Facts:
         self, config: Config, api: Management, orgs: Collection[int], extra_queues: bool = False
     ) -> None:
         self._settings, self._orgs, self._extra_queues = config.settings, orgs, extra_queues
-        self.live = survey(config.management)
+        fleet_plan = plan_for(read(config))
+        assert fleet_plan.snapshot.live and fleet_plan.fleet  # `read` raises rather than leave either unknown
+        self.live, self.fleet = fleet_plan.snapshot.live, fleet_plan.fleet
+        # A plan leaves out the hand-made kinds of binding, and any of them is a reason to keep an object.
         self.bindings = _bindings(api.call("GET", "bindings", api.vhost))
-        self.fleet = fleet_for(proca.read(config.database), config.settings)
+        self._doubt = _doubt_about_database(fleet_plan)
         self._still_routed = still_routed(self.live, self.fleet, config.settings)
 
     def verdicts(self, busy: Mapping[str, str]) -> list[Verdict]:
         verdicts = plan(self.live, self.bindings, self.fleet, self._settings, busy, self._extra_queues)
-        return [verdict for verdict in verdicts if not self._orgs or verdict.org in self._orgs]
+        chosen = (verdict for verdict in verdicts if not self._orgs or verdict.org in self._orgs)
+        return [replace(verdict, kept=self._doubt or verdict.kept) for verdict in chosen]
 
     def deletable_queues(self, busy: Mapping[str, str]) -> dict[str, int]:
         """Map the queues that can go, as far as is known, to their orgs."""
@@ -50,7 +54,15 @@ class Facts:
     def has_left(self, org: int | None) -> bool:
         """Say whether this is one of the run's orgs, and both the database and its routes say it is gone."""
         is_chosen = org is not None and (not self._orgs or org in self._orgs)
-        return is_chosen and org not in self.fleet.orgs and org not in self._still_routed
+        return is_chosen and not self._doubt and org not in self.fleet.orgs and org not in self._still_routed
+
+
+def _doubt_about_database(fleet_plan: Plan) -> str:
+    """Say why nothing may be deleted on this database's word, or give ""."""
+    database = fleet_plan.snapshot.database
+    if database and database.stale_reason:
+        return f"the database is a standby that may be behind ({database.stale_reason}). Use the primary"
+    return next((finding.sentence for finding in fleet_plan.findings if finding.code == "wrong-database"), "")
 
 
 def prune(
@@ -113,7 +125,7 @@ class _UnroutedMessages:
         try:
             scanner.scan(None, UNROUTED, note)
         except QueueBusyError as error:
-            self._unread = f"unrouted messages may be waiting for it, and {error}"
+            self._unread = f"unrouted messages may be held for it, and {error}"
 
     def verdicts(self) -> Iterator[Verdict]:
         for org, number in sorted(self._by_deleted_org.items()):
@@ -131,9 +143,13 @@ class _UnroutedMessages:
 def _refuse_mass_removal(facts: Facts, config: Config) -> None:
     leaving = {verdict.org for verdict in facts.verdicts({}) if not verdict.kept} - facts.fleet.orgs.keys()
     if too_many(leaving, facts.fleet, config):
+        messages: Counter[int | None] = Counter()
+        for name, queue in facts.live.queues.items():
+            messages[org_of(name)] += queue.messages or 0
+        fullest_first = sorted(leaving, key=lambda org: (-messages[org], org))
         raise Refusal(
             f"This would delete the objects of {len(leaving):,} orgs that are not in the database "
-            f"({some(sorted(leaving))}). A stale restore or the wrong database looks like this. "
+            f"({some(fullest_first)}). A stale restore or the wrong database looks like this. "
             f"If it is meant, run once with ORGPIPES_ALLOW_REMOVAL={len(leaving)}"
         )
 

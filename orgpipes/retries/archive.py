@@ -16,6 +16,7 @@ from orgpipes.audit import log_change
 from orgpipes.broker.amqp import BATCH, AmqpError
 from orgpipes.broker.message import QueuedMessage, ReceivedProperties
 from orgpipes.errors import Refusal
+from orgpipes.progress import say
 from orgpipes.retries.scanner import QueueScanner
 from orgpipes.text import count
 from orgpipes.topology import names
@@ -26,7 +27,6 @@ _WRITERS = "`orgpipes prune --save` or `orgpipes retries save`"
 
 class SavedLine(NamedTuple):
     number: int
-    org: int
     message: QueuedMessage
 
 
@@ -92,9 +92,12 @@ def _line(message: QueuedMessage, vhost: str) -> str:
 def restore(path: Path, scanner: QueueScanner, apply: bool) -> Counter[int]:
     """Check the whole file and then, with `apply`, park its messages. Return how many each org has."""
     vhost = scanner.settings.vhost
-    orgs = Counter(line.org for line in _load(path, vhost))
-    if not orgs:
+    owners = Counter(line.message.org for line in _load(path, vhost))
+    if not owners:
         raise Refusal(f"{path} holds no messages. Name a file that {_WRITERS} wrote.")
+    if owners[None] and not apply:
+        say(f"{count(owners[None], 'message')} did not come from an org's exchange, and cannot be parked.")
+    orgs = Counter({org: number for org, number in owners.items() if org is not None})
     for org in orgs:
         scanner.check_parking(org)
     if apply:
@@ -119,7 +122,7 @@ def _park_all(path: Path, lines: Iterator[SavedLine], scanner: QueueScanner) -> 
                 if stays:
                     refused[stays].append(line.number)
                 else:
-                    parked[line.org] += 1
+                    parked[line.message.org] += 1
     finally:
         for org, number in parked.items():
             log_change("restore", org, f"org.{org}.parked", number, file=str(path))
@@ -142,12 +145,12 @@ def _load(path: Path, vhost: str) -> Iterator[SavedLine]:
         with path.open("rb") as file:
             for number, line in enumerate(file, start=1):
                 if line.strip():
-                    yield SavedLine(number, *_parse(line, vhost, f"{path}, line {number},"))
+                    yield SavedLine(number, _parse(line, vhost, f"{path}, line {number},"))
     except OSError as error:
         raise Refusal(f"Cannot read {path}: {error.strerror}.") from None
 
 
-def _parse(line: bytes, vhost: str, place: str) -> tuple[int, QueuedMessage]:
+def _parse(line: bytes, vhost: str, place: str) -> QueuedMessage:
     try:
         record = json.loads(line)
         if record.get("version", 1) > VERSION:
@@ -158,10 +161,10 @@ def _parse(line: bytes, vhost: str, place: str) -> tuple[int, QueuedMessage]:
         else:
             body = b64decode(record["body_base64"], validate=True)
         saved_in, queue, origin = record["vhost"], record["queue"], record["origin"]
-        exchange = record["exchange"] if queue == names.UNROUTED else ""
+        exchange = record["exchange"] if names.org_of(queue) is None else ""
         key = str(record.get("routing_key", origin)) if queue == origin else origin
         message = QueuedMessage(queue, exchange, key, properties, body)
-        if message.org is None or len(origin.encode()) > 255:
+        if len(origin.encode()) > 255 or not isinstance(exchange, str):
             raise ValueError
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError, StructError, AMQPError):
         raise Refusal(
@@ -170,4 +173,4 @@ def _parse(line: bytes, vhost: str, place: str) -> tuple[int, QueuedMessage]:
         ) from None
     if saved_in != vhost:
         raise Refusal(f"{place} was saved from the vhost {saved_in!r}, not {vhost!r}. Choose that stack.")
-    return message.org, message
+    return message

@@ -6,11 +6,11 @@ Only a message's headers tell its cause, so each is read and put back.
 from collections import Counter
 from collections.abc import Mapping
 
-from orgpipes.broker.message import UNREJECTED_CAUSES, QueuedMessage
-from orgpipes.retries import places
+from orgpipes.broker.message import QueuedMessage
 from orgpipes.retries.counting import count_by
 from orgpipes.settings.connections import AmqpSettings
 from orgpipes.topology import names
+from orgpipes.topology.dead_letters import CAUSES as UNREJECTED_CAUSES
 from orgpipes.topology.live import Live
 
 MOST_MESSAGES_READ = 5_000  # in all
@@ -26,7 +26,7 @@ def count_causes(settings: AmqpSettings, live: Live) -> Counter[tuple[int, str]]
     depths = {
         org: queue.messages
         for name, queue in live.queues.items()
-        if queue.messages and (org := names.org_of(name)) is not None and name == places.dead(org)
+        if queue.messages and (org := names.org_of(name)) is not None and name == names.dead(org)
     }
     deepest = sorted(depths, key=lambda org: -depths[org])
     counts = Counter({(org, UNKNOWN): depths[org] for org in deepest[MOST_QUEUES_READ:]})
@@ -38,7 +38,7 @@ def count_causes(settings: AmqpSettings, live: Live) -> Counter[tuple[int, str]]
 
 def count_causes_of(settings: AmqpSettings, live: Live, org: int, most: int) -> Counter[str]:
     """Count one org's without the statistics, which lag."""
-    counts = count_by(_cause, settings, live, places.dead(org), most)
+    counts = count_by(_cause, settings, live, names.dead(org), most)
     return Counter({cause or UNKNOWN: number for cause, number in counts.items()})
 
 

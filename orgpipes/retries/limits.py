@@ -53,9 +53,16 @@ def delay_seconds(live: Live, name: str) -> float | None:
 
 
 def looks_blocked(live: Live, name: str) -> bool:
-    """Say whether, by the statistics, its first message outstays the delay. Steady failures look the same."""
+    """Say whether, by the statistics, its first message outstays the delay."""
     queue, delay = live.queues[name], delay_seconds(live, name)
-    return delay is not None and max(queue.idle_seconds, queue.unshrunk_seconds) > delay + LAG_SECONDS
+    unshrunk_seconds = 0 if queue.is_circulating else queue.unshrunk_seconds
+    return delay is not None and max(queue.idle_seconds, unshrunk_seconds) > delay + LAG_SECONDS
+
+
+def is_too_early_to_tell(live: Live, name: str) -> bool:
+    """Say whether the first retries of a failing consumer may not be in the statistics yet."""
+    queue, one_round = live.queues[name], (delay_seconds(live, name) or 0) + LAG_SECONDS
+    return queue.idle_seconds <= one_round and queue.unshrunk_seconds <= one_round + 2 * LAG_SECONDS
 
 
 def can_return(live: Live, org: int, origin: str) -> bool:
@@ -63,9 +70,13 @@ def can_return(live: Live, org: int, origin: str) -> bool:
 
 
 def has_no_retry_loop(live: Live, org: int, name: str) -> bool:
-    """Say whether this is a work queue of the org that dead-letters nowhere, as with `retry: false`."""
-    is_own = name in live.queues and name.startswith((f"cus.{org}.", f"wrk.{org}."))
-    return is_own and "dead-letter-exchange" not in effective_keys(name, live)
+    """Say whether this queue takes the org's messages and dead-letters nowhere, as with `retry: false`."""
+    if name not in live.queues or "dead-letter-exchange" in effective_keys(name, live):
+        return False
+    stages = {names.exchange(org, stage) for stage in names.STAGES}
+    return name.startswith((f"cus.{org}.", f"wrk.{org}.")) or any(
+        binding.destination == name and binding.source in stages for binding in live.bindings
+    )
 
 
 def has_route(live: Live, topic_exchange: str, routing_key: str) -> bool:

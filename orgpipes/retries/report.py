@@ -16,7 +16,7 @@ from orgpipes.broker.amqp import (
     OTHER_USER,
     REFUSED,
 )
-from orgpipes.broker.message import UNREJECTED_CAUSES, QueuedMessage
+from orgpipes.broker.message import QueuedMessage
 from orgpipes.retries.archive import body_as_json
 from orgpipes.retries.payload import summarise
 from orgpipes.retries.scanner import NO_ORG
@@ -24,6 +24,7 @@ from orgpipes.retries.selection import UNITS, Selection
 from orgpipes.retries.tally import Group, ScanResult, source_of
 from orgpipes.text import count, printable
 from orgpipes.topology import names
+from orgpipes.topology.dead_letters import CAUSES as UNREJECTED_CAUSES
 
 LONGEST_BODY = 10_000  # characters, on a terminal
 
@@ -91,9 +92,15 @@ def moves(outcome: ScanResult, action: str, apply: bool, format: str) -> str:
         return json.dumps({"applied": apply, "moved": moved, "stayed": stayed, **_as_json(outcome)}, indent=2)
     total = f"{_DONE[action] if apply else f'Would {action}'} {count(moved, 'message')}"
     total += f"; {stayed:,} cannot be moved." if stayed else "."
-    if outcome.unread and not apply:
-        total += f" That leaves out {count(len(outcome.unread), 'unread queue')}, where it may move more."
+    if outcome.unread and not outcome.groups:
+        total = f"Nothing {'was moved' if apply else 'to report'}: {_not_read(outcome)}"
+    elif outcome.unread:
+        total += f" There may be more: {_not_read(outcome)}"
     return "\n".join([*_detail(outcome), total if apply else f"{total} Add --apply to do it."])
+
+
+def _not_read(outcome: ScanResult) -> str:
+    return f"{count(len(outcome.unread), 'queue')} {'was' if len(outcome.unread) == 1 else 'were'} not read."
 
 
 def examples(outcome: ScanResult, most: int, with_bodies: bool, format: str) -> str:
@@ -103,7 +110,11 @@ def examples(outcome: ScanResult, most: int, with_bodies: bool, format: str) -> 
         return json.dumps(shown, indent=2, default=str, skipkeys=True)
     lines = [printable(line) for message in outcome.examples for line in _example(message, with_bodies)]
     total = f"{count(len(outcome.examples), 'message')}."
-    if len(outcome.examples) == most:
+    if outcome.unread and not outcome.examples:
+        total = f"Nothing to show: {_not_read(outcome)}"
+    elif outcome.unread:
+        total += f" There may be more: {_not_read(outcome)}"
+    elif len(outcome.examples) == most:
         total += " There may be more: raise --limit."
     return "\n".join([*lines, *_detail(outcome), total])
 

@@ -12,6 +12,7 @@ from orgpipes.audit import log_change
 from orgpipes.broker.amqp import NO_QUEUE, AlarmError, AmqpConnection, AmqpError, QueueBusyError
 from orgpipes.broker.message import QueuedMessage
 from orgpipes.broker.survey import survey
+from orgpipes.checks.backlogs import how_to_unblock
 from orgpipes.errors import Refusal
 from orgpipes.progress import say
 from orgpipes.retries import limits, places
@@ -19,7 +20,7 @@ from orgpipes.retries.moves import MoveCounter
 from orgpipes.retries.twins import TwinMatcher, may_be_twin
 from orgpipes.settings.config import Config
 from orgpipes.settings.connections import AmqpSettings
-from orgpipes.text import some
+from orgpipes.text import count, some
 from orgpipes.topology import names
 from orgpipes.topology.live import Live, LiveQueue
 from orgpipes.topology.matching import catches_unrouted
@@ -48,6 +49,7 @@ class QueueScanner:
         self._send_overdue = send_overdue
         self._orgs_with_parking: set[int] = set()
         self._has_route = cache(partial(limits.has_route, live))
+        self._has_no_retry_loop = cache(partial(limits.has_no_retry_loop, live))
         self._knows_of_no_alarm = False
         owners = {org for org in map(names.org_of, live.queues) if org is not None}
         self._interrupted_orgs = {org for org in owners if names.overdue(org) in live.queues}
@@ -146,7 +148,7 @@ class QueueScanner:
             return exchange if self._has_route(exchange, origin) else None
         if limits.can_return(self.live, org, origin):
             return names.retry(org)
-        if message.queue in places.parking_queues(org) and limits.has_no_retry_loop(self.live, org, origin):
+        if message.queue in places.parking_queues(org) and self._has_no_retry_loop(org, origin):
             return ""  # the default exchange, which routes by the queue's name
         return None
 
@@ -199,6 +201,14 @@ class QueueScanner:
         self.connection.ask("queue_bind", name, name, "")
 
     def _depth_when_unread(self, queue: str) -> int:
+        known = self.live.queues[queue]
+        is_work_queue = not queue.startswith(("org.", names.UNROUTED))
+        if is_work_queue and known.consumers and self.connection.count(queue)[1]:
+            # It is there to stay, and a search of every org could not wait for each.
+            raise QueueBusyError(
+                f"{queue} has a consumer. Stop that, and run again. "
+                f"By the statistics, the queue holds {count(known.messages, 'message')}."
+            )
         try:
             return depth_when_unread(self.connection, queue)
         except QueueBusyError as error:
@@ -281,7 +291,10 @@ class QueueScanner:
             return
         blocked = f"{fail} looks blocked, and reading it would send on any overdue messages"
         if not self._send_overdue:
-            raise QueueBusyError(f"{blocked}. To allow that, add --send-overdue.")
+            remedy = how_to_unblock(org)
+            if limits.is_too_early_to_tell(self.live, fail):
+                remedy = "It may only be that its consumer has just begun to fail: try again in 15 s."
+            raise QueueBusyError(f"{blocked}. To allow that, add --send-overdue. {remedy}")
         if catches_unrouted(retry, self.live):
             if setting := limits.discards(self.live, names.UNROUTED):
                 raise QueueBusyError(f"{blocked}, some perhaps to {names.UNROUTED}, which gets {setting}.")

@@ -3,13 +3,13 @@
 import re
 import time
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from difflib import get_close_matches
 from typing import Self
 
 from orgpipes.broker.message import ID_DIGITS, QueuedMessage
 from orgpipes.errors import Refusal
-from orgpipes.retries.payload import summarise
+from orgpipes.retries.payload import contacts_in, normalised_contact, summarise
 from orgpipes.topology import names
 
 UNITS = {"y": 365 * 86_400, "w": 7 * 86_400, "d": 86_400, "h": 3600, "m": 60, "s": 1}
@@ -25,6 +25,8 @@ class Selection:
     ids: tuple[str, ...] = ()
     action_ids: tuple[int, ...] = ()
     orgs: tuple[int, ...] = ()
+    campaigns: tuple[str, ...] = ()
+    contacts: frozenset[str] = field(default=frozenset(), repr=False)  # personal data: never print it
 
     @classmethod
     def typed(
@@ -35,14 +37,24 @@ class Selection:
         retried: int | None,
         ids: list[str] | None = None,
         action_ids: list[int] | None = None,
+        campaigns: list[str] | None = None,
+        contacts: list[str] | None = None,
     ) -> Self:
         """Build it from the command line's values."""
         older_than, newer_than = seconds(older), seconds(newer)
         if older_than is not None and newer_than is not None and older_than >= newer_than:
             raise Refusal(f"No message is both older than {older} and newer than {newer}. Swap the two.")
-        checked_ids = tuple(map(_message_id, ids or ()))
-        ages = (older_than, newer_than)
-        return cls(time.time(), tuple(origins or ()), *ages, retried, checked_ids, tuple(action_ids or ()))
+        return cls(
+            time.time(),
+            tuple(origins or ()),
+            older_than,
+            newer_than,
+            retried,
+            ids=tuple(map(_message_id, ids or ())),
+            action_ids=tuple(action_ids or ()),
+            campaigns=tuple(name.strip() for name in campaigns or ()),
+            contacts=frozenset(map(_contact, contacts or ())),
+        )
 
     @property
     def takes_all(self) -> bool:
@@ -60,6 +72,8 @@ class Selection:
             and (self.newer_than is None or (age is not None and age <= self.newer_than))
             and (not self.ids or message.id in self.ids)
             and (not self.action_ids or summarise(message.body).action_id in self.action_ids)
+            and (not self.campaigns or summarise(message.body).campaign in self.campaigns)
+            and (not self.contacts or not self.contacts.isdisjoint(contacts_in(message.body)))
         )
 
     def age(self, message: QueuedMessage) -> float | None:
@@ -68,9 +82,10 @@ class Selection:
 
 
 class UnmatchedSelectors:
-    """Finds the values of --org, --queue, --id and --action that name nothing.
+    """Finds the values of --org, --queue, --id, --action and --campaign that name nothing.
 
     That takes a read of the messages, as they can outlast their org's objects and the queue they failed in.
+    It is no error for a --contact to have none: that is the answer that an erasure request hopes for.
     """
 
     def __init__(self, selection: Selection, live_queues: Collection[str]) -> None:
@@ -83,6 +98,7 @@ class UnmatchedSelectors:
         self._orgs = set(selection.orgs).difference(map(names.org_of, live_queues))
         self._origins = set(selection.origins).difference(self._work_queues)
         self._ids, self._action_ids = set(selection.ids), set(selection.action_ids)
+        self._campaigns = set(selection.campaigns)
 
     def note(self, selected: Iterable[QueuedMessage]) -> None:
         for message in selected:
@@ -90,8 +106,10 @@ class UnmatchedSelectors:
             self._origins.discard(message.origin)
             if self._ids:
                 self._ids.discard(message.id)
-            if self._action_ids:
-                self._action_ids -= {summarise(message.body).action_id}
+            if self._action_ids or self._campaigns:
+                summary = summarise(message.body)
+                self._action_ids -= {summary.action_id}
+                self._campaigns -= {summary.campaign}
 
     def error(self) -> str:
         """Describe the first one, or return "" if each value named something."""
@@ -102,6 +120,11 @@ class UnmatchedSelectors:
             nearest = get_close_matches(origin, self._work_queues, n=1)
             hint = f"The nearest is {nearest[0]}." if nearest else "See: orgpipes retries list --detail"
             return f"--queue {origin} matches no work queue of the chosen orgs, and no message. {hint}"
+        if self._campaigns:
+            return (
+                f"--campaign {min(self._campaigns)!r} matches no message. Give the campaign's whole name, as "
+                "orgpipes retries show prints it. If its messages are parked, add --parked."
+            )
         missing = [f"--id {id}" for id in self._ids] + [f"--action {id}" for id in self._action_ids]
         if missing:
             return (
@@ -117,6 +140,18 @@ def seconds(text: str | None) -> int | None:
     if not (match := re.fullmatch(r"([0-9]{1,12}) ?([ywdhms])", text.strip())):
         raise Refusal(f"{text!r} is not an age. Write a whole number and s, m (minutes), h, d, w or y: 7d.")
     return int(match[1]) * UNITS[match[2]]
+
+
+def _contact(text: str) -> str:
+    """Refuse what could match nothing, since that would pass for a person with no messages."""
+    contact = normalised_contact(text)
+    is_address = re.fullmatch(r"[^\s@<>,;:\"]+@[^\s@<>,;:\"']+", contact) and contact.isprintable()
+    if not is_address and not re.fullmatch(r"[\w+/=-]+", contact):
+        raise Refusal(
+            "A --contact is neither an email address nor a contact reference. Give one for each --contact, "
+            "with no name, brackets or mailto: around it."
+        )
+    return contact
 
 
 def _message_id(text: str) -> str:

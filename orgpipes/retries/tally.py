@@ -5,8 +5,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from orgpipes.broker.amqp import LARGE_HEADERS, NO_QUEUE, QueueBusyError
+from orgpipes.broker.amqp import LARGE_HEADERS, NO_QUEUE, ChannelClosedError, QueueBusyError
 from orgpipes.broker.message import QueuedMessage
+from orgpipes.checks.backlogs import how_to_end_rejections
 from orgpipes.retries import places
 from orgpipes.retries.archive import Archive
 from orgpipes.retries.scanner import NO_ORG, QueueScanner
@@ -53,12 +54,12 @@ def tally(
 
     def move(org: int | None, messages: list[QueuedMessage]) -> Sequence[str]:
         """Return, for each, "" or why it stays."""
-        if org is None:
-            return [NO_ORG] * len(messages)
-        if action == "save":
+        if action == "save" and (org is not None or selection.contacts):  # an erasure must leave none
             if apply and archive:
                 archive.save(messages)
             return [""] * len(messages)
+        if org is None:
+            return [NO_ORG] * len(messages)
         if action == "park":
             scanner.check_parking(org)
         if apply:
@@ -96,12 +97,16 @@ def tally(
             scanner.scan(org, queue, handle, action if apply else "", selected=selection.__contains__)
         except QueueBusyError as error:
             unread.append(str(error))
+        except ChannelClosedError as error:
+            if not selection.contacts:  # a search for a person goes on, and names all that it missed
+                raise
+            unread.append(f"{queue}: {error}")
     in_order = sorted(groups, key=lambda key: (key[0] or 0, *key[1:]))
     return ScanResult([groups[key] for key in in_order], unread, "" if unread else unmatched.error())
 
 
 def pick(scanner: QueueScanner, queues: Queues, selection: Selection, most: int) -> ScanResult:
-    """Collect the first selected messages as examples, and leave every one where it is."""
+    """Collect the first selected messages as examples, from the deepest queue on, and move none."""
     examples: list[QueuedMessage] = []
     unmatched = UnmatchedSelectors(selection, scanner.live.queues)
 
@@ -112,12 +117,12 @@ def pick(scanner: QueueScanner, queues: Queues, selection: Selection, most: int)
         return []
 
     unread = []
-    for org, queue in queues:
+    for org, queue in sorted(queues, key=lambda place: -scanner.depth(place[1])):
         # Where every message will do, read no more than are shown.
         first = most - len(examples) if selection.takes_all and org is not None else None
         if first == 0:
             break
-        if org is not None and queue == names.fail(org) and scanner.depth(places.dead(org)):
+        if org is not None and queue == names.fail(org) and scanner.depth(names.dead(org)):
             first = None  # the first ones may be twins, which are not shown
         try:
             scanner.scan(org, queue, handle, first=first)
@@ -136,15 +141,27 @@ def every_queue_of(scanner: QueueScanner, org: int) -> list[str]:
     own = sorted(name for name in scanner.live.queues if names.org_of(name) == org)
     others = (name for name in own if not name.startswith(names.overdue(org)))  # any scan parks its messages
     in_order = dict.fromkeys([*names.failed_queues(org), *others])
-    return sorted(in_order, key=lambda name: name == places.dead(org))  # last, as the others can add to it
+    return sorted(in_order, key=lambda name: name == names.dead(org))  # last, as the others can add to it
+
+
+def failing_consumers(scanner: QueueScanner, only: Sequence[int]) -> list[str]:
+    """Name the fail queues whose messages go round and round, the deepest first."""
+    orgs = only or places.orgs_in(scanner.live.queues)
+    queues = {org: scanner.live.queues.get(names.fail(org)) for org in orgs}
+    depths = {org: queue.messages or 0 for org, queue in queues.items() if queue and queue.is_circulating}
+    return [
+        f"{names.fail(org)} holds {count(depths[org], 'message')}. They are being retried, and the consumer "
+        f"rejects them again. {how_to_end_rejections(org)}"
+        for org in sorted(depths, key=lambda org: -depths[org])
+    ]
 
 
 def dead_letters_left(scanner: QueueScanner, only: Sequence[int], command: str) -> list[str]:
     """Tell what a command on the retrying messages does not reach, and give the one that does."""
     orgs = only or places.orgs_in(scanner.live.queues)
-    depths = {org: depth for org in orgs if (depth := scanner.depth(places.dead(org)))}
+    depths = {org: depth for org in orgs if (depth := scanner.depth(names.dead(org)))}
     return [
-        f"{places.dead(org)} holds {count(depths[org], 'message')} that RabbitMQ parked. "
+        f"{names.dead(org)} holds {count(depths[org], 'message')} that RabbitMQ parked. "
         f"For those, run: orgpipes retries {command} --org {org} --parked"
         for org in sorted(depths, key=lambda org: -depths[org])
     ]

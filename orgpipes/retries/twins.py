@@ -16,7 +16,6 @@ from typing import Self
 from orgpipes.audit import log_change
 from orgpipes.broker.amqp import AmqpConnection, QueueBusyError
 from orgpipes.broker.message import QueuedMessage
-from orgpipes.retries import places
 from orgpipes.settings.connections import AmqpSettings
 from orgpipes.topology import names
 from orgpipes.topology.live import Live
@@ -38,8 +37,8 @@ def _other_queue(message: QueuedMessage, live: Live) -> str | None:
         return None
     if message.queue == names.fail(org):
         key_tells_org = re.match(rf"[^.]*\.{org}\.", str(message.routing_key))
-        other = places.dead(org) if key_tells_org and places.dead(org) in live.queues else names.UNROUTED
-    elif message.queue in (places.dead(org), names.UNROUTED):
+        other = names.dead(org) if key_tells_org and names.dead(org) in live.queues else names.UNROUTED
+    elif message.queue in (names.dead(org), names.UNROUTED):
         other = names.fail(org)
     else:
         return None

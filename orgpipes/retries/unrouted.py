@@ -6,7 +6,6 @@ Only a message's exchange tells its org, so each is read and put back.
 from collections import Counter
 
 from orgpipes.retries.counting import count_by
-from orgpipes.retries.limits import HARMLESS_DELIVERY_LIMIT as HARMLESS_DELIVERY_LIMIT
 from orgpipes.settings.connections import AmqpSettings
 from orgpipes.topology.live import Live
 from orgpipes.topology.names import UNROUTED

@@ -116,6 +116,7 @@ OLD_NAMES = {
     "orgpipes.retries.scanner:QueueScanner.sift": "scan",
     "orgpipes.retries.tally:Outcome": "orgpipes.retries.tally:ScanResult",
     "orgpipes.retries.tally:tally(desk)": "scanner",
+    "orgpipes.retries.unrouted:HARMLESS_DELIVERY_LIMIT": "orgpipes.retries.limits:HARMLESS_DELIVERY_LIMIT",
     "orgpipes.sandbox.demo_republisher:BODIES": "orgpipes.released.constants:DEMO_BODIES",
     "orgpipes.sandbox.engine:DIVERSIONS": "orgpipes.sandbox.engine:OVERRIDES",
     "orgpipes.sandbox.engine:Engine": "orgpipes.sandbox.engine:SandboxEngine",

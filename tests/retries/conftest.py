@@ -9,11 +9,14 @@ import pika
 import pytest
 from typer.testing import CliRunner
 
+from orgpipes.broker import writer
+from orgpipes.broker.management import Management
 from orgpipes.broker.survey import survey
 from orgpipes.cli.app import app
 from orgpipes.engine.command import Engine
 from orgpipes.errors import Refusal
 from orgpipes.settings.config import parse
+from orgpipes.topology import dead_letters
 from tests.support.proca import declare
 from tests.support.site import eventually
 
@@ -108,19 +111,11 @@ class Broker:
         self.site.api.put(f"policies/{self.site.vhost}/orgpipes-unrouted", json=policy).raise_for_status()
 
     def keep_dead_letters(self, *orgs):
-        """What a deploy declares for the dead letters that nobody rejected."""
-        self.channel.exchange_declare("orgpipes.dead.filter", "headers", durable=True)
-        alternate = {"alternate-exchange": "orgpipes.unrouted"}
-        self.channel.exchange_declare("orgpipes.dead", "topic", durable=True, arguments=alternate)
-        for cause in ("delivery_limit", "expired", "maxlen"):
-            match = {"x-match": "all-with-x", "x-last-death-reason": cause}
-            self.channel.exchange_bind("orgpipes.dead", "orgpipes.dead.filter", "", match)
-        policy = {"pattern": r"\.dead$", "definition": {"delivery-limit": 10**9}, "priority": 9}
-        self.site.api.put(f"policies/{self.site.vhost}/orgpipes-dead-quorum", json=policy).raise_for_status()
-        for org in orgs:
-            self.channel.queue_declare(f"org.{org}.dead", durable=True)
-            self.channel.queue_bind(f"org.{org}.dead", "orgpipes.dead", f"*.{org}.*.#")
-            self.channel.exchange_bind("orgpipes.dead.filter", f"org.{org}.fail", "")
+        """Has the product declare its objects for dead letters, without a deploy's retry delay."""
+        config = self.config()
+        own = [value for org in orgs for value in dead_letters.objects_of(org)]
+        with Management(config.management) as api:
+            assert writer.add(api, [*dead_letters.shared_objects(config.settings.retry_policy), *own]) == []
 
     def expire(self, queue, *bodies, org=None):
         """Has RabbitMQ dead-letter these with no rejection, and waits until the fail queue has them."""

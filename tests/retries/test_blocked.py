@@ -5,6 +5,8 @@ from dataclasses import replace
 import pytest
 
 from orgpipes.broker.survey import survey
+from orgpipes.planning.gather import read
+from orgpipes.planning.planner import plan_for
 from tests.support.site import eventually
 
 
@@ -40,8 +42,13 @@ def test_a_report_leaves_a_blocked_queue_unread_unless_allowed(site, broker):
     for report in (("list", "--detail"), ("show",), ("release",), ("park", "--org", 1)):
         assert "add --send-overdue" in broker.retries(*report, code=1)["unread"][0]
     assert broker.orgpipes("retries", "park", "--org", 1, code=1).stdout.endswith(
-        "0 messages. That leaves out 1 unread queue, where it may move more. Add --apply to do it.\n"
+        "Nothing to report: 1 queue was not read. Add --apply to do it.\n"
     )
+    assert broker.orgpipes("retries", "show", code=1).stdout.endswith(
+        "Nothing to show: 1 queue was not read.\n"
+    )
+    erasure = broker.retries("save", "file", "--everything", "--contact", "a@b.example", "--apply", code=1)
+    assert "add --send-overdue" in erasure["unread"][0]
     assert "org.1.fail looks blocked" in broker.orgpipes("prune").stdout
     assert (site.depth("org.1.fail"), site.depth("cus.1.deliver")) == (3, 0)
 
@@ -49,6 +56,41 @@ def test_a_report_leaves_a_blocked_queue_unread_unless_allowed(site, broker):
     assert broker.drain("cus.1.deliver", 1) == ["overdue too"]
     assert broker.drain("orgpipes.unrouted", 1) == ["overdue"]
     assert broker.drain("org.1.fail", 1) == ["before the policy"]
+
+
+def test_a_failing_consumer_is_told_from_a_blocked_queue(site, broker):
+    """Both orgs' consumers reject everything. Only org 2 has a message from before the delay."""
+    for org in (1, 2):
+        site.add_org(org, custom_action_deliver=True)
+        broker.org(org)
+    broker.fail("cus.2.deliver", "before the policy")
+    broker.policy(r"^org\.[12]\.fail$", {"message-ttl": 2000})
+    consumer, rejected = site.channel(), []
+
+    def reject(channel, method, _, body):
+        rejected.append(body)
+        channel.basic_reject(method.delivery_tag, requeue=False)
+
+    for org in (1, 2):
+        consumer.basic_consume(f"cus.{org}.deliver", reject)
+    broker.put("cus.1.deliver", *["going round"] * 77)
+
+    def stalled():
+        broker.put("cus.2.deliver", "stuck")
+        consumer.connection.sleep(0.5)
+        plan = plan_for(read(broker.config()))
+        found = {f.org: f for f in plan.findings if f.code.startswith("fail-queue-")}
+        return len(found) == 2 and found
+
+    found = eventually(stalled, 120)
+    failing = broker.orgpipes("retries", "show", "--org", 1).stdout
+    blocked = broker.orgpipes("retries", "show", "--org", 2, code=1).stdout
+
+    assert (found[1].code, found[2].code) == ("fail-queue-stalled", "fail-queue-blocked")
+    assert "the consumer rejects them again" in found[1].fact and "release" not in found[1].remedy
+    assert "Fix the consumer" in failing and "blocked" not in failing
+    assert "org.2.fail looks blocked" in blocked and "0 messages" not in blocked
+    assert rejected.count(b"going round") > 3 * 77 and site.depth("cus.2.deliver") == 0
 
 
 def test_an_overdue_message_whose_queue_is_gone_is_caught_and_can_go_back(broker, blocked_for_long):

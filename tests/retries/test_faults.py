@@ -156,7 +156,7 @@ def test_under_an_alarm_nothing_is_taken_or_sent(site, broker, monkeypatch):
         midway = broker.refusal("retries", "release", "--org", 2, "--apply")
         seen = [broker.refusal(*command, "--apply") for command in commands]
         hidden = replace(broker.live(), alarms=())  # as for a user who may not see them
-        for module in ("orgpipes.retries.scanner", "orgpipes.prune.run"):
+        for module in ("orgpipes.retries.scanner", "orgpipes.planning.gather"):
             monkeypatch.setattr(f"{module}.survey", lambda _: hidden)
         unseen = [broker.refusal(*command, "--apply") for command in commands]
         assert broker.retries("list")["orgs"][0]["waiting"] == 5

@@ -1,3 +1,6 @@
+import pytest
+
+from orgpipes.broker.history import is_circulating
 from orgpipes.checks import backlogs
 from orgpipes.settings.stack import Settings
 from orgpipes.topology.fleet import fleet_for
@@ -38,3 +41,31 @@ def test_a_retry_limit_is_refused_for_a_fail_queue_that_is_or_will_be_a_quorum_q
     assert refused() == []
     assert refused(retryLimit=5) == ["org.2.fail", "org.3.fail"]
     assert refused(retryLimit=5, orgs={2: {"retryLimit": 0}}) == ["org.3.fail"]
+
+
+def samples(values):
+    """From the oldest on, five seconds apart. The first value holds for all the time before."""
+    return [{"sample": n, "timestamp": 10**6 - 5000 * age} for age, n in enumerate(reversed(values))]
+
+
+@pytest.mark.parametrize(
+    ("lengths", "counters", "expected"),
+    [
+        ([0, *[77] * 9], {"deliver": [0, *[77] * 6, *[154] * 3]}, True),  # the first retry has failed
+        ([9, 10, 20, 30, 40, 50, 60, 70, 80], {"get": [0, 10, 30, 60, 100, 150, 210, 280, 360]}, True),
+        ([5, 5, 15, 25, 35, 45, 55, 65, 75], {"deliver": [0, 10, 20, 30, 40, 50, 60, 70, 80]}, False),
+        ([5] * 9, {"deliver": [*[0] * 8, 900]}, None),  # the length does not show this burst yet
+        ([5] * 9, {"deliver": [0, 900, 900], "ack": [0, 890, 890], "unacked": [10]}, None),
+        ([5] * 9, {"deliver": [0, 900, 900], "redeliver": [0, 899, 899], "unacked": [1]}, None),
+        ([5] * 9, {}, None),
+    ],
+)
+def test_messages_circulate_when_there_are_more_rejections_than_growth(lengths, counters, expected):
+    stats = {f"{name}_details": {"samples": samples(values)} for name, values in counters.items()}
+    row = {
+        "consumers": 1,
+        "message_stats": stats,
+        "messages_unacknowledged_details": stats.get("unacked_details"),
+    }
+
+    assert is_circulating(samples(lengths), [row], round_seconds=35) is expected

@@ -5,7 +5,7 @@ import pytest
 from orgpipes.broker.amqp_parameters import parameters_for
 from orgpipes.errors import Refusal
 from orgpipes.retries.limits import has_route
-from orgpipes.retries.payload import summarise
+from orgpipes.retries.payload import contacts_in, summarise
 from orgpipes.retries.selection import seconds
 from orgpipes.settings.stack import Settings
 from orgpipes.topology.live import Live
@@ -65,6 +65,21 @@ def test_an_ambiguous_age_is_refused(text):
 )
 def test_the_action_and_campaign_are_found_where_there_are_any(body, summary):
     assert astuple(summarise(body)) == summary
+
+
+@pytest.mark.parametrize(
+    ("body", "contacts"),
+    [
+        ('{"contact": {"email": " Ada@Example.org", "contactRef": "aB-_"}}', {"ada@example.org", "aB-_"}),
+        (r'{"contact": {"ref": "aB", "email": null, "payload": "{\"email\": \"a@b\"}"}}', {"aB", "a@b"}),
+        ('{"supporter": {"contact": {"email": "a@b"}}}', {"a@b"}),
+        ('{"confirm": {"email": "a@b", "creator": {"email": "c@d"}}}', {"a@b", "c@d"}),
+        ('{"action": {"customFields": {"email": "a@b"}}, "contact": {"email": ["a@b"]}}', set()),
+        ("a@b", set()),
+    ],
+)
+def test_the_person_is_found_where_proca_names_one(body, contacts):
+    assert contacts_in(body.encode()) == contacts
 
 
 @pytest.mark.parametrize(

@@ -184,10 +184,11 @@ def test_the_manuals_examples_offboard_an_org_and_bring_its_messages_back(site, 
     site.add_org(1)
     site.add_org(7, custom_action_deliver=True)
     site.orgpipes("deploy")
+    broker.expire("cus.7.deliver", "dead letter")
     broker.publish("org.7.deliver", "petition.delta", "signature")
     broker.publish("org.7.confirm.action", "petition.delta", "confirmation")
     page = (ROOT / "docs/offboarding.md").read_text()
-    offboard, bring_back = re.findall(r"^```sh\n(.*?)^```", page, re.DOTALL | re.MULTILINE)
+    offboard, _, bring_back = re.findall(r"^```sh\n(.*?)^```", page, re.DOTALL | re.MULTILINE)
 
     site.sql("DELETE FROM orgs WHERE id = 7")
     site.run("sh", "-ec", offboard)
@@ -195,5 +196,5 @@ def test_the_manuals_examples_offboard_an_org_and_bring_its_messages_back(site, 
 
     site.add_org(7, custom_action_deliver=True, custom_action_confirm=True)
     site.run("sh", "-ec", bring_back, env={"ORGPIPES_ALLOW_NEW_OWNER": "7"})
-    assert broker.drain("cus.7.deliver", 1) == ["signature"]
+    assert broker.drain("cus.7.deliver", 2) == ["dead letter", "signature"]
     assert broker.drain("cus.7.confirm.action", 1) == ["confirmation"]

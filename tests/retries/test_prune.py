@@ -146,6 +146,23 @@ def test_a_stale_database_deletes_nothing(site, broker):
     assert broker.names("queues") | broker.names("exchanges") == set()
 
 
+def test_nothing_is_saved_or_deleted_on_the_word_of_a_stale_standby(site, broker, monkeypatch):
+    retire(broker, 1)
+    retire(broker, 2, in_database=False)
+    broker.catch_unrouted()
+    broker.publish("org.2.confirm.action", "petition.delta", "unrouted")
+    before = broker.names("queues"), broker.names("exchanges")
+    monkeypatch.setattr("orgpipes.proca._why_stale", lambda _: "its replay is paused")
+
+    done = broker.orgpipes("prune", "--org", 1, "--org", 2, "--save", "file", "--apply", code=1)
+
+    assert set(reasons(done).values()) == {
+        "the database is a standby that may be behind (its replay is paused). Use the primary"
+    }
+    assert (broker.names("queues"), broker.names("exchanges")) == before
+    assert site.depth("orgpipes.unrouted") == 1
+
+
 def test_what_comes_back_to_life_during_a_run_is_kept(site, broker, monkeypatch):
     for org in range(1, 7):
         retire(broker, org)

@@ -56,6 +56,18 @@ def test_a_body_is_shown_only_when_asked_for_and_nothing_acts_on_the_terminal(br
     assert r"  body: \x1b]0;ada\x07\xff" in with_bodies.splitlines()
 
 
+def test_a_campaign_is_selected_by_its_whole_name_and_the_deepest_queue_is_shown_first(broker):
+    broker.org(1)
+    broker.org(2)
+    broker.plant("cus.1.deliver", action(1))
+    broker.plant("cus.2.deliver", action(2, campaign={"name": "no_to_gmo_2"}), action(3), "not JSON")
+
+    assert [m["action_id"] for m in broker.retries("show", "--campaign", "no_to_gmo")["messages"]] == [3, 1]
+    assert broker.retries("park", "--campaign", "no_to_gmo", "--apply")["moved"] == 2
+    broker.retries("release", "--parked", "--org", 2, "--campaign", "no_to_gmo", "--apply")
+    assert broker.drain("cus.2.deliver", 1) == [action(3)]
+
+
 def test_showing_a_few_keeps_a_quorum_queues_order(quorum):
     quorum.org(1)
     quorum.plant("cus.1.deliver", *"abcdef")
@@ -80,6 +92,9 @@ def test_a_selector_that_can_match_nothing_is_an_error(site, broker):
         "park --id 0123456789ab --apply": "--id 0123456789ab matches no message",
         "park --id 137": "'137' is not a message's id",
         "show --action 137": "--action 137 matches no message",
+        "park --campaign no_to --apply": "--campaign 'no_to' matches no message",
+        "show --contact <ada@example.org>": "A --contact is neither an email address nor",
+        "show --contact ada@example.org,bo@example.org": "Give one for each --contact",
         "park --older-than 7": "'7' is not an age",
         "park --older-than 7d --newer-than 1d": "No message is both older than 7d and newer than 1d",
         "park --apply": "Say what to park",
