@@ -22,6 +22,7 @@ from orgpipes.retries.payload import summarise
 from orgpipes.retries.scanner import NO_ORG
 from orgpipes.retries.selection import UNITS, Selection
 from orgpipes.retries.tally import Group, ScanResult, source_of
+from orgpipes.terminal import table
 from orgpipes.text import count, printable
 from orgpipes.topology import names
 from orgpipes.topology.dead_letters import CAUSES as UNREJECTED_CAUSES
@@ -64,8 +65,8 @@ def listing(depths: Sequence[Depth], outcome: ScanResult, format: str, unrouted_
         return json.dumps({"orgs": orgs, "unrouted_unknown": unrouted_unknown} | _as_json(outcome), indent=2)
     listed = [depth for depth in depths if any(depth.counts.values())]
     listed.sort(key=lambda depth: -sum(depth.counts.values()))
-    columns: dict[str, list[object]] = {
-        "org": [depth.org for depth in listed],
+    columns: dict[str, Sequence[str | int]] = {
+        "org": [str(depth.org) for depth in listed],
         "name": [depth.name or "" for depth in listed],
         **{kind: [depth.counts[kind] for depth in listed] for kind in ("retrying", "parked", "unrouted")},
         "parked by RabbitMQ": [_causes(depth.dead_letters) for depth in listed],
@@ -206,15 +207,5 @@ def _age(seconds: int | None) -> str:
     return f"{seconds // UNITS[unit]}{unit}"
 
 
-def _table(head: Sequence[str], rows: Sequence[Sequence[object]]) -> Iterator[str]:
-    if not rows:
-        return
-    # The first column is a name or an id, so it gets no thousands separator.
-    cells = [[printable(str(first)), *map(_cell, rest)] for first, *rest in (head, *rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    yield from ("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
-    yield ""
-
-
-def _cell(value: object) -> str:
-    return f"{value:,}" if isinstance(value, int) else printable(str(value))
+def _table(head: Sequence[str], rows: Sequence[Sequence[str | int]]) -> list[str]:
+    return [table(head, rows), ""] if rows else []

@@ -9,6 +9,7 @@ import pytest
 from orgpipes.retries import dead_letters
 from orgpipes.retries.retry_limit import RetryLimiter
 from orgpipes.retries.scanner import QueueScanner, depth_when_unread
+from orgpipes.topology.dead_letters import are_kept
 from tests.support.site import eventually
 
 
@@ -37,8 +38,8 @@ def test_they_are_listed_shown_and_counted_by_cause(site, quorum, monkeypatch):
 
     assert quorum.orgpipes("retries", "list").stdout.splitlines()[:3] == [
         "org  retrying  parked  parked by RabbitMQ",
-        "1    3         3       2 max-length, 1 delivery limit",
-        "2    1         1       1 expired",
+        "1           3       3  2 max-length, 1 delivery limit",
+        "2           1       1  1 expired",
     ]
     listed = quorum.retries("list", "--detail")
     assert listed["orgs"][0]["dead_letters"] == {"delivery_limit": 1, "maxlen": 2}
@@ -205,7 +206,7 @@ def test_prune_keeps_what_they_need_and_then_saves_each_once_and_leaves_nothing(
     saved = [json.loads(line) for line in (site.dir / "file").read_text().splitlines()]
     assert [(line["queue"], line["body"]) for line in saved] == [("org.7.dead", "of 7")]
     broker.orgpipes("leftovers", "--org", 7)
-    assert ("org.1.fail", "orgpipes.dead.filter", "") in site.bindings()
+    assert are_kept(1, broker.live())
 
     broker.org(7)
     broker.orgpipes("retries", "restore", "file", "--apply")
@@ -226,4 +227,4 @@ def test_a_hand_made_queue_that_dead_letters_to_a_deleted_org_keeps_the_way_to_i
     broker.orgpipes("prune", "--apply", code=1)
 
     assert broker.names("queues") == {"cus.7.crm", "org.7.fail", "org.7.dead"}
-    assert ("org.7.fail", "orgpipes.dead.filter", "") in site.bindings()
+    assert are_kept(7, broker.live())

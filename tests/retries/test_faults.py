@@ -143,7 +143,8 @@ def test_under_an_alarm_nothing_is_taken_or_sent(site, broker, monkeypatch):
     broker.fail("cus.1.deliver", *"abcde")
     broker.plant("cus.2.deliver", *map(str, range(2000)))
     broker.fail("cus.1.deliver", "saved")
-    broker.retries("save", "file", "--org", 1, "--id", broker.retries("show")["messages"][5]["id"], "--apply")
+    last = broker.retries("show", "--org", 1)["messages"][5]["id"]
+    broker.retries("save", "file", "--org", 1, "--id", last, "--apply")
     commands = [("retries", "release"), ("retries", "park", "--org", 1), ("retries", "restore", "file")]
     commands += [("retries", "save", "other", "--org", 1), ("prune",)]
 

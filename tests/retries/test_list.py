@@ -13,8 +13,8 @@ def test_list_counts_each_org_at_once_and_needs_no_database(site, broker):
 
     assert done.stdout.splitlines() == [
         "org  retrying  parked",
-        "11   2         0",
-        "1    1         0",
+        "11          2       0",
+        "1           1       0",
         "",
         "3 retrying and 0 parked, in 2 of 3 orgs.",
     ]
@@ -22,8 +22,8 @@ def test_list_counts_each_org_at_once_and_needs_no_database(site, broker):
     site.add_org(1, "delta-watch")
     assert broker.orgpipes("retries", "list").stdout.splitlines()[:3] == [
         "org  name         retrying  parked",
-        "11                2         0",
-        "1    delta-watch  1         0",
+        "11                       2       0",
+        "1    delta-watch         1       0",
     ]
     counts = {"waiting": 1, "retrying": 1, "parked": 0, "unrouted": 0, "dead_letters": {}}
     assert broker.retries("list")["orgs"][0] == {"org": 1, "name": "delta-watch", **counts}

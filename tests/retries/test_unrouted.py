@@ -28,8 +28,8 @@ def test_list_counts_them_by_org_and_keeps_their_order(broker):
 
     assert broker.orgpipes("retries", "list").stdout.splitlines() == [
         "org  retrying  parked  unrouted",
-        "1    1         0       2",
-        "2    0         0       2",
+        "1           1       0         2",
+        "2           0       0         2",
         "",
         "1 retrying, 0 parked and 4 unrouted, in 2 of 2 orgs.",
         "orgpipes.unrouted holds 1 more, whose org could not be read.",
