@@ -1,6 +1,8 @@
 """Writes a new project's files."""
 
 import json
+import re
+from collections.abc import Sequence
 from importlib.metadata import distribution
 from pathlib import Path
 from typing import Any
@@ -12,11 +14,16 @@ TEMPLATES = Path(__file__).parent
 COPIES = {
     "Pulumi.yaml": "Pulumi.yaml",
     "alerts.yml": "alerts.yml",
+    "Dockerfile": "service/Dockerfile",
+    ".dockerignore": "service/dockerignore",
+    "compose.yaml": "service/compose.yaml",
     # These are stored under other names, so that Python and git do not act on them here.
     "__main__.py": "main.py.txt",
     ".gitignore": "gitignore",
 }
 UNKNOWN_SOURCE = "# Say where orgpipes comes from, as: orgpipes @ git+URL@COMMIT"
+# In the workflows: the environments, the event that starts a deploy, and the branch for the image's digest.
+_NAMES_OF_ONE_STACK = re.compile(r"environment: orgpipes-\w+|orgs-changed|republisher-image")
 
 
 def requirement_for(origin: dict[str, Any]) -> str:
@@ -37,11 +44,33 @@ def installed_requirement() -> str | None:
     return requirement_for(json.loads(origin)) if origin else None
 
 
-def write(folder: Path, requirement: str | None) -> dict[str, str]:
+def workflow_for(stack: str, workflow: str) -> str:
+    """Rewrite a workflow for a further stack.
+
+    It gets environments of its own, since they hold the addresses and logins of the database and the broker.
+    Its title names its concurrency groups, so no stack waits for another.
+    """
+    workflow = re.sub(r"^name: .*", rf"\g<0> ({stack})", workflow, flags=re.MULTILINE)
+    workflow = workflow.replace("STACK: ${{ vars.ORGPIPES_STACK }}", f'STACK: "{stack}"')
+    return _NAMES_OF_ONE_STACK.sub(rf"\g<0>-{stack}", workflow)
+
+
+def _extra_workflows(stack: str) -> dict[str, bytes]:
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}", stack):
+        raise Refusal(f"{stack!r} is not a stack's name. Use letters, digits or -_., as in staging.")
+    return {
+        f".github/workflows/{path.stem}-{stack}.yml": workflow_for(stack, path.read_text("utf-8")).encode()
+        for path in sorted(TEMPLATES.glob("github/workflows/*.yml"))
+    }
+
+
+def write(folder: Path, requirement: str | None, extra_stacks: Sequence[str] = ()) -> dict[str, str]:
     """Write the files that are missing. Return each file's name with `wrote`, `unchanged` or `kept`."""
     github = sorted(path.relative_to(TEMPLATES) for path in TEMPLATES.glob("github/**/*.yml"))
     copies = COPIES | {f".{path}": str(path) for path in github}
     contents = {name: (TEMPLATES / source).read_bytes() for name, source in copies.items()}
+    for stack in extra_stacks:
+        contents |= _extra_workflows(stack)
     requirements = f"{requirement or UNKNOWN_SOURCE}\n--constraint {pins.CONSTRAINTS_FILE}\n"
     contents["requirements.txt"] = requirements.encode()
     contents[pins.CONSTRAINTS_FILE] = pins.constraints().encode()

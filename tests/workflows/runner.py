@@ -31,7 +31,7 @@ def evaluate(expression, context):
 def expand(text, context):
     def value(match):
         result = evaluate(match[0], context)
-        return str(result).lower() if isinstance(result, bool) else result
+        return str(result).lower() if isinstance(result, bool) else str(result)
 
     return re.sub(r"\$\{\{.*?\}\}", value, text)
 
@@ -66,10 +66,10 @@ class Job:
             "GITHUB_STEP_SUMMARY": str(self.home / "summary"),
             "GITHUB_PATH": str(self.home / "path"),
         }
-        shared = {name: expand(value, self.context) for name, value in workflow["env"].items()}
+        (job,) = workflow["jobs"].values()
+        shared = {name: expand(value, self.context) for name, value in job["env"].items()}
         self.env |= shared
         self.context |= {f"env.{name}": value for name, value in shared.items()}
-        (job,) = workflow["jobs"].values()
         if evaluate(job.get("if", "'always'"), self.context):
             self._steps(job["steps"])
         return self

@@ -9,21 +9,25 @@ from pathlib import Path
 import pytest
 import yaml
 
+from orgpipes.errors import Refusal
 from orgpipes.sandbox.programs import install
+from orgpipes.templates import scaffold
 from orgpipes.templates.scaffold import requirement_for
 from tests.support.site import ROOT
+from tests.workflows.runner import expand
 
 ORGPIPES = Path(sys.executable).with_name("orgpipes")
+WORKFLOWS = ("deploy", "image", "preview", "verify")
 
 
-def init(folder):
-    return subprocess.run([ORGPIPES, "init", folder], capture_output=True, text=True)
+def init(folder, *options):
+    return subprocess.run([ORGPIPES, "init", folder, *options], capture_output=True, text=True)
 
 
 @pytest.fixture(scope="module")
 def written(tmp_path_factory):
     folder = tmp_path_factory.mktemp("init") / "new" / "project"
-    assert init(folder).returncode == 0
+    assert init(folder, "--extra-stack", "staging").returncode == 0
     return folder
 
 
@@ -35,7 +39,8 @@ def test_a_new_project_runs_the_same_program_as_the_checkout(written):
     assert {str(path.relative_to(written)) for path in written.rglob("*") if path.is_file()} == {
         *("Pulumi.yaml", "__main__.py", ".gitignore", ".github/actions/setup/action.yml"),
         *("requirements.txt", "constraints.txt", ".pulumi.version", "alerts.yml"),
-        *(f".github/workflows/{name}.yml" for name in ("deploy", "image", "preview", "verify")),
+        *("Dockerfile", ".dockerignore", "compose.yaml"),
+        *(f".github/workflows/{name}{stack}.yml" for name in WORKFLOWS for stack in ("", "-staging")),
     }
     for name in ("Pulumi.yaml", "__main__.py"):
         assert (written / name).read_text() == (ROOT / name).read_text()
@@ -48,6 +53,14 @@ def test_existing_files_are_kept_and_missing_ones_written(tmp_path):
     assert [name for outcome, name in report if outcome == "kept"] == ["Pulumi.yaml", "requirements.txt"]
     assert (tmp_path / "Pulumi.yaml").read_text() == "name: mine"
     assert (tmp_path / "__main__.py").exists() and not (tmp_path / "elsewhere").exists()
+    assert sorted(path.stem for path in tmp_path.glob(".github/workflows/*")) == list(WORKFLOWS)
+
+
+@pytest.mark.parametrize("name", ["", "../prod", "acme/orgpipes/staging", "${{ secrets.X }}", "staging\n"])
+def test_an_extra_stack_with_a_bad_name_writes_nothing(tmp_path, name):
+    with pytest.raises(Refusal, match="is not a stack's name"):
+        scaffold.write(tmp_path, None, [name])
+    assert list(tmp_path.iterdir()) == []
 
 
 def test_a_file_in_place_of_the_folder_is_refused(tmp_path):
@@ -90,6 +103,7 @@ def test_the_engine_and_every_dependency_are_pinned_to_the_installed_versions(wr
 
 def test_the_workflows_and_the_image_use_one_python(written):
     (image,) = re.findall(r"FROM python:([\d.]+)", (ROOT / "republisher_job/Dockerfile").read_text())
+    assert re.findall(r"FROM python:([\d.]+)", (written / "Dockerfile").read_text()) == [image, image]
     setup = yaml.safe_load((written / ".github/actions/setup/action.yml").read_text())
     assert setup["runs"]["steps"][0]["with"] == {"python-version": image}
     assert workflow(ROOT, "test")["jobs"]["quick"]["strategy"]["matrix"] == {"python": ["3.11", image]}
@@ -128,8 +142,40 @@ def test_only_the_deploy_gets_write_credentials_and_only_the_image_may_commit(wr
         "deploy": ("orgpipes-deploy", read),
         "image": ("orgpipes-image", {"contents": "write", "id-token": "write"}),
     }
-    in_turn = {"group": "deploy", "cancel-in-progress": False, "queue": "max"}
-    assert workflow(written, "deploy")["concurrency"] == in_turn
+
+
+def test_an_extra_stack_shares_no_environment_queue_event_or_branch(written):
+    for name in WORKFLOWS:
+        staging = workflow(written, f"{name}-staging")
+        job, main_job = staging["jobs"][name], workflow(written, name)["jobs"][name]
+        assert staging["name"] == f"{name.title()} (staging)"
+        assert (job["env"]["STACK"], job["environment"]) == ("staging", f"{main_job['environment']}-staging")
+        for scope in (staging, job):
+            assert "concurrency" not in scope or "${{ github.workflow }}" in scope["concurrency"]["group"]
+    triggers = workflow(written, "deploy-staging")[True]  # YAML reads the key `on` as true
+    assert triggers["repository_dispatch"] == {"types": ["orgs-changed-staging"]}
+    script = workflow(written, "image-staging")["jobs"]["image"]["steps"][-1]["run"]
+    assert re.findall(r"republisher-[\w-]+", script) == ["republisher-image-staging"] * 2
+
+
+def test_runs_that_follow_the_database_cannot_fill_the_queue_in_which_a_merge_waits(written):
+    """GitHub lets one run of a group start. One more may wait, or 100 with `queue: max`."""
+    deploy = workflow(written, "deploy")
+
+    def groups(event, inputs=()):
+        """Those of two such runs."""
+        context = {"github.workflow": "Deploy", "github.event_name": event}
+        context |= {f"inputs.{name}": "1" for name in inputs}
+        return {expand(deploy["concurrency"]["group"], context | {"github.run_id": id}) for id in (7, 8)}
+
+    for event in ("schedule", "repository_dispatch", "workflow_dispatch"):
+        assert groups(event) == {"Deploy following the database"}
+    assert groups("push") == {"Deploy 7", "Deploy 8"}
+    for name in deploy[True]["workflow_dispatch"]["inputs"]:
+        assert groups("workflow_dispatch", [name]) == {"Deploy 7", "Deploy 8"}
+    assert deploy["concurrency"]["cancel-in-progress"] is False and "queue" not in deploy["concurrency"]
+    in_turn = {"group": "${{ github.workflow }}", "cancel-in-progress": False, "queue": "max"}
+    assert deploy["jobs"]["deploy"]["concurrency"] == in_turn
 
 
 def test_the_manual_names_every_variable_and_secret_of_the_workflows(written):
@@ -138,3 +184,5 @@ def test_the_manual_names_every_variable_and_secret_of_the_workflows(written):
     assert {
         name for name in re.findall(r"(?:vars|secrets)\.(\w+)", text) if f"`{name}`" not in manual
     } == set()
+    inputs = workflow(written, "deploy")[True]["workflow_dispatch"]["inputs"]
+    assert re.findall(r"^\| `-f ([\w-]+)=", manual, re.MULTILINE) == list(inputs)

@@ -16,6 +16,8 @@ from orgpipes.templates.scaffold import TEMPLATES
 from tests.support.site import eventually
 from tests.workflows.runner import Job
 
+FAILING_DOCTOR = '[ "$1" != doctor ] && echo "$*"'
+
 
 def routed(site):
     return {int(queue.split(".")[1]) for _, queue in site.routes() if queue.startswith("cus.")}
@@ -102,31 +104,43 @@ def test_a_killed_runs_lock_gets_its_way_out_and_two_runs_take_turns(repository,
     assert repository.pulumi("stack", "output", "org.2", "--stack", "prod")
 
 
+def run_with_script(folder, name, script, event, inputs=()):
+    """Run a workflow's conditions and variables alone, with a script in place of orgpipes."""
+    workflow = yaml.safe_load((TEMPLATES / f"github/workflows/{name}.yml").read_text())
+    del workflow["jobs"][name]["steps"][1]  # the installation
+    (folder / "orgpipes").write_text(f"#!/bin/sh\n{script}\n")
+    (folder / "orgpipes").chmod(0o755)
+    commit(folder / "origin")
+    context = {"vars.ORGPIPES_STACK": "prod", "github.event_name": event}
+    context |= {f"inputs.{name}": value for name, value in dict(inputs).items()}
+    return Job(folder / "origin", "main", context, {"PATH": f"{folder}:/usr/bin:/bin"}, {}, None).run(
+        workflow
+    )
+
+
 @pytest.mark.parametrize(
     ("event", "inputs", "call"),
     [
         ("push", {}, None),
-        ("schedule", {}, "deploy --format markdown --stack prod --expect  --unreviewed, owners="),
-        (
-            "workflow_dispatch",
-            {"allow-new-owner": "7,$(9)"},
-            "deploy --format markdown --stack prod --expect  --unreviewed, owners=7,$(9)",
-        ),
+        ("schedule", {}, "deploy --format markdown --stack prod --expect  --unreviewed"),
+        ("workflow_dispatch", {"expect": "c0ffee"}, None),
     ],
 )
 def test_a_doctors_fault_stops_only_a_reviewed_deploy(tmp_path, event, inputs, call):
-    """The conditions alone, with a script for orgpipes whose doctor always fails."""
-    workflow = yaml.safe_load((TEMPLATES / "github/workflows/deploy.yml").read_text())
-    del workflow["jobs"]["deploy"]["steps"][1]  # the installation
-    script = '#!/bin/sh\n[ "$1" != doctor ] && echo "$*, owners=$ORGPIPES_ALLOW_NEW_OWNER"\n'
-    (tmp_path / "orgpipes").write_text(script)
-    (tmp_path / "orgpipes").chmod(0o755)
-    commit(tmp_path / "origin")
-    context = {"vars.ORGPIPES_STACK": "prod", "github.event_name": event}
-    context |= {f"inputs.{name}": value for name, value in inputs.items()}
-    job = Job(tmp_path / "origin", "main", context, {"PATH": f"{tmp_path}:/usr/bin:/bin"}, {}, None)
-    job.run(workflow)
+    job = run_with_script(tmp_path, "deploy", FAILING_DOCTOR, event, inputs)
     assert (job.failed, job.summary.strip() or None) == (call is None, call)
+
+
+def test_a_doctors_fault_fails_a_preview_but_the_reviewer_still_gets_the_plan(tmp_path):
+    job = run_with_script(tmp_path, "preview", FAILING_DOCTOR, "pull_request")
+    assert (job.failed, job.summary) == (True, "deploy --preview --format markdown --stack prod\n")
+
+
+def test_the_doctor_and_the_deploy_get_every_override_as_typed(tmp_path):
+    inputs = {"allow-removal": "40", "allow-new-owner": "7,$(9)", "allow-new-stack": "prod"}
+    script = 'echo "$1 $ORGPIPES_ALLOW_REMOVAL $ORGPIPES_ALLOW_NEW_OWNER $ORGPIPES_ALLOW_NEW_STACK"'
+    job = run_with_script(tmp_path, "deploy", script, "workflow_dispatch", inputs)
+    assert job.log.splitlines() == ["doctor 40 7,$(9) prod", "deploy 40 7,$(9) prod"]
 
 
 def test_the_images_digest_goes_to_a_branch_for_review(repository):

@@ -5,17 +5,13 @@ name: Image
 on: workflow_dispatch
 
 concurrency:
-  group: image
+  group: ${{ github.workflow }}
 
 permissions: {}
 
 defaults:
   run:
     shell: bash
-
-env:
-  STACK: ${{ vars.ORGPIPES_STACK }}
-  PULUMI_BACKEND_URL: ${{ vars.PULUMI_BACKEND_URL }}
 
 jobs:
   image:
@@ -25,6 +21,9 @@ jobs:
     permissions:
       contents: write
       id-token: write
+    env:
+      STACK: ${{ vars.ORGPIPES_STACK }}
+      PULUMI_BACKEND_URL: ${{ vars.PULUMI_BACKEND_URL }}
     steps:
       - uses: actions/checkout@d23441a48e516b6c34aea4fa41551a30e30af803 # v6.1.0
         with:

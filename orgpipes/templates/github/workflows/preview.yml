@@ -4,7 +4,7 @@ name: Preview
 on: pull_request
 
 concurrency:
-  group: preview-${{ github.ref }}
+  group: ${{ github.workflow }} ${{ github.ref }}
   cancel-in-progress: true
 
 permissions: {}
@@ -12,10 +12,6 @@ permissions: {}
 defaults:
   run:
     shell: bash
-
-env:
-  STACK: ${{ vars.ORGPIPES_STACK }}
-  PULUMI_BACKEND_URL: ${{ vars.PULUMI_BACKEND_URL }}
 
 jobs:
   preview:
@@ -27,6 +23,10 @@ jobs:
     permissions:
       contents: read
       id-token: write
+    env:
+      STACK: ${{ vars.ORGPIPES_STACK }}
+      PULUMI_BACKEND_URL: ${{ vars.PULUMI_BACKEND_URL }}
+      ORGPIPES_ALLOW_BROKER_VERSION: ${{ vars.ORGPIPES_ALLOW_BROKER_VERSION }}
     steps:
       - uses: actions/checkout@d23441a48e516b6c34aea4fa41551a30e30af803 # v6.1.0
         with:
@@ -42,12 +42,11 @@ jobs:
           RABBITMQ_ENDPOINT: ${{ vars.RABBITMQ_ENDPOINT }}
           RABBITMQ_USERNAME: ${{ secrets.RABBITMQ_USERNAME }}
           RABBITMQ_PASSWORD: ${{ secrets.RABBITMQ_PASSWORD }}
-          ORGPIPES_ALLOW_BROKER_VERSION: ${{ vars.ORGPIPES_ALLOW_BROKER_VERSION }}
       - name: Preview
+        if: ${{ !cancelled() }} # the reviewer needs the plan most when the doctor foresees a stop
         run: orgpipes deploy --preview --format markdown --stack "$STACK" >> "$GITHUB_STEP_SUMMARY"
         env:
           DATABASE_URL: ${{ secrets.DATABASE_URL }}
           RABBITMQ_ENDPOINT: ${{ vars.RABBITMQ_ENDPOINT }}
           RABBITMQ_USERNAME: ${{ secrets.RABBITMQ_USERNAME }}
           RABBITMQ_PASSWORD: ${{ secrets.RABBITMQ_PASSWORD }}
-          ORGPIPES_ALLOW_BROKER_VERSION: ${{ vars.ORGPIPES_ALLOW_BROKER_VERSION }}

@@ -12,10 +12,6 @@ defaults:
   run:
     shell: bash
 
-env:
-  STACK: ${{ vars.ORGPIPES_STACK }}
-  PULUMI_BACKEND_URL: ${{ vars.PULUMI_BACKEND_URL }}
-
 jobs:
   verify:
     if: vars.ORGPIPES_STACK
@@ -25,6 +21,10 @@ jobs:
     permissions:
       contents: read
       id-token: write
+    env:
+      STACK: ${{ vars.ORGPIPES_STACK }}
+      PULUMI_BACKEND_URL: ${{ vars.PULUMI_BACKEND_URL }}
+      ORGPIPES_ALLOW_BROKER_VERSION: ${{ vars.ORGPIPES_ALLOW_BROKER_VERSION }}
     steps:
       - uses: actions/checkout@d23441a48e516b6c34aea4fa41551a30e30af803 # v6.1.0
         with:
@@ -41,7 +41,6 @@ jobs:
           RABBITMQ_ENDPOINT: ${{ vars.RABBITMQ_ENDPOINT }}
           RABBITMQ_USERNAME: ${{ secrets.RABBITMQ_USERNAME }}
           RABBITMQ_PASSWORD: ${{ secrets.RABBITMQ_PASSWORD }}
-          ORGPIPES_ALLOW_BROKER_VERSION: ${{ vars.ORGPIPES_ALLOW_BROKER_VERSION }}
       - name: Verify
         run: orgpipes verify --format markdown --stack "$STACK" >> "$GITHUB_STEP_SUMMARY"
         env:
@@ -49,7 +48,6 @@ jobs:
           RABBITMQ_ENDPOINT: ${{ vars.RABBITMQ_ENDPOINT }}
           RABBITMQ_USERNAME: ${{ secrets.RABBITMQ_USERNAME }}
           RABBITMQ_PASSWORD: ${{ secrets.RABBITMQ_PASSWORD }}
-          ORGPIPES_ALLOW_BROKER_VERSION: ${{ vars.ORGPIPES_ALLOW_BROKER_VERSION }}
       - name: Warn before GitHub turns the schedules off
         if: ${{ !cancelled() && !github.event.repository.private }}
         run: |
