@@ -24,7 +24,9 @@ _PROVIDER_LOGINS = (
     *("GOOGLE_CREDENTIALS", "GOOGLE_OAUTH_ACCESS_TOKEN", "GOOGLE_IMPERSONATE_SERVICE_ACCOUNT"),
 )
 _REGISTRY_IMAGE = re.compile(
-    r"(?P<location>[a-z0-9-]+)-docker\.pkg\.dev/(?P<project>[^/]+)/(?P<repository>[^/]+)/(?P<name>[^:@]+)"
+    r"(?P<location>[a-z0-9-]+)-docker\.pkg\.dev/"
+    r"(?P<project>([^/]+\.[^/]+/)?[^/.]+)/"  # the project example.org:app is written example.org/app
+    r"(?P<repository>[^/]+)/(?P<name>[^:@]+)"
     r"(:(?P<tag>[^@]+))?(@(?P<digest>.+))?"
 )
 
@@ -153,9 +155,8 @@ def _topics(apis: GoogleApis, settings: RepublisherSettings) -> str:
 def _image(apis: GoogleApis, settings: RepublisherSettings) -> str:
     image = _REGISTRY_IMAGE.fullmatch(settings.image or "")
     assert image
-    repository = (
-        f"projects/{image['project']}/locations/{image['location']}/repositories/{image['repository']}"
-    )
+    project = image["project"].replace("/", ":")
+    repository = f"projects/{project}/locations/{image['location']}/repositories/{image['repository']}"
     version = f"versions/{image['digest']}" if image["digest"] else f"tags/{image['tag'] or 'latest'}"
     if (
         apis.call("artifactregistry", f"{repository}/packages/{quote(image['name'], safe='')}/{version}")

@@ -51,6 +51,7 @@ def replies(tmp_path, monkeypatch):
         f"{TOPICS}/event-pers.push.request-publisher.tx.default": (200, {}),
         f"{PACKAGES}/job/versions/{DIGEST}": (200, {}),
         f"{PACKAGES}/team%2Fjob/tags/1": (200, {}),
+        f"{PACKAGES.replace('my-project', 'example.org:my-app')}/team%2Fjob.v2/tags/1": (200, {}),
     }
     address = f"http://127.0.0.1:{server.server_port}"
     (tmp_path / "jwt").write_text("from GitHub")
@@ -106,6 +107,8 @@ def test_a_sound_project_passes(replies):
         (f"{REPOSITORY}/team/job:1", "ok"),
         (f"{REPOSITORY}/job:old@{DIGEST}", "ok"),
         (f"{REPOSITORY}/job", "FAIL"),
+        ("europe-west1-docker.pkg.dev/example.org/my-app/republisher/team/job.v2:1", "ok"),
+        ("europe-west1-docker.pkg.dev/example.org/my-app/republisher/team/job.v2:2", "FAIL"),
         ("elsewhere/job:1", "skip"),
     ],
 )
