@@ -14,6 +14,7 @@ TEMPLATES = Path(__file__).parent
 COPIES = {
     "Pulumi.yaml": "Pulumi.yaml",
     "alerts.yml": "alerts.yml",
+    "dashboard.json": "dashboard.json",
     "Dockerfile": "service/Dockerfile",
     ".dockerignore": "service/dockerignore",
     "compose.yaml": "service/compose.yaml",

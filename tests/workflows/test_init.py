@@ -38,7 +38,7 @@ def workflow(folder, name):
 def test_a_new_project_runs_the_same_program_as_the_checkout(written):
     assert {str(path.relative_to(written)) for path in written.rglob("*") if path.is_file()} == {
         *("Pulumi.yaml", "__main__.py", ".gitignore", ".github/actions/setup/action.yml"),
-        *("requirements.txt", "constraints.txt", ".pulumi.version", "alerts.yml"),
+        *("requirements.txt", "constraints.txt", ".pulumi.version", "alerts.yml", "dashboard.json"),
         *("Dockerfile", ".dockerignore", "compose.yaml"),
         *(f".github/workflows/{name}{stack}.yml" for name in WORKFLOWS for stack in ("", "-staging")),
     }
