@@ -8,6 +8,7 @@ from pulumi import Input, Resource, ResourceOptions
 from orgpipes.settings.republisher import RepublisherSettings
 
 JOB = "job"  # the job's service account
+JOB_AS_VIEWER = "job as viewer"  # the same account, in the names of its second grant on a subscription
 AGENT = "pubsub-agent"  # Google's own account, which forwards dead letters
 
 
@@ -60,6 +61,18 @@ def declare_pubsub_grants(
             )
             for subscription in dict.fromkeys(access.consumes)
         ]
+    # The job asks whether a subscription is ordered, which the subscriber role does not allow.
+    grants += [
+        gcp.pubsub.SubscriptionIAMMember(
+            _grant_name(prefix, JOB_AS_VIEWER, subscription),
+            project=args.project,
+            subscription=subscription,
+            role="roles/pubsub.viewer",
+            member=account.member,
+            opts=opts,
+        )
+        for subscription in dict.fromkeys(access_for(args)[JOB].consumes)
+    ]
     for operator in dict.fromkeys(args.operators):
         for role in dict.fromkeys(args.operator_project_roles):
             gcp.projects.IAMMember(

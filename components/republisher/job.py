@@ -3,22 +3,32 @@
 import pulumi_gcp as gcp
 from pulumi import ResourceOptions
 
+from components.republisher.retained import retained
 from orgpipes.settings.republisher import RepublisherSettings
 from republisher_job.settings import MEMORY_LIMIT_MIB
+
+# An adopted repository keeps these. Pulumi would otherwise clear them, as the stack does not set them.
+IGNORED_REPOSITORY_SETTINGS = [
+    "description",
+    "dockerConfig",
+    "cleanupPolicies",
+    "cleanupPolicyDryRun",
+    "kmsKeyName",
+]
 
 
 def declare_repository(
     args: RepublisherSettings, opts: ResourceOptions, prefix: str = ""
 ) -> gcp.artifactregistry.Repository:
-    # Retained, or a new name or region would delete the image that the job still runs.
-    kept = ResourceOptions(retain_on_delete=True, import_=args.import_id(f"repositories/{args.name}"))
+    """It is retained, or a new name or region would delete the image that the job still runs."""
+    opts = opts.merge(ResourceOptions(ignore_changes=IGNORED_REPOSITORY_SETTINGS))
     return gcp.artifactregistry.Repository(
         f"{prefix}images",
         project=args.project,
         location=args.region,
         repository_id=args.name,
         format="DOCKER",
-        opts=opts.merge(kept),
+        opts=retained(args, f"repositories/{args.name}", opts),
     )
 
 

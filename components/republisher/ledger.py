@@ -3,7 +3,17 @@
 import pulumi_gcp as gcp
 from pulumi import Resource, ResourceOptions
 
+from components.republisher.retained import retained
 from orgpipes.settings.republisher import LEDGER_PREFIX, RepublisherSettings
+
+IGNORED_BUCKET_SETTINGS = [
+    # A bucket cannot move, and no second one can take its name, so it stays where it was created.
+    "location",
+    "project",
+    # An adopted bucket keeps its key and its access log.
+    "encryption",
+    "logging",
+]
 
 
 def declare_ledger(args: RepublisherSettings, opts: ResourceOptions, prefix: str = "") -> list[Resource]:
@@ -13,12 +23,7 @@ def declare_ledger(args: RepublisherSettings, opts: ResourceOptions, prefix: str
     """
     if not args.ledger:
         return []
-    retained = ResourceOptions(
-        retain_on_delete=True,
-        import_=args.import_id(f"buckets/{args.ledger_bucket}"),
-        # A bucket cannot move, and no second one can take its name, so it stays where it was created.
-        ignore_changes=["location", "project"],
-    )
+    opts = opts.merge(ResourceOptions(ignore_changes=IGNORED_BUCKET_SETTINGS))
     expiry = gcp.storage.BucketLifecycleRuleArgsDict(
         action={"type": "Delete"},
         condition={"age": args.ledger.retention_days, "matches_prefixes": [f"{LEDGER_PREFIX}/"]},
@@ -31,6 +36,6 @@ def declare_ledger(args: RepublisherSettings, opts: ResourceOptions, prefix: str
         uniform_bucket_level_access=True,
         public_access_prevention="enforced",
         lifecycle_rules=[expiry],
-        opts=opts.merge(retained),
+        opts=retained(args, f"buckets/{args.ledger_bucket}", opts),
     )
     return [bucket]

@@ -7,6 +7,7 @@ resource is named after its Pub/Sub name, so a rename adds a new one and leaves 
 import pulumi_gcp as gcp
 from pulumi import Resource, ResourceOptions
 
+from components.republisher.retained import retained
 from orgpipes.settings.republisher import (
     ACK_DEADLINE_SECONDS,
     MAX_BACKOFF_SECONDS,
@@ -21,16 +22,13 @@ IGNORED_TOPIC_SETTINGS = ["messageRetentionDuration", "kmsKeyName", "schemaSetti
 
 def declare_pubsub(args: RepublisherSettings, opts: ResourceOptions, prefix: str = "") -> list[Resource]:
     """Declare the topics and their subscriptions, and return the subscriptions."""
-
-    def retained(path: str) -> ResourceOptions:
-        return opts.merge(ResourceOptions(retain_on_delete=True, import_=args.import_id(path)))
-
+    topic_opts = opts.merge(ResourceOptions(ignore_changes=IGNORED_TOPIC_SETTINGS))
     topics = {
         name: gcp.pubsub.Topic(
             prefix + name,
             project=args.project,
             name=name,
-            opts=retained(f"topics/{name}").merge(ResourceOptions(ignore_changes=IGNORED_TOPIC_SETTINGS)),
+            opts=retained(args, f"topics/{name}", topic_opts),
         )
         for name in args.created_topics
     }
@@ -55,7 +53,9 @@ def declare_pubsub(args: RepublisherSettings, opts: ResourceOptions, prefix: str
                 "maximum_backoff": f"{MAX_BACKOFF_SECONDS}s",
             },
             dead_letter_policy=dead_letters,
-            opts=retained(f"subscriptions/{name}").merge(ResourceOptions(depends_on=created + after)),
+            opts=retained(args, f"subscriptions/{name}", opts).merge(
+                ResourceOptions(depends_on=created + after)
+            ),
         )
 
     retaining = {topic: subscription(name, topic, []) for topic, name in args.retaining_subscriptions.items()}

@@ -16,7 +16,7 @@ PROGRAM_STAMP = "programStamp"
 # Raise one when its half declares anything differently: every stack then runs Pulumi once for all of that
 # half. A test ties each number to the declared resources.
 TOPOLOGY_REVISION = 3
-REPUBLISHER_REVISION = 2
+REPUBLISHER_REVISION = 3
 
 # The keys that shape the topology. `orgpipes deploy` applies them to just the orgs that they affect.
 _SHAPING_KEYS = {

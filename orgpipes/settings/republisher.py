@@ -23,6 +23,8 @@ LEDGER_PREFIX = "ledger"
 # The job's settings that `job` may set.
 _CONFIGURABLE = (
     "topic_name",
+    "request_field",
+    "contacts_field",
     "contact_id_field",
     "failures_field",
     "strict",
@@ -34,6 +36,8 @@ _CONFIGURABLE = (
     "max_malformed_in_a_row",
     "contacts_per_second",
 )
+# Older images refuse these variables, so the job gets them only when they differ from its defaults.
+_UNKNOWN_TO_OLDER_IMAGES = ("request_field", "contacts_field")
 # Those that follow from the declared resources. All others belong to one run.
 _DERIVED = (
     "project",
@@ -107,7 +111,8 @@ class LedgerBucket(Block):
     """The bucket in which the job remembers what it sent."""
 
     bucket: BucketName | None = None
-    retention_days: int = Field(30, ge=1, le=3650)
+    # A half-sent input can wait 62 days: 31 in its subscription, and 31 more as a dead letter.
+    retention_days: int = Field(70, ge=1, le=3650)
 
 
 class Topic(Block):
@@ -239,8 +244,12 @@ class RepublisherSettings(Block):
 
         The job refuses a variable that it does not know, so an older image must not be given newer ones.
         """
+        settings = self.job_settings
         declared = {variable(name) for name in (*_CONFIGURABLE, *_DERIVED, "dry_run")}
-        variables = {name: value for name, value in self.job_settings.to_env().items() if name in declared}
+        for name in _UNKNOWN_TO_OLDER_IMAGES:
+            if getattr(settings, name) == getattr(_JOB_DEFAULTS, name):
+                declared.remove(variable(name))
+        variables = {name: value for name, value in settings.to_env().items() if name in declared}
         if self.ledger_url:
             variables[variable("ledger")] = self.ledger_url
         return variables

@@ -67,7 +67,7 @@ def cloud(emulator):
 def stack(project, emulator):
     """It has no database, no broker and no RabbitMQ plugin."""
     plugins = Path(project.env["PULUMI_HOME"], "plugins")
-    (gcp,) = plugins.resolve().glob("resource-gcp-*")
+    (gcp,) = plugins.resolve().glob("resource-gcp-*/")  # current engines put a file beside the folder
     plugins.unlink() if plugins.is_symlink() else shutil.rmtree(plugins)
     shutil.copytree(gcp, plugins / gcp.name)
     project.env |= {"PULUMI_IGNORE_AMBIENT_PLUGINS": "true", "PUBSUB_EMULATOR_HOST": emulator}

@@ -59,7 +59,8 @@ def test_a_destroy_then_adopting_what_it_left_then_removing_the_block(deployed, 
     deployed.configure(republisher=cloud.block | CREATED | {"adopt": EVERYTHING})
     assert "10 imported" in deployed.up().stdout
     deployed.configure(republisher=cloud.block | CREATED)
-    deployed.up("--expect-no-changes")
+    labelling = deployed.up().stdout  # the official plugin, too, adds its label only now
+    assert "~ 10 updated" in labelling and "replace" not in labelling
 
     deployed.configure(republisher=None)
     deployed.up()

@@ -42,6 +42,21 @@ def test_the_job_publishes_to_the_first_request_topic_unless_told_otherwise():
     assert RepublisherSettings(**topics, job={"topicName": "second"}).job_settings.topic_name == "second"
 
 
+def test_the_schemas_names_reach_the_job_and_an_older_image_gets_no_variable_that_it_would_refuse():
+    def variables(**job):
+        declared = RepublisherSettings(**BASE, job=job).job_variables
+        return {name: value for name, value in declared.items() if name.endswith("_FIELD")}
+
+    assert variables(requestField="request", contactsField="recipients", contactIdField="contact.id") == {
+        "REPUBLISHER_REQUEST_FIELD": "request",
+        "REPUBLISHER_CONTACTS_FIELD": "recipients",
+        "REPUBLISHER_CONTACT_ID_FIELD": "contact.id",
+        "REPUBLISHER_FAILURES_FIELD": "failures",
+    }
+    released = {"REPUBLISHER_CONTACT_ID_FIELD": "contactId", "REPUBLISHER_FAILURES_FIELD": "failures"}
+    assert variables() == variables(requestField="originalRequest", contactsField="data") == released
+
+
 @pytest.mark.parametrize(
     ("given", "message"),
     [

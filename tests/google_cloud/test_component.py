@@ -29,7 +29,7 @@ def test_two_republishers_share_no_urn_and_register_their_outputs():
 
     recorded = record(program)  # which fails on a URN that it has seen before
     children = [name for name, child in recorded.declared.items() if child.parent.endswith("::us")]
-    assert len(children) == len(recorded.declared) / 2 == 39
+    assert len(children) == len(recorded.declared) / 2 == 43
     assert all(name.split(" ", 1)[1].startswith("us/") for name in children)
     assert recorded.declared["Topic us/push.bulk.eu"].inputs == {
         "project": "us-project",
@@ -56,10 +56,13 @@ def test_the_released_config_declares_the_released_urns_and_inputs():
     state = json.loads((Path(__file__).parents[1] / "released/8e30fc9/state.json").read_text())
     released = {key(each["urn"]): each for each in state["deployment"]["resources"] if "$gcp:" in each["urn"]}
     declared = declare(RELEASED_BLOCK)
-    assert declared.keys() == released.keys()
-    for name, resource in declared.items():
+    assert declared.keys() - released.keys() == {
+        f"SubscriptionIAMMember job as viewer on event-pers.{name}"
+        for name in ("republisher", "republisher.dead-letter.retained", "errors.retained")
+    }
+    for name in released:
         # The mocks make up the accounts' addresses.
-        text = json.dumps(resource.inputs).replace(
+        text = json.dumps(declared[name].inputs).replace(
             "job@example.org", released["Account job"]["outputs"]["email"]
         )
         text = text.replace("agent@example.org", released["ServiceIdentity pubsub-agent"]["outputs"]["email"])

@@ -46,8 +46,8 @@ def test_the_outputs_table_lists_every_output():
     }
 
 
-@pytest.mark.parametrize(("example", "resources"), list(zip(EXAMPLES, [22, 39], strict=True)))
+@pytest.mark.parametrize(("example", "resources"), list(zip(EXAMPLES, [25, 43], strict=True)))
 def test_the_examples_declare_their_resources(example, resources):
-    config = {key.removeprefix("orgpipes:"): value for key, value in example["config"].items()}
+    config = {"republisher": example["config"]["orgpipes:republisher"]}
     assert Settings(**config).republisher.ledger
     assert len(declare(config["republisher"])) == resources

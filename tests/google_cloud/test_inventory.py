@@ -8,6 +8,9 @@ from tests.google_cloud.declared import BASE, FULL, IMAGE, declare
 
 KEPT = {"retainOnDelete": True}
 KEPT_TOPIC = KEPT | {"ignoreChanges": ["messageRetentionDuration", "kmsKeyName", "schemaSettings"]}
+KEPT_REPOSITORY = KEPT | {
+    "ignoreChanges": ["description", "dockerConfig", "cleanupPolicies", "cleanupPolicyDryRun", "kmsKeyName"]
+}
 SMALLEST = {
     "Service artifactregistry": KEPT,
     "Service iam": KEPT,
@@ -18,7 +21,7 @@ SMALLEST = {
     "Subscription event-pers.republisher": KEPT,
     "Subscription event-pers.republisher.dead-letter.retained": KEPT,
     "Subscription event-pers.errors.retained": KEPT,
-    "Repository images": KEPT,
+    "Repository images": KEPT_REPOSITORY,
     "Account job": {},
     "ServiceIdentity pubsub-agent": {},
     "TopicIAMMember pubsub-agent on event-pers.republisher.dead-letter": KEPT,
@@ -27,6 +30,9 @@ SMALLEST = {
     "SubscriptionIAMMember job on event-pers.republisher": {},
     "SubscriptionIAMMember job on event-pers.republisher.dead-letter.retained": {},
     "SubscriptionIAMMember job on event-pers.errors.retained": {},
+    "SubscriptionIAMMember job as viewer on event-pers.republisher": {},
+    "SubscriptionIAMMember job as viewer on event-pers.republisher.dead-letter.retained": {},
+    "SubscriptionIAMMember job as viewer on event-pers.errors.retained": {},
 }
 ONCALL = "group:oncall@example.org"
 LEDGER = "my-project-republisher-ledger"
@@ -51,7 +57,7 @@ def test_everything_switched_on(full):
     assert options(full) == SMALLEST | {
         "Service monitoring": KEPT,
         "Service storage": KEPT,
-        f"Bucket {LEDGER}": KEPT | {"ignoreChanges": ["location", "project"]},
+        f"Bucket {LEDGER}": KEPT | {"ignoreChanges": ["location", "project", "encryption", "logging"]},
         f"BucketIAMMember job on {LEDGER}": {},
         "BucketIAMMember job on exports": {},
         "Topic event-pers.errors": KEPT_TOPIC,
@@ -60,6 +66,7 @@ def test_everything_switched_on(full):
         "TopicIAMMember job on push.tx.default": {},
         "TopicIAMMember job on push.bulk.eu": {},
         "SubscriptionIAMMember job on results.dlq": {},
+        "SubscriptionIAMMember job as viewer on results.dlq": {},
         f"TopicIAMMember {ONCALL} on event-pers.republisher": {},
         f"SubscriptionIAMMember {ONCALL} on event-pers.republisher.dead-letter.retained": {},
         f"SubscriptionIAMMember {ONCALL} on event-pers.errors.retained": {},
@@ -162,6 +169,10 @@ def test_who_may_do_what(full):
         (job, "roles/pubsub.subscriber", "event-pers.republisher.dead-letter.retained"),
         (job, "roles/pubsub.subscriber", "event-pers.errors.retained"),
         (job, "roles/pubsub.subscriber", "results.dlq"),
+        (job, "roles/pubsub.viewer", "event-pers.republisher"),
+        (job, "roles/pubsub.viewer", "event-pers.republisher.dead-letter.retained"),
+        (job, "roles/pubsub.viewer", "event-pers.errors.retained"),
+        (job, "roles/pubsub.viewer", "results.dlq"),
         (job, "roles/storage.objectUser", LEDGER),
         (job, "roles/storage.objectViewer", "exports"),
         (ONCALL, "roles/pubsub.publisher", "event-pers.republisher"),
@@ -222,7 +233,7 @@ def test_the_job_never_retries_and_no_deploy_starts_it():
     }
 
 
-def test_the_ledger_is_private_forgets_after_30_days_and_is_ready_before_the_job(full):
+def test_the_ledger_is_private_forgets_after_70_days_and_is_ready_before_the_job(full):
     assert full[f"Bucket {LEDGER}"].inputs == {
         "project": "my-project",
         "name": LEDGER,
@@ -230,7 +241,7 @@ def test_the_ledger_is_private_forgets_after_30_days_and_is_ready_before_the_job
         "uniformBucketLevelAccess": True,
         "publicAccessPrevention": "enforced",
         "lifecycleRules": [
-            {"action": {"type": "Delete"}, "condition": {"age": 30, "matchesPrefixes": ["ledger/"]}}
+            {"action": {"type": "Delete"}, "condition": {"age": 70, "matchesPrefixes": ["ledger/"]}}
         ],
     }
     assert f"Bucket {LEDGER}" in full[f"BucketIAMMember job on {LEDGER}"].after
@@ -286,10 +297,16 @@ def test_the_pipelines_own_errors_do_not_raise_the_backlog_alert():
 def test_adopt_imports_only_what_it_lists_and_keeps_it():
     declared = declare(BASE | {"adopt": ["topics/event-pers.republisher", "repositories/republisher"]})
     assert {key: chosen for key, chosen in options(declared).items() if "importId" in chosen} == {
-        "Topic event-pers.republisher": KEPT_TOPIC
-        | {"importId": "projects/my-project/topics/event-pers.republisher"},
-        "Repository images": KEPT
-        | {"importId": "projects/my-project/locations/europe-west1/repositories/republisher"},
+        "Topic event-pers.republisher": {
+            "retainOnDelete": True,
+            "ignoreChanges": [*KEPT_TOPIC["ignoreChanges"], "pulumiLabels"],
+            "importId": "projects/my-project/topics/event-pers.republisher",
+        },
+        "Repository images": {
+            "retainOnDelete": True,
+            "ignoreChanges": [*KEPT_REPOSITORY["ignoreChanges"], "pulumiLabels"],
+            "importId": "projects/my-project/locations/europe-west1/repositories/republisher",
+        },
     }
 
 

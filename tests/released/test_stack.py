@@ -8,6 +8,7 @@ import pytest
 import yaml
 
 from orgpipes.topology.orgs import Org
+from tests.google_cloud.stored import create_stored_pubsub
 from tests.topology.mocked import register
 from tests.topology.support import SECRET, changes, drain, publish
 
@@ -53,6 +54,7 @@ def released(site, emulator, release):
     (site.dir / "__main__.py").write_text("from stacks.program import run\n\nrun()\n")
     site.pulumi("stack", "import", "--file", release / "state.json")
 
+    create_stored_pubsub(load(release, "state.json")["deployment"]["resources"], emulator)
     site.api.post("definitions", json=load(release, "definitions.json")).raise_for_status()
     user = {
         "password": load(release, "outputs.json")["clientPasswords"]["released-org-2"],

@@ -120,7 +120,7 @@ def test_the_revisions_rise_with_what_is_declared():
         (stamps.REPUBLISHER_REVISION, digest_of(google)),
     ] == [
         (3, "8c2890f87e52"),
-        (2, "5859907ca84a"),
+        (3, "515dc22632b7"),
     ]
 
 

@@ -1,7 +1,7 @@
 """The offline Google Cloud plugin: topics and subscriptions go to the emulator; the rest is only recorded.
 
 Like the official plugin, it will not create what exists, deletes a subscription whatever it holds, and
-replaces a named resource by deleting it first.
+replaces a named resource by deleting it first. And what it imports lacks the provider's own label.
 """
 
 import os
@@ -54,6 +54,7 @@ EMULATED = {
 # The emulator refuses a subscription's retention over 7 days, and any change to its expiry.
 RECORDED = ("messageRetentionDuration", "expirationPolicy")
 BUCKET_SETTINGS = ("location", "lifecycleRules", "publicAccessPrevention", "uniformBucketLevelAccess")
+PROVIDER_LABEL = {"pulumiLabels": {"goog-pulumi-provisioned": "true"}}
 
 
 class Emulator:
@@ -116,7 +117,8 @@ class Gcp:
     def compared(self, kind: str, old_inputs: Props, outputs: Props, inputs: Props) -> tuple[Props, Props]:
         # An import cannot read what is only recorded, so it takes the program's word.
         recorded = BUCKET_SETTINGS if kind == BUCKET else RECORDED
-        return _only(recorded, inputs) | old_inputs, inputs
+        lacks_label = outputs.get("pulumiLabels") == {}
+        return _only(recorded, inputs) | old_inputs, (inputs | PROVIDER_LABEL if lacks_label else inputs)
 
     def replaces(self, kind: str, path: str) -> bool:
         return f"{{{path}}}" in IDS[kind] or path in IMMUTABLE.get(kind, ())
@@ -146,7 +148,8 @@ class Gcp:
         elif kind == BUCKET and "/" in id:  # being imported
             project, name = id.split("/")
             inputs = inputs | {"project": project, "name": name}
-        return inputs, _outputs(kind, inputs)
+        is_import = not outputs
+        return inputs, _outputs(kind, inputs) | ({"pulumiLabels": {}} if is_import else {})
 
     def update(self, kind: str, id: str, outputs: Props, inputs: Props) -> Props:
         if changed := [key for key in EMULATED.get(kind, ()) if outputs.get(key) != inputs.get(key)]:
