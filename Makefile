@@ -5,7 +5,7 @@ INSTALL := $(BIN)/pip install --progress-bar off --constraint constraints.txt
 # Most of pulumi_gcp is for Google services that nothing here imports.
 UNUSED_SERVICES := pulumi_gcp/(?!(artifactregistry|cloudrunv2|config|monitoring|projects|pubsub|serviceaccount|storage)/)\w+/
 
-.PHONY: demo test quick cluster lint bench pins
+.PHONY: demo test quick cluster soak lint bench pins
 
 demo: $(INSTALLED)
 	$(BIN)/orgpipes demo
@@ -20,6 +20,10 @@ quick: lint
 
 cluster: $(INSTALLED)
 	$(BIN)/pytest -m cluster
+
+# Random histories on real servers. SEEDS, STEPS and JOBS are described in docs/soak.md.
+soak: $(INSTALLED)
+	SEEDS='$(SEEDS)' STEPS='$(STEPS)' JOBS='$(JOBS)' $(BIN)/pytest -m soak --capture=no --quiet tests/soak
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check

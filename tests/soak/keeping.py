@@ -1,0 +1,54 @@
+"""Reads back every copy that the broker and the saved files still hold."""
+
+import json
+import time
+
+from tests.soak.flags import is_work_queue, org_of
+from tests.soak.ledger import Copy
+from tests.soak.traffic import connect, number_of
+
+UNROUTED = "orgpipes.unrouted"
+
+
+def copies_in_file(path, org):
+    """Of a file that was saved for `org`."""
+    if not path.exists():
+        return []
+    # A last line with no end was cut short, and its message was left in the queue.
+    lines = [json.loads(line) for line in path.read_text().split("\n")[:-1]]
+    return [Copy(number_of(line["body"]), _work_queue(line["origin"]), path.name, org) for line in lines]
+
+
+def drain_broker(site, delay_seconds):
+    """Empty every queue, once the fail queues have had the time to send on, or drop, what they hold.
+
+    Returns the copies, and apart from them the twins: dead letters that a fail queue with no delay still has.
+    """
+    rows = site.api.get(f"queues/{site.vhost}", params={"disable_stats": True}).raise_for_status().json()
+    time.sleep(delay_seconds + 1)
+    copies, twins = [], []
+    with connect(site) as connection:
+        channel = connection.channel()
+        empty_passes = 0
+        while empty_passes < 2:  # one pass can miss a message on its way between two queues
+            taken = [message for row in rows for message in _take_all(channel, row["name"])]
+            for copy, is_twin in taken:
+                (twins if is_twin else copies).append(copy)
+            empty_passes = 0 if taken else empty_passes + 1
+            time.sleep(0.2)
+    return copies, twins
+
+
+def _take_all(channel, queue):
+    while True:
+        method, properties, body = channel.basic_get(queue, auto_ack=True)
+        if not method:
+            return
+        origin = queue if is_work_queue(queue) else _work_queue(method.routing_key)
+        keeper = org_of(method.exchange if queue == UNROUTED else queue)
+        reason = (properties.headers or {}).get("x-last-death-reason", "rejected")
+        yield Copy(number_of(body), origin, queue, keeper), queue.endswith(".fail") and reason != "rejected"
+
+
+def _work_queue(routing_key):
+    return routing_key if is_work_queue(routing_key) else None
