@@ -65,6 +65,7 @@ class History:
         self.declared_by_proca = set()
         self.deployed = set()  # the orgs of the last deploy that succeeded
         self.backup, self.deployed_at_backup = None, set()
+        self.last_before_rebuild = 0  # a message's number
         self.leftover_twins = []
         self.interruptions = 0
 
@@ -105,7 +106,7 @@ class History:
         exposed |= self._unknown_orgs_under_policies()
         time.sleep(PAUSE_SECONDS)
         for org in exposed:
-            self.ledger.excuse_losses(org)
+            self.ledger.excuse_losses(org, after=self.last_before_rebuild)
 
     def _finish(self):
         self._kill_watchers()
@@ -145,7 +146,6 @@ class History:
             if "Traceback" in command.log():
                 self.faults.append(f"`{' '.join(command.arguments)}` printed:\n{command.log()[-3000:]}")
         self.totals.update(
-            histories=1,
             steps=len(self.script.steps),
             messages=len(self.ledger.published),
             lost=len(verdict.lost),
@@ -222,7 +222,7 @@ class History:
             source, queue = self._some_route(org)
             self.traffic.publish([source] * 3)
             if self.script.queue_type == "quorum" and org in self._unknown_orgs():
-                self.ledger.excuse_losses(org)
+                self.ledger.excuse_losses(org, after=self.last_before_rebuild)
             with suppress(ChannelClosedByBroker):  # the org has no queue yet
                 yield queue
 
@@ -367,6 +367,7 @@ class History:
             self._create_vhost()
             self.import_backup()
             self.traffic.guarded.clear()
+            self.last_before_rebuild = self.ledger.last_number
             self.deployed = set(self.deployed_at_backup)
         for _ in range(watchers):
             self.start_watcher()

@@ -39,7 +39,7 @@ class Ledger:
         self.copies = []
         self._interruptions = []
         self._doubtful_acks = Counter()
-        self._unprotected_up_to = {}
+        self._unprotected = set()
 
     def next_number(self):
         self.last_number += 1
@@ -53,9 +53,9 @@ class Ledger:
         """Note acks that a cut connection may have swallowed, so that the broker delivers them again."""
         self._doubtful_acks.update((copy.number, copy.queue) for copy in copies)
 
-    def excuse_losses(self, org):
+    def excuse_losses(self, org, after=0):
         """Note that the org's messages so far could be dead-lettered before orgpipes knew of the org."""
-        self._unprotected_up_to[org] = self.last_number
+        self._unprotected |= {(org, number) for number in range(after + 1, self.last_number + 1)}
 
     def verdict(self):
         verdict, found = Verdict(), defaultdict(lambda: defaultdict(list))
@@ -70,7 +70,7 @@ class Ledger:
         missing = sorted(message.queues - found.keys())
         if not found and not missing:
             missing = ["any queue"]
-        if number <= self._unprotected_up_to.get(message.org, 0):
+        if (message.org, number) in self._unprotected:
             verdict.excused_losses += len(missing)
         else:
             verdict.lost += [f"{name} for {queue}" for queue in missing]

@@ -149,7 +149,7 @@ class _Writer:
             case "interrupted_move":
                 return {"org": org, "command": choice(MOVES), **self._interruption(10, 3_000)}
             case "interrupted_deploy":
-                return self._interruption(1_000, 40_000)
+                return self._interruption(1_000, 12_000)
             case "prune":
                 return {"org": any_org}
         return {}

@@ -80,6 +80,6 @@ def test_random_histories_lose_nothing(make_site):
                 print(result.report(), end="\n\n", flush=True)
     finally:
         pool.shutdown(cancel_futures=True)
-    print(f"In all: {spelled(totals)}")
+    print(f"{len(seeds)} histories: {spelled(totals)}")
     if failed:
         pytest.fail(f"make soak SEEDS={','.join(map(str, sorted(failed)))} STEPS={length}", pytrace=False)
