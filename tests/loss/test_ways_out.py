@@ -150,7 +150,7 @@ FOR_CLASSIC = (
         "the fail exchange is gone",
         lambda org: org.channel.exchange_delete(org.fail),
         {"work": 3},
-        "rejections-dropped",
+        "missing-object",
     ),
     Case(
         "the retry exchange is gone",

@@ -255,7 +255,8 @@ class History:
 
     def _unknown_orgs(self):
         """The orgs that only Proca has declared: no deploy has covered them, and no watcher has seen them."""
-        sources = Counter(source for source, _, _ in self.site.bindings())
+        bindings = self.site.api.get(f"bindings/{self.site.vhost}").raise_for_status().json()
+        sources = Counter(binding["source"] for binding in bindings)
         return {org for org in self.declared_by_proca - self.deployed if sources[f"org.{org}.fail"] == 1}
 
     def _unknown_orgs_under_policies(self):
