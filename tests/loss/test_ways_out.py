@@ -6,6 +6,7 @@ rejected, and three more are rejected once, just after the case's mistake is mad
 
 import json
 import logging
+import re
 import socket
 import time
 from collections import Counter
@@ -33,6 +34,7 @@ class Case:
     before_deploy: Callable = lambda org: None
     consumer: Callable = lambda org: None  # runs once the rejected ones are back
     expiration: str | None = None  # of the three that nobody rejects
+    breaks_the_loop: bool = False  # which the next deploy must repair
 
 
 class Org:
@@ -42,8 +44,8 @@ class Org:
         self.places = {"work": self.work, "fail": self.fail, "dead": f"org.{id}.dead"}
 
     def policy(self, definition, queue=None, kind="policies"):
-        pattern = "^" + (queue or self.work).replace(".", r"\.") + "$"
-        put_policy(self.site, f"theirs-{self.id}", pattern, definition, kind=kind)
+        queue = queue or self.work
+        put_policy(self.site, f"theirs-{queue}", f"^{re.escape(queue)}$", definition, kind=kind)
 
     def publish(self, bodies, expiration=None, stage="deliver"):
         properties = pika.BasicProperties(delivery_mode=2, expiration=expiration)
@@ -88,6 +90,12 @@ def unbind_dead_queue_under_a_ttl(org):
     org.policy({"message-ttl": 100})
 
 
+def refuse_when_full_in_both_queues(org):
+    """As a catch-all policy does. With no delay, the fail queue must not be left to it."""
+    REFUSES_WHEN_FULL(org)
+    org.policy({"max-length": 1, "overflow": "reject-publish"}, org.fail)
+
+
 REFUSES_WHEN_FULL = policy(max_length=3, overflow="reject-publish")
 FOR_BOTH_TYPES = (
     Case("nothing wrong", ends={"work": 6}),
@@ -128,7 +136,7 @@ FOR_CLASSIC = (
     ),
     Case(
         "reject-publish, set before the deploy",
-        before_deploy=REFUSES_WHEN_FULL,
+        before_deploy=refuse_when_full_in_both_queues,
         ends={"work": 3, "fail": 3},
         finding="retry-withheld",
     ),
@@ -139,24 +147,28 @@ FOR_CLASSIC = (
         lambda org: org.channel.queue_unbind(org.work, org.retry, org.work),
         {"work": 3, "unrouted": 3},
         "missing-object",
+        breaks_the_loop=True,
     ),
     Case(
         "the fail queue's binding is gone",
         lambda org: org.channel.queue_unbind(org.fail, org.fail, ""),
         {"work": 3},
         "rejections-dropped",
+        breaks_the_loop=True,
     ),
     Case(
         "the fail exchange is gone",
         lambda org: org.channel.exchange_delete(org.fail),
         {"work": 3},
-        "missing-object",
+        "rejections-dropped",
+        breaks_the_loop=True,
     ),
     Case(
         "the retry exchange is gone",
         lambda org: org.channel.exchange_delete(org.retry),
         {"work": 3},
         "missing-object",
+        breaks_the_loop=True,
     ),
     Case(
         "the binding of org.N.dead is gone", unbind_dead_queue_under_a_ttl, {"unrouted": 6}, "missing-object"
@@ -222,7 +234,15 @@ def make_the_mistakes(site, orgs):
     for org, case in orgs.items():
         case.consumer(org)
     wait_for_the_delay(site, with_a_delay)
-    wait_for_the_delay(site, with_a_delay)
+
+
+def check_the_findings(site, orgs):
+    found = findings(site)
+    unreported = [
+        case.name for org, case in orgs.items() if case.finding and not is_reported(case, org, found)
+    ]
+    assert unreported == [], found
+    return True
 
 
 def check_where_they_ended(channel, orgs):
@@ -257,11 +277,20 @@ def check_catch_all_policies(site, org):
     site.api.delete(f"policies/{site.vhost}/catch-all").raise_for_status()
 
 
+def check_the_repairs(site, orgs):
+    site.orgpipes("deploy")
+    for org in orgs:
+        org.publish(REJECTED)
+        org.reject(org.take(3))
+    wait_for_the_delay(site, orgs)
+    eventually(lambda: [site.depth(org.work) for org in orgs] == [3, 3, 3, 3])
+
+
 @pytest.mark.parametrize("queue_type", ["classic", "quorum"])
 def test_each_way_out_of_a_queue_ends_as_the_manual_says(site, queue_type, caplog):
     caplog.set_level(logging.CRITICAL, "pika")
     site.api.put(f"vhosts/{site.vhost}", json={"default_queue_type": queue_type}).raise_for_status()
-    site.configure(retryDelaySeconds=DELAY_SECONDS)
+    site.configure(retryDelaySeconds=DELAY_SECONDS, retryPolicy={"shadow": ["max-length", "overflow"]})
     channel, cases = site.channel(), cases_for(queue_type, site.servers.rabbitmq.version())
     orgs = {Org(site, channel, id): case for id, case in enumerate(cases, start=1)}
     for org, case in orgs.items():
@@ -272,26 +301,8 @@ def test_each_way_out_of_a_queue_ends_as_the_manual_says(site, queue_type, caplo
 
     make_the_mistakes(site, orgs)
 
-    def check_the_findings():  # counts come from statistics, which lag
-        found = findings(site)
-        assert [
-            case.name for org, case in orgs.items() if case.finding and not is_reported(case, org, found)
-        ] == []
-        return True
-
-    eventually(check_the_findings, timeout=20)
+    eventually(lambda: check_the_findings(site, orgs), timeout=20)  # counts come from statistics, which lag
     check_where_they_ended(channel, orgs)
     check_catch_all_policies(site, next(iter(orgs)))
-
     if queue_type == "classic":
-        site.orgpipes("deploy")
-        repaired = [
-            org
-            for org, case in orgs.items()
-            if case.name.endswith("exchange is gone") or case.name.endswith("binding is gone")
-        ]
-        for org in repaired:
-            org.publish(REJECTED)
-            org.reject(org.take(3))
-        wait_for_the_delay(site, repaired)
-        assert [site.depth(org.work) for org in repaired] == [3, 3, 3, 3]
+        check_the_repairs(site, [org for org, case in orgs.items() if case.breaks_the_loop])

@@ -293,6 +293,14 @@ class History:
         watcher = self._start("watch", "--apply", "--interval", 0.3, "--broker-interval", 1)
         eventually(lambda: "Watching" in watcher.log() or watcher.exit_code() is not None, COMMAND_SECONDS)
         self.watchers.append(watcher)
+        if not self._foreign_policies():  # which may stop all additions
+            try:
+                eventually(self._has_all_that_is_wanted, timeout=90)
+            except AssertionError:
+                self.fault(f"The watcher did not add what is wanted:\n{watcher.log()}")
+
+    def _has_all_that_is_wanted(self):
+        return routes_for(self.orgs) <= self.site.routes() and not self._unknown_orgs() & self.orgs.keys()
 
     def kill_watcher(self):
         if self.watchers:
