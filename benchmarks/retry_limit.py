@@ -96,7 +96,7 @@ def main() -> None:
             "reading the whole queue": measure(read_all, broker),
         }
         assert depth(channel) == waiting
-        print(f"{waiting:,} waiting messages of 2 kB, RabbitMQ {server.version()}, {os.cpu_count()} cores.")
+        print(f"{waiting:,} retrying messages of 2 kB, RabbitMQ {server.version()}, {os.cpu_count()} cores.")
     print("| Work | Seconds | Broker CPU seconds | Own CPU seconds |\n|---|---|---|---|")
     for work, usage in table.items():
         print(f"| {work} | {' | '.join(f'{value:.2f}' for value in usage)} |")

@@ -39,18 +39,13 @@ Campaigns = Annotated[
 Contacts = Annotated[
     list[str] | None, typer.Option(metavar="EMAIL|REF", help="Only those of this person. May be repeated.")
 ]
-Parked = Annotated[
-    bool, typer.Option("--parked", metavar="", help="The parked messages, not the retrying ones.")
-]
-Unrouted = Annotated[
-    bool, typer.Option("--unrouted", metavar="", help="The unrouted messages, not the retrying ones.")
-]
-Apply = Annotated[bool, typer.Option("--apply", metavar="", help="Do it, rather than only report.")]
+Parked = Annotated[bool, typer.Option("--parked", help="The parked messages, not the retrying ones.")]
+Unrouted = Annotated[bool, typer.Option("--unrouted", help="The unrouted messages, not the retrying ones.")]
+Apply = Annotated[bool, typer.Option("--apply", help="Do it, rather than only report.")]
 Overdue = Annotated[
     bool,
     typer.Option(
         "--send-overdue",
-        metavar="",
         help="Read a blocked fail queue, which retries its overdue messages. --apply implies it.",
     ),
 ]
@@ -67,7 +62,7 @@ _SELECTORS = (
 def list_(
     org: Orgs = None,
     detail: Annotated[
-        bool, typer.Option("--detail", metavar="", help="Read them, to count by queue and retries.")
+        bool, typer.Option("--detail", help="Read them, to count by queue and retries.")
     ] = False,
     send_overdue: Overdue = False,
     format: Format = "text",
@@ -125,9 +120,7 @@ def show(
     parked: Parked = False,
     unrouted: Unrouted = False,
     limit: Annotated[int, typer.Option(metavar="N", min=1, max=10_000, help="Show this many.")] = 10,
-    body: Annotated[
-        bool, typer.Option("--body", metavar="", help="With their bodies, which are personal data.")
-    ] = False,
+    body: Annotated[bool, typer.Option("--body", help="With their bodies, which are personal data.")] = False,
     send_overdue: Overdue = False,
     format: Format = "text",
     stack: Stack = None,
@@ -220,7 +213,7 @@ def save(
     unrouted: Unrouted = False,
     everything: Annotated[
         bool,
-        typer.Option("--everything", metavar="", help="From work queues too. With --contact, of every org."),
+        typer.Option("--everything", help="From work queues too. With --contact, of every org."),
     ] = False,
     apply: Apply = False,
     send_overdue: Overdue = False,
