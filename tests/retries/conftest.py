@@ -113,9 +113,10 @@ class Broker:
     def keep_dead_letters(self, *orgs):
         """Has the product declare its objects for dead letters, without a deploy's retry delay."""
         config = self.config()
+        shared = dead_letters.shared_objects(config.settings.retry_policy, self.live())
         own = [value for org in orgs for value in dead_letters.objects_of(org)]
         with Management(config.management) as api:
-            assert writer.add(api, [*dead_letters.shared_objects(config.settings.retry_policy), *own]) == []
+            assert writer.add(api, [*shared, *own]) == []
 
     def expire(self, queue, *bodies, org=None):
         """Has RabbitMQ dead-letter these with no rejection, and waits until the fail queue has them."""
