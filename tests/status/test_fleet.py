@@ -1,10 +1,15 @@
 """What `status` makes of a plan, with no server."""
 
 import json
+from contextlib import nullcontext
 from dataclasses import replace
 from types import SimpleNamespace
 
+from typer.testing import CliRunner
+
 from orgpipes.broker.activity import Activity, of_orgs
+from orgpipes.cli.app import app
+from orgpipes.errors import Refusal
 from orgpipes.report import findings, status
 from orgpipes.topology.live import LiveQueue
 from orgpipes.topology.orgs import Org
@@ -90,6 +95,24 @@ def test_verify_shows_the_largest_backlog_before_it_cuts_the_list():
 
     assert lines[0].startswith("warning: [backlog-unread] cus.7.deliver holds 900 messages")
     assert lines[5] == "warning: [backlog-unread] and 2 more like it: cus.2.deliver, cus.1.deliver."
+
+
+def test_the_counts_are_shown_when_the_broker_refuses_its_samples(monkeypatch):
+    def refuse(*_, **__):
+        raise Refusal("The broker answered 500.")
+
+    plan = plan_with({"cus.1.deliver": (3, 1)}, [1])
+    monkeypatch.setattr("orgpipes.cli.status.read_plan", lambda stack: plan)
+    monkeypatch.setattr(
+        "orgpipes.broker.management.Management",
+        lambda _: nullcontext(SimpleNamespace(vhost="proca", call=refuse)),
+    )
+
+    result = CliRunner().invoke(app, ["status", "--format", "json"])
+
+    (org,) = json.loads(result.stdout)["orgs"]
+    assert (result.exit_code, org["queued"], org["trend"]) == (0, 3, None)
+    assert result.stderr == "Trends and rates are left out. The broker answered 500.\n"
 
 
 def test_the_trends_take_one_request_whose_filter_the_broker_accepts():
