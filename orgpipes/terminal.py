@@ -90,15 +90,30 @@ def _rich_table(headings: Sequence[str], cells: list[list[Cell]], is_number: lis
     from rich.text import Text
 
     console = Console()
-    padding = (0, 1, 0, 0) if console.width >= _WIDE else 0
-    grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=padding)
-    for heading, to_the_right in zip(headings, is_number, strict=True):
+    gap = 2 if console.width >= _WIDE else 1
+    grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, gap - 1, 0, 0))
+    columns = [[heading, *(row[place].text for row in cells)] for place, heading in enumerate(headings)]
+    widths = _widths(columns, console.width - gap * (len(columns) - 1))
+    for heading, to_the_right, width in zip(headings, is_number, widths, strict=True):
         if to_the_right:
             grid.add_column(Text(heading), justify="right", no_wrap=True)
         else:
-            grid.add_column(Text(heading), overflow="fold")
+            grid.add_column(Text(heading), overflow="fold", max_width=width)
     for row in cells:
         grid.add_row(*(Text(cell.text, _STYLES.get(cell.level, "")) for cell in row))
     with console.capture() as capture:
         console.print(grid)
     return capture.get().splitlines()
+
+
+def _widths(columns: list[list[str]], room: int) -> Sequence[int | None]:
+    """Share the room out so that no name is split. Where that cannot be, None leaves a width to rich."""
+    from rich.cells import cell_len
+
+    widths = [max(map(cell_len, " ".join(texts).split()), default=0) for texts in columns]
+    if sum(widths) > room:
+        return [None] * len(columns)
+    for place, texts in enumerate(columns):
+        spare = room - sum(widths)
+        widths[place] = min(max(map(cell_len, texts)), widths[place] + spare)
+    return widths

@@ -67,6 +67,13 @@ def test_a_narrow_terminal_wraps_names_and_cuts_nothing():
     assert rows[0].endswith(" 1,234,567")
 
 
+def test_a_terminal_wraps_between_words_where_that_keeps_every_name_whole():
+    with redirect_stdout(Screen()):
+        rows = terminal.table(["To", "Why"], [["org.2.confirm.supporter", "email backend and a flag"]])
+
+    assert rows.splitlines()[2:] == ["org.2.confirm.supporter email backend", f"{'':24}and a flag"]
+
+
 def test_help_and_a_piped_table_import_nothing_heavy():
     program = """
 import sys
