@@ -53,6 +53,8 @@ def _options(
 
 
 def main() -> None:
+    # httpx imports its own command line, with rich and click, unless that fails. That takes 0.1 s.
+    sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
     try:
         app()
     except Refusal as refusal:
