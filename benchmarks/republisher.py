@@ -220,8 +220,8 @@ def speed(bench: Bench) -> Iterator[Row]:
         job, in_bucket, textbook, job_one, textbook_one = medians(far)
     yield compared("30 ms away, 100 contacts", job, textbook, "textbook client", 1.2)
     yield compared("30 ms away, 1 contact", job_one, textbook_one, "textbook client", 1.2)
-    # A batch then takes two round trips instead of one.
-    yield compared("30 ms away, 100 contacts, ledger in a bucket", in_bucket, job, "no ledger", 0.5)
+    # An input then takes two round trips instead of one, so 0.5x is the most that can be reached.
+    yield compared("30 ms away, 100 contacts, ledger in a bucket", in_bucket, job, "no ledger", 0.4)
 
 
 def large_ledger(bench: Bench) -> Iterator[Row]:

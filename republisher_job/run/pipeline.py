@@ -112,8 +112,8 @@ class Pipeline:
             return
         while self._waiting and len(self._in_flight) < self._window.requests:
             in_flight = [plan for batch in self._in_flight for plan in batch]
-            unacked = len(self._in_hand) - len(self._waiting) + len(self._being_acked)
-            room = self._window.room(len(in_flight), unacked)
+            with_outputs = sum(1 for plan in (*self._in_hand, *self._being_acked) if plan.outputs)
+            room = self._window.room(len(in_flight), unacked=with_outputs - len(self._waiting))
             if not (batch := next_batch(self._waiting, in_flight, room, self._window.batch_outputs)):
                 return
             self._in_flight.append(batch)
@@ -129,9 +129,11 @@ class Pipeline:
         if self._being_acked:
             return
         unsent = set(self._waiting).union(*self._in_flight)
-        self._being_acked, self._in_hand = split_safe_to_ack(self._in_hand, unsent)
-        if self._being_acked:
-            inputs = [plan.input for plan in self._being_acked]
+        finished, rest = split_safe_to_ack(self._in_hand, unsent)
+        more_will_follow = self._waiting and self._in_flight and not self._stop.reason
+        if len(finished) >= (self._window.inputs if more_will_follow else 1):  # each call costs CPU time
+            self._being_acked, self._in_hand = finished, rest
+            inputs = [plan.input for plan in finished]
             self._workers.start(partial(self._source.finish, inputs), self._on_finished)
 
     def _on_finished(self, refused: Collection[str]) -> None:

@@ -8,8 +8,9 @@ from republisher_job.contract.message import MAX_REQUEST_MESSAGES, Attributes
 from republisher_job.settings import LONGEST_LEASE_SECONDS, PLACEHOLDER, JobSettings, split_pair
 
 SHORTEST_LEASE_SECONDS = 10
-# Small requests are confirmed sooner, and each costs a call. This size is the quickest that was measured.
+# Inputs share a request up to this many outputs. A small request is confirmed sooner, but each costs a call.
 BATCH_OUTPUTS = 200
+BATCH_OUTPUTS_WITH_LEDGER = 500  # each request then costs a write too
 
 
 @dataclass(frozen=True)
@@ -26,14 +27,14 @@ class Window:
 
     inputs: int  # in flight
     requests: int  # in flight
-    batch_outputs: int  # inputs share a request up to this many outputs
+    batch_outputs: int
     reads_ahead: bool
 
     def to_take(self, in_hand: int) -> int:
-        """Say how many inputs to ask the source for now. Reading ahead keeps two windows ready to go."""
+        """Say how many inputs to ask the source for now. Reading ahead hides the time of a pull."""
         if not self.reads_ahead:
             return max(0, self.inputs - in_hand)
-        return min(2 * self.inputs, MAX_REQUEST_MESSAGES) if in_hand < 3 * self.inputs else 0
+        return min(2 * self.inputs, MAX_REQUEST_MESSAGES) if in_hand < 4 * self.inputs else 0
 
     def room(self, in_flight: int, unacked: int) -> int:
         """Say how many more inputs may start. Without a ledger, a crash doubles all that are unacked."""
@@ -83,7 +84,9 @@ def window_for(settings: JobSettings, burst: int | None = None) -> Window:
     requests = min(inputs, settings.subscription_num_goroutines)
     if burst:  # few inputs are then part sent at any moment, so a stop cuts few of them off
         return Window(inputs, min(requests, max(1, inputs // 5)), burst, reads_ahead(settings))
-    batch_outputs = min(MAX_REQUEST_MESSAGES, BATCH_OUTPUTS * inputs // requests)
+    usual = BATCH_OUTPUTS_WITH_LEDGER if settings.ledger else BATCH_OUTPUTS
+    # With fewer requests than inputs, larger requests are needed to fill the window.
+    batch_outputs = min(MAX_REQUEST_MESSAGES, usual * inputs // requests)
     return Window(inputs, requests, batch_outputs, reads_ahead(settings))
 
 

@@ -1,6 +1,7 @@
-"""Pub/Sub's calls through Google's generated clients, with bounded retries and errors that name the fix.
+"""Pub/Sub's calls, with bounded retries and errors that name the fix.
 
-The high-level client cannot publish an attribute named `topic` or `data`, and retries for ten minutes.
+They use Google's generated messages and, except for the two most frequent, its generated clients. The
+high-level client cannot publish an attribute named `topic` or `data`, and retries for ten minutes.
 """
 
 import os
@@ -8,9 +9,11 @@ import re
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
+from urllib.parse import quote
 
 import grpc  # type: ignore[import-untyped]
 from google.api_core.exceptions import GoogleAPICallError
+from google.api_core.grpc_helpers import wrap_errors
 from google.auth.exceptions import DefaultCredentialsError
 from google.pubsub_v1 import PublisherClient, SubscriberClient, types
 from google.pubsub_v1.services.publisher.transports import PublisherGrpcTransport
@@ -82,6 +85,8 @@ class PubSubConnection:
             raise CannotRunError(f"No Google credentials. {_LOG_IN}") from None
         self._topics = PublisherClient(transport=PublisherGrpcTransport(channel=self._channel))
         self._subscriptions = SubscriberClient(transport=SubscriberGrpcTransport(channel=self._channel))
+        self._publish = self._direct_call("Publisher", "Publish", "topic")
+        self._acknowledge = self._direct_call("Subscriber", "Acknowledge", "subscription")
 
     def close(self) -> None:
         """Make the calls in flight, and any later ones, raise AbandonedError."""
@@ -111,8 +116,8 @@ class PubSubConnection:
 
     def send(self, request: Any) -> None:
         """Publish one of `publish_requests`, and return once all its messages are confirmed."""
-        reply = self._call(self._topics.publish, request.topic, types.PublishRequest.wrap(request), 60)
-        confirmed, sent = len(types.PublishResponse.pb(reply).message_ids), len(request.messages)
+        reply = self._call(self._publish, request.topic, request, 60)
+        confirmed, sent = len(types.PublishResponse.pb().FromString(reply).message_ids), len(request.messages)
         if confirmed != sent:
             raise RunFailedError(f"{request.topic} confirmed {confirmed} of {sent} messages. Run again.")
 
@@ -129,8 +134,7 @@ class PubSubConnection:
         refused = []
         for ids in _split(ack_ids):
             request = types.AcknowledgeRequest.pb()(subscription=subscription, ack_ids=ids)
-            call = self._subscriptions.acknowledge
-            refused += self._call_with_ack_ids(call, types.AcknowledgeRequest.wrap(request), 10)
+            refused += self._call_with_ack_ids(self._acknowledge, request, 10)
         if refused:
             error = AckExpiredError(f"{subscription} refused {len(refused)} acks as expired. Run again.")
             error.ack_ids = refused
@@ -148,6 +152,17 @@ class PubSubConnection:
         request = types.PullRequest(subscription=subscription, max_messages=count, return_immediately=at_once)
         reply = self._call(self._subscriptions.pull, subscription, request, seconds, ("DEADLINE_EXCEEDED",))
         return None if reply is None else list(types.PullResponse.pb(reply).received_messages)
+
+    def _direct_call(self, service: str, name: str, routing_field: str) -> Callable[..., bytes]:
+        """Make a call that acts like a generated client's, which would nearly double each call's CPU time."""
+        stub = wrap_errors(self._channel.unary_unary(f"/google.pubsub.v1.{service}/{name}"))  # type: ignore[no-untyped-call]
+
+        def call(request: Any, retry: None, timeout: float) -> bytes:
+            routing = "x-goog-request-params", f"{routing_field}={quote(getattr(request, routing_field))}"
+            return bytes(stub(request.SerializeToString(), timeout=timeout, metadata=[routing]))
+
+        call.__name__ = name
+        return call
 
     def _call(
         self, method: Callable[..., Any], path: str, request: Any, seconds: float, fine: Collection[str] = ()
@@ -179,7 +194,7 @@ class PubSubConnection:
                 expired += refused
                 if not to_retry:
                     return expired
-                request.ack_ids = to_retry
+                request.ack_ids[:] = to_retry
                 self._pause_or_raise(True, pauses, explained)
 
     def _call_once(self, method: Callable[..., Any], request: Any, seconds: float) -> Any:

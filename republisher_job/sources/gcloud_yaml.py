@@ -44,7 +44,9 @@ def _parse(text: str) -> dict[str, Any] | Malformed | None:
             return fault
         document = yaml.load(text, _LOADER)
     except (yaml.YAMLError, UnicodeEncodeError):
-        return Malformed("not valid YAML in UTF-8")
+        has_odd_spaces = re.search(r"^[ \w]*:?[\t\xa0]", text, re.M)
+        cause = "; replace its tabs or no-break spaces with plain spaces" if has_odd_spaces else ""
+        return Malformed(f"not valid YAML in UTF-8{cause}")
     if not document:
         return None
     is_pulled_message = isinstance(document, dict) and isinstance(document.get("message"), dict)

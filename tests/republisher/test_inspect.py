@@ -262,6 +262,7 @@ ROUNDED = "jsonPayload holds a number of 2^53 or more, which Cloud Logging has a
         (f"{GOOD}\n│ {GOOD} │ 1001 │ │ mode=bulk │", f"2: {PRINTED_TABLE}"),
         (table(["id", "data"], [1, GOOD], [2]), "3: the row has 1 cells and the header has 2"),
         (f"message:\n  data: '{GOOD}'\n---\nmessage: [", "4: not valid YAML in UTF-8"),
+        (f"message:\n  data: '{GOOD}'\n---\nmessage:\n\tdata: a", "4: not valid YAML in UTF-8; replace its tabs or no-break spaces with plain spaces"),
         (f"message:\n  data: '{GOOD}'\n---\na: {'[' * 200}", "4: nested deeper than 100 levels, or uses YAML aliases"),
         (f"message:\n  data: '{GOOD}'\n---\njsonPayload: {{}}", "4: only `gcloud pubsub subscriptions pull` is read as YAML; export this with --format=json"),
     ],

@@ -1,0 +1,90 @@
+"""The pipeline's rules over generated inputs, with a source and a Pub/Sub that answer at random moments."""
+
+import json
+import random
+import threading
+import time
+from collections import Counter
+
+import pytest
+
+from republisher_job.contract.decision import decide
+from republisher_job.contract.message import PubSubMessage
+from republisher_job.errors import RunFailedError
+from republisher_job.run.ledger.contacts import ContactLedger
+from republisher_job.run.pipeline import Pipeline
+from republisher_job.run.plan import Share, window_for
+from republisher_job.run.publisher import BatchPublisher
+from republisher_job.run.report import RunReport
+from republisher_job.run.stop import Stop
+from republisher_job.run.triage import JobInput, TakenInputs, Triage
+from republisher_job.settings import JobSettings
+from tests.republisher.world import results
+
+
+class FakePubSub:
+    """The source and the connection at once. It notes each rule that the pipeline breaks."""
+
+    def __init__(self, chance, settings, fails):
+        self._chance, self._fails, self._lock = chance, fails, threading.Lock()
+        self.waiting, self.eligible, self.keys = [], {}, {}
+        self.confirmed, self.acked, self.acked_too_soon = Counter(), [], []
+        self.in_flight = self.most_in_flight = 0
+        while len(self.waiting) < 60:
+            campaign, key = chance.randrange(25), chance.choice(["", "", "a", "b"])
+            contacts = range(150 if campaign % 5 == 0 else 3)
+            failed = chance.sample(contacts, chance.randrange(4))
+            message = PubSubMessage(results(contacts, failed, campaign=campaign), {}, key)
+            for _ in range(chance.choice([1, 1, 1, 12])):
+                name = str(len(self.waiting))
+                self.waiting.append(JobInput(name, message, decide(message, settings)))
+                self.eligible[name] = {(campaign, contact) for contact in contacts if contact not in failed}
+                self.keys[name] = key
+
+    def take(self, count, idle_seconds):
+        taken, self.waiting = self.waiting[:count], self.waiting[count:]
+        return TakenInputs(taken, None if taken else "idle")
+
+    def finish(self, inputs):
+        with self._lock:
+            self.acked_too_soon += [each for each in inputs if self.eligible[each.id] - self.confirmed.keys()]
+            self.acked += [each.id for each in inputs]
+        time.sleep(self._chance.choice([0, 0, 0.01]))
+        return ()
+
+    def send(self, request):
+        with self._lock:
+            self.in_flight += 1
+            self.most_in_flight = max(self.most_in_flight, self.in_flight)
+        time.sleep(self._chance.random() / 500)
+        with self._lock:
+            self.in_flight -= 1
+            if self._fails and self._chance.random() < 0.1:
+                raise RunFailedError("injected")
+            self.confirmed.update(tuple(json.loads(each.data).values()) for each in request.messages)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_nothing_is_acked_early_sent_twice_or_left_waiting(seed, tmp_path):
+    outstanding, fails = [1, 2, 10][seed % 3], seed % 4 == 0
+    settings = JobSettings(project="p", max_outstanding_messages=outstanding)
+    pubsub, stop, report = FakePubSub(random.Random(seed), settings, fails), Stop(), RunReport()
+    ledger = ContactLedger(str(tmp_path))
+    ledger.open(settings, Share(), stop)
+    publisher = BatchPublisher(settings, pubsub, ledger, None, report, stop)
+    triage = Triage(settings, ledger, from_files=False)
+
+    ending = Pipeline(pubsub, triage, publisher, report, window_for(settings), stop).run()
+    ledger.close(5)
+
+    assert pubsub.acked_too_soon == []
+    assert set(pubsub.confirmed.values()) <= {1}
+    assert pubsub.most_in_flight <= outstanding
+    for key in "ab":
+        acked = [name for name in pubsub.acked if pubsub.keys[name] == key]
+        assert acked == [name for name in pubsub.keys if pubsub.keys[name] == key][: len(acked)]
+    counts = report.counts()
+    assert counts["taken"] == len(pubsub.acked) + counts["released"]
+    if not fails:
+        assert (ending, stop.error, len(pubsub.acked)) == ("idle", None, len(pubsub.keys))
+        assert pubsub.confirmed.keys() == set().union(*pubsub.eligible.values())
