@@ -2,7 +2,7 @@
 
 A blocked queue grows by every rejection. Behind a failing consumer the same messages go round, so there are
 many more rejections than the queue grows by. RabbitMQ counts no rejections for a queue, but they are the
-first deliveries that got no ack.
+deliveries that were neither acked nor requeued.
 """
 
 from collections import defaultdict
@@ -56,31 +56,40 @@ def with_history(api: Management, live: Live) -> Live:
 def is_circulating(lengths: list[Row], work_queues: list[Row], round_seconds: float) -> bool | None:
     """Say whether, in the last two rounds, half as many left the fail queue as it held one round ago.
 
-    The counters and the lengths are sampled at different moments. So the rejections are counted over a
-    shorter time than the growth, and an error can only make a queue look blocked.
+    Gives None where the counters cannot tell. They and the lengths are sampled at different moments, so the
+    rejections are counted over a shorter time than the growth. A lag thus never makes it True.
     """
     now, window = lengths[0]["timestamp"] / 1000, 2 * round_seconds + STEP_SECONDS
-    rejections = sum(_rejections(row, now - window, now - STEP_SECONDS) for row in work_queues)
-    if rejections <= 0:
-        return None
+    bounds = [_rejections(row, now - window, now - STEP_SECONDS) for row in work_queues]
+    fewest, most = sum(low for low, _ in bounds), sum(high for _, high in bounds)
     shortest = min(_at(lengths, now - window - steps * STEP_SECONDS) for steps in range(3))
-    left = rejections - max(_at(lengths, now) - shortest, 0)
-    return 2 * left >= max(_at(lengths, now - round_seconds), 1)
+    growth = max(_at(lengths, now) - shortest, 0)
+    needed = growth + max(_at(lengths, now - round_seconds), 1) / 2
+    if fewest >= needed:
+        return True
+    return False if fewest > 0 and most < needed else None
 
 
-def _rejections(work_queue: Row, start: float, end: float) -> int:
+def _rejections(work_queue: Row, start: float, end: float) -> tuple[int, int]:
+    """Give the fewest and the most rejections that the queue's counters allow for."""
     samples = {name: _samples(work_queue.get("message_stats") or {}, name) for name in _COUNTERS}
     rise = {name: _at(samples[name], end) - _at(samples[name], start) for name in _COUNTERS}
-    without_ack = rise["deliver"] + rise["get"] - rise["redeliver"] - rise["ack"]
-    # Some of those are still with a consumer. With no consumer, any in the queue may have been put back.
-    undecided = _samples(work_queue, "messages_unacknowledged" if work_queue.get("consumers") else "messages")
-    return max(without_ack - max((sample["sample"] for sample in undecided[:3]), default=0), 0)
+    deliveries, redeliveries = rise["deliver"] + rise["get"], rise["redeliver"]
+    fewest_requeues = most_requeues = redeliveries
+    if work_queue.get("type") == "quorum":
+        # Here a retry is a redelivery too. Allow one requeue for each new message, as in Proca's client.
+        fewest_requeues, most_requeues = 0, min(redeliveries, deliveries - redeliveries)
+    # Some are still with a consumer. With no consumer, any in the queue may have been put back.
+    lengths = _samples(work_queue, "messages_unacknowledged" if work_queue.get("consumers") else "messages")
+    undecided = max((sample["sample"] for sample in lengths[:3]), default=0)
+    without_ack = deliveries - rise["ack"]
+    return max(without_ack - most_requeues - undecided, 0), max(without_ack - fewest_requeues, 0)
 
 
 def _work_queues(api: Management, rounds: dict[str, float]) -> dict[int | None, list[Row]]:
     """Read the recent samples of the work queues of these fail queues' orgs."""
     seconds = min(int(2 * max(rounds.values())) + 3 * STEP_SECONDS, HISTORY_SECONDS)
-    columns = ["consumers", "messages_details.samples", "messages_unacknowledged_details.samples"]
+    columns = ["type", "consumers", "messages_details.samples", "messages_unacknowledged_details.samples"]
     columns += (f"message_stats.{name}_details.samples" for name in _COUNTERS)
     by_org = defaultdict(list)
     for row in _rows(api, rounds, r"^(cus|wrk)\.({})\.", seconds, columns):

@@ -36,7 +36,7 @@ def stuck_fail_queues(fleet: Fleet, live: Live, settings: Settings) -> Iterator[
             remedy = f"{how_to_end_rejections(org)} Look: orgpipes retries show --org {org}"
             yield Finding("fail-queue-stalled", name, fact, remedy, org, size=queue.messages)
         elif has_stalled:
-            fact = f"{stalled} No rejection was counted, so an old message probably blocks it."
+            fact = f"{stalled} An old message may block it. The statistics show no retries failing."
             yield Finding("fail-queue-stalled", name, fact, how_to_unblock(org), org, size=queue.messages)
 
 

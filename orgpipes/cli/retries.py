@@ -83,7 +83,8 @@ def list_(
         unrouted = count_unrouted_now(config.amqp, scanner.live)
 
         def depth_of(id: int) -> report.Depth:
-            retrying, parked, dead = map(scanner.depth, places.holding_queues(id))
+            retrying, parked = map(scanner.depth, names.failed_queues(id))
+            dead = scanner.settled_depth(names.dead(id))
             causes = count_causes_of(config.amqp, scanner.live, id, MOST_MESSAGES_READ) if dead else {}
             return report.Depth(id, retrying, parked + dead, unrouted[id], org_names.get(id), dict(causes))
 

@@ -69,6 +69,15 @@ class QueueScanner:
     def depth(self, queue: str) -> int:
         return self.connection.count(queue)[0] if queue in self.live.queues else 0
 
+    def settled_depth(self, queue: str) -> int:
+        """Count a queue that a reader may be holding, or still putting back, such as the watcher's."""
+        if queue not in self.live.queues:
+            return 0
+        try:
+            return depth_when_unread(self.connection, queue)
+        except QueueBusyError:
+            return max(self.depth(queue), self.live.queues[queue].messages or 0)
+
     def refuse_under_alarm(self) -> None:
         """Stop before anything is taken: a blocked publish may still arrive later, and double a message."""
         if self.live.alarms:

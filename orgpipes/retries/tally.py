@@ -122,7 +122,7 @@ def pick(scanner: QueueScanner, queues: Queues, selection: Selection, most: int)
         first = most - len(examples) if selection.takes_all and org is not None else None
         if first == 0:
             break
-        if org is not None and queue == names.fail(org) and scanner.depth(names.dead(org)):
+        if org is not None and queue == names.fail(org) and scanner.settled_depth(names.dead(org)):
             first = None  # the first ones may be twins, which are not shown
         try:
             scanner.scan(org, queue, handle, first=first)
@@ -159,7 +159,7 @@ def failing_consumers(scanner: QueueScanner, only: Sequence[int]) -> list[str]:
 def dead_letters_left(scanner: QueueScanner, only: Sequence[int], command: str) -> list[str]:
     """Tell what a command on the retrying messages does not reach, and give the one that does."""
     orgs = only or places.orgs_in(scanner.live.queues)
-    depths = {org: depth for org in orgs if (depth := scanner.depth(names.dead(org)))}
+    depths = {org: depth for org in orgs if (depth := scanner.settled_depth(names.dead(org)))}
     return [
         f"{names.dead(org)} holds {count(depths[org], 'message')} that RabbitMQ parked. "
         f"For those, run: orgpipes retries {command} --org {org} --parked"

@@ -34,7 +34,7 @@ class LiveQueue:
     delivered: int = 0  # to clients that must ack, since the broker started; a redelivery counts again
     acked: int = 0  # since the broker started
     # For a fail queue that does not get shorter: whether its messages leave it and are rejected again.
-    is_circulating: bool | None = None  # None where no rejection was counted, so the statistics cannot tell
+    is_circulating: bool | None = None  # None where the statistics cannot tell
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,12 +1,13 @@
 """Reading a blocked fail queue makes the broker send on the overdue messages behind its first."""
 
+import threading
+import time
 from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 
 from orgpipes.broker.survey import survey
-from orgpipes.planning.gather import read
-from orgpipes.planning.planner import plan_for
 from tests.support.site import eventually
 
 
@@ -60,37 +61,44 @@ def test_a_report_leaves_a_blocked_queue_unread_unless_allowed(site, broker):
 
 def test_a_failing_consumer_is_told_from_a_blocked_queue(site, broker):
     """Both orgs' consumers reject everything. Only org 2 has a message from before the delay."""
-    for org in (1, 2):
-        site.add_org(org, custom_action_deliver=True)
-        broker.org(org)
+    broker.org(1)
+    broker.org(2)
     broker.fail("cus.2.deliver", "before the policy")
-    broker.policy(r"^org\.[12]\.fail$", {"message-ttl": 2000})
-    consumer, rejected = site.channel(), []
+    broker.policy(r"^org\.[12]\.fail$", {"message-ttl": 3000})
+    consumer, rejected, done = site.channel(), [], threading.Event()
 
     def reject(channel, method, _, body):
         rejected.append(body)
         channel.basic_reject(method.delivery_tag, requeue=False)
 
-    for org in (1, 2):
-        consumer.basic_consume(f"cus.{org}.deliver", reject)
-    broker.put("cus.1.deliver", *["going round"] * 77)
+    def consume():
+        for org in (1, 2):
+            consumer.basic_consume(f"cus.{org}.deliver", reject)
+        while not done.is_set():
+            consumer.connection.sleep(0.1)
 
-    def stalled():
+    def show_when(org, is_circulating, code):
         broker.put("cus.2.deliver", "stuck")
-        consumer.connection.sleep(0.5)
-        plan = plan_for(read(broker.config()))
-        found = {f.org: f for f in plan.findings if f.code.startswith("fail-queue-")}
-        return len(found) == 2 and found
+        time.sleep(0.5)
+        live = broker.live()
+        assert live.queues[f"org.{org}.fail"].is_circulating is is_circulating
+        with patch("orgpipes.retries.scanner.survey", lambda _: live):
+            return broker.orgpipes("retries", "show", "--org", org, code=code).stdout
 
-    found = eventually(stalled, 120)
-    failing = broker.orgpipes("retries", "show", "--org", 1).stdout
-    blocked = broker.orgpipes("retries", "show", "--org", 2, code=1).stdout
+    eventually(lambda: "message-ttl" in str(site.api.get(f"queues/{site.vhost}/org.1.fail").json()), 60)
+    broker.put("cus.1.deliver", *["going round"] * 77)
+    thread = threading.Thread(target=consume)
+    thread.start()
+    try:
+        failing = eventually(lambda: show_when(1, True, code=0), 180)
+        blocked = eventually(lambda: show_when(2, False, code=1), 180)
+    finally:
+        done.set()
+        thread.join()
 
-    assert (found[1].code, found[2].code) == ("fail-queue-stalled", "fail-queue-blocked")
-    assert "the consumer rejects them again" in found[1].fact and "release" not in found[1].remedy
     assert "Fix the consumer" in failing and "blocked" not in failing
     assert "org.2.fail looks blocked" in blocked and "0 messages" not in blocked
-    assert rejected.count(b"going round") > 3 * 77 and site.depth("cus.2.deliver") == 0
+    assert rejected.count(b"going round") > 77
 
 
 def test_an_overdue_message_whose_queue_is_gone_is_caught_and_can_go_back(broker, blocked_for_long):

@@ -2,6 +2,7 @@ import pytest
 
 from orgpipes.broker.history import is_circulating
 from orgpipes.checks import backlogs
+from orgpipes.retries.limits import looks_blocked
 from orgpipes.settings.stack import Settings
 from orgpipes.topology.fleet import fleet_for
 from orgpipes.topology.live import Live, LiveQueue
@@ -69,3 +70,38 @@ def test_messages_circulate_when_there_are_more_rejections_than_growth(lengths, 
     }
 
     assert is_circulating(samples(lengths), [row], round_seconds=35) is expected
+
+
+@pytest.mark.parametrize(
+    ("deliver", "redeliver", "ack", "expected"),
+    [
+        (154, 154, 0, True),  # RabbitMQ marks each retry as redelivered
+        (1154, 154, 998, None),  # among healthy traffic, these may be requeues
+        (20, 10, 0, False),  # ten new ones, each requeued once and then rejected
+    ],
+)
+def test_a_quorum_queue_counts_retries_and_requeues_alike(deliver, redeliver, ack, expected):
+    totals = {"deliver": deliver, "redeliver": redeliver, "ack": ack}
+    stats = {f"{name}_details": {"samples": samples([0, n, n])} for name, n in totals.items()}
+    row = {"type": "quorum", "consumers": 1, "message_stats": stats}
+
+    assert is_circulating(samples([*[77] * 8, 87]), [row], round_seconds=35) is expected
+
+
+@pytest.mark.parametrize(
+    ("is_circulating", "code", "remedy"),
+    [
+        (True, "fail-queue-stalled", "Fix the consumer"),
+        (False, "fail-queue-blocked", "Send the rest back"),
+        (None, "fail-queue-stalled", "Send the rest back"),
+    ],
+)
+def test_the_findings_agree_with_what_the_commands_will_read(is_circulating, code, remedy):
+    delay = (("x-message-ttl", "30000"),)
+    queue = LiveQueue(delay, messages=77, unshrunk_seconds=75, is_circulating=is_circulating)
+    live, settings = Live("4.2.5", queues={"org.1.fail": queue}), Settings()
+
+    (finding,) = backlogs.stuck_fail_queues(fleet_for(Database(orgs=(Org(id=1),)), settings), live, settings)
+
+    assert (finding.code, remedy in finding.remedy) == (code, True)
+    assert looks_blocked(live, "org.1.fail") is not bool(is_circulating)
