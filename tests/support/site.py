@@ -101,7 +101,8 @@ class Project:
 
     def orgpipes(self, *args, check=True, env=None):
         """Pulumi reads the config where the test may be about that; elsewhere it is read from its file."""
-        args, keys = [str(arg) for arg in args], self._keys()
+        args = [str(arg) for arg in args]
+        keys = {} if "--stack" in args else self._keys()
         needs_pulumi = (
             args[0] == "doctor"
             or "--stack" in args
