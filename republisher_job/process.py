@@ -1,5 +1,6 @@
 """The settings that change the whole Python process. Every use of them in the project goes through here."""
 
+import atexit
 import gc
 import sys
 
@@ -15,6 +16,7 @@ def collect_garbage_rarely() -> None:
 def never_collect_garbage() -> None:
     """Suit a short command that needs everything it reads until it ends."""
     gc.disable()
+    atexit.register(gc.freeze)  # or Python would still search everything for garbage as it exits
 
 
 def collect_old_garbage_only_when_asked() -> None:
@@ -33,3 +35,8 @@ def collect_garbage_now() -> None:
 def switch_threads_quickly() -> None:
     """Let a thread that has waited for the network run within 1 ms, not 5, while another one is busy."""
     sys.setswitchinterval(0.001)
+
+
+def skip_the_command_line_of_httpx() -> None:
+    """httpx imports its own command line, with rich and click, unless that import fails. It takes 0.1 s."""
+    sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]

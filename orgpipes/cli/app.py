@@ -8,6 +8,7 @@ import typer
 from orgpipes.cli import demo, deploy, doctor, init, prune, retries, sandbox, show, status, verify, watch
 from orgpipes.cli.help import use_plain_help
 from orgpipes.errors import Refusal
+from republisher_job import process
 
 app = typer.Typer(
     help="Proca's RabbitMQ topology, from the org flags in its database.",
@@ -53,8 +54,7 @@ def _options(
 
 
 def main() -> None:
-    # httpx imports its own command line, with rich and click, unless that fails. That takes 0.1 s.
-    sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
+    process.skip_the_command_line_of_httpx()
     try:
         app()
     except Refusal as refusal:

@@ -1,7 +1,5 @@
 """Options that several commands share."""
 
-import atexit
-import gc
 import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -43,7 +41,6 @@ def read_plan(stack: str | None) -> "Plan":
     from orgpipes.engine.command import Engine
 
     process.never_collect_garbage()
-    atexit.register(gc.freeze)  # or Python would still search everything for garbage as it exits
     engine = Engine(stack)
     with ThreadPoolExecutor() as pool:
         config = pool.submit(engine.config)  # it waits for Pulumi, so it starts before the heavy imports

@@ -19,7 +19,7 @@ from orgpipes.text import count
 from orgpipes.topology.live import Live
 from orgpipes.topology.orgs import Database
 
-_ALSO_NOTED = ("stale-standby", "health-hidden", "backup-broken")
+_ALSO_NOTED = {"stale-standby": "standby", "health-hidden": "broker health", "backup-broken": "backup"}
 INSERTED_AT_ADVICE = (
     "The role cannot read orgs.inserted_at, so an id that now stands for another org may go unnoticed.\n"
     "Run: GRANT SELECT (inserted_at) ON orgs TO orgpipes;"
@@ -67,16 +67,17 @@ def check_plan(snapshot: Snapshot, *, read_only: bool) -> Iterator[Diagnosis]:
     """Fail on whatever would stop a deploy. A preview is there to show removals, so those do not fail it."""
     plan = plan_for(snapshot)
     stops = plan.stops(["add"] if read_only else PHASES)
-    notes = [
-        finding
-        for finding in plan.findings_for()
-        if finding not in stops and (finding.level in ("stop", "error") or finding.code in _ALSO_NOTED)
+    errors = [
+        found for found in plan.findings_for() if found.level in ("stop", "error") and found not in stops
     ]
     yield from (Diagnosis("FAIL", "broker", line) for _, line in findings.lines(stops))
     # After an error, a deploy still does all that it can.
-    yield from (Diagnosis("note", "broker", line) for _, line in findings.lines(notes))
-    if snapshot.live and not any(finding.level in ("stop", "error") for finding in stops + notes):
+    yield from (Diagnosis("note", "broker", line) for _, line in findings.lines(errors))
+    if snapshot.live and not (stops or errors):
         yield Diagnosis("ok", "broker", f"RabbitMQ {snapshot.live.version}")
+    for found in plan.findings:
+        if subject := _ALSO_NOTED.get(found.code):
+            yield Diagnosis("note", subject, found.sentence)
 
 
 def check_broker_user(settings: ManagementSettings, *, read_only: bool) -> tuple[Diagnosis, list[str] | None]:
