@@ -16,7 +16,7 @@ from orgpipes.broker.management import Management
 from orgpipes.broker.migration import migrate_records
 from orgpipes.checks.finding import Finding
 from orgpipes.errors import Refusal
-from orgpipes.planning.gather import last_look
+from orgpipes.planning.gather import last_look, wanted_again
 from orgpipes.planning.planner import plan_for
 from orgpipes.planning.steps import Add, DropLine, DropPolicy, MigrateRecords, Plan, Record, Step, StoreLine
 from orgpipes.settings.config import Config
@@ -24,7 +24,7 @@ from orgpipes.text import some
 from orgpipes.topology import names
 from orgpipes.topology.fleet import password_of
 from orgpipes.topology.records import unbinding_lines
-from orgpipes.topology.values import Binding, Login, Policy, Removable, Value, is_safeguard
+from orgpipes.topology.values import Binding, Policy, Removable, Value, is_safeguard
 
 
 @dataclass
@@ -42,6 +42,7 @@ def add(plan: Plan) -> AddOutcome:
     additions = plan.each(Add, ["add"])
     with Management(plan.snapshot.config.management) as api:
         _create(api, outcome, [step for step in additions if not _is_delay_or_route(step.value)])
+        # After a refused shared object, the routes that do not need it are still added.
         if not any(finding.level == "stop" for finding in outcome.findings):
             # The policies are the newest plan's: without a safeguard, an org may have to lose its delay.
             policies = [step for step in outcome.plan.each(Add, ["add"]) if isinstance(step.value, Policy)]
@@ -59,31 +60,29 @@ def add(plan: Plan) -> AddOutcome:
 
 
 def before_record(plan: Plan) -> list[Finding]:
-    """Do what Pulumi cannot: keep the records, and repair what its state takes for present."""
-    steps = [step for step in plan.steps[: _place_of_record(plan)] if step.phase == "record"]
-    logins = [step.value for step in steps if isinstance(step, Add) and isinstance(step.value, Login)]
-    if logins:
-        restore(plan.snapshot.config, logins)
-    return _tidy_on(plan.snapshot.config, steps)
+    """Do what Pulumi cannot: keep the records, and repair the logins that its state takes for present."""
+    return _perform(
+        plan.snapshot.config, [s for s in plan.steps[: _place_of_record(plan)] if s.phase == "record"]
+    )
 
 
 def after_record(plan: Plan) -> list[Finding]:
     """Do what had to wait until Pulumi had set the passwords."""
-    return _tidy_on(plan.snapshot.config, plan.steps[_place_of_record(plan) :])
+    return _perform(plan.snapshot.config, plan.steps[_place_of_record(plan) :])
 
 
-def announce_unbinds(plan: Plan) -> list[DropLine]:
-    """Tell other deploys which routes may go, before the last look. Returns the steps that withdraw that.
+def announce_unbinds(plan: Plan) -> list[Finding]:
+    """Tell other deploys which routes may go, before the last look.
 
     A deploy that wants one of them then waits for the lock, on any backend, even with nothing to record.
     """
-    lines = unbinding_lines(plan.leaving)
-    _tidy_on(plan.snapshot.config, [StoreLine(line, "record") for line in lines])
-    return [DropLine(line) for line in lines]
+    return _perform(
+        plan.snapshot.config, [StoreLine(line, "record") for line in unbinding_lines(plan.leaving)]
+    )
 
 
-def withdraw(config: Config, announcements: Sequence[DropLine]) -> None:
-    _tidy_on(config, announcements)
+def withdraw_announcements(plan: Plan, others: Iterable[str]) -> None:
+    _perform(plan.snapshot.config, [DropLine(line) for line in (*unbinding_lines(plan.leaving), *others)])
 
 
 def remove(config: Config, values: list[Removable]) -> None:
@@ -99,8 +98,8 @@ def remove(config: Config, values: list[Removable]) -> None:
 
 def rebind_if_wanted(config: Config, routes: list[Binding]) -> list[Binding]:
     """Bind again those whose flag came back on while they were being unbound, and return them."""
-    staying = last_look(config, routes)
-    back = [route for route in routes if route in staying]
+    wanted_now = wanted_again(config, routes)
+    back = [route for route in routes if route in wanted_now]
     if back:
         try:
             restore(config, back)
@@ -118,6 +117,7 @@ def restore(config: Config, values: Iterable[Value]) -> None:
 
 
 def _create(api: Management, outcome: AddOutcome, steps: list[Add]) -> None:
+    """Note in `outcome` what was done. After a refusal, give it a new plan."""
     plan = outcome.plan
     failures = writer.add(api, (step.value for step in steps), absent=plan.snapshot.refused)
     refused = {failure.value: failure.reason for failure in failures}
@@ -140,7 +140,9 @@ def _place_of_record(plan: Plan) -> int:
     return next((place for place, step in enumerate(plan.steps) if isinstance(step, Record)), len(plan.steps))
 
 
-def _tidy_on(config: Config, steps: Sequence[Step]) -> list[Finding]:
+def _perform(config: Config, steps: Sequence[Step]) -> list[Finding]:
+    if values := [step.value for step in steps if isinstance(step, Add)]:
+        restore(config, values)
     if not any(isinstance(step, DropPolicy | MigrateRecords | StoreLine | DropLine) for step in steps):
         return []
     with Management(config.management) as api:

@@ -61,7 +61,8 @@ def run_whole_fleet(config: Config, handover: WholeFleet | None = None) -> None:
         _refuse_or_warn(outcome.findings)
         _refuse_or_warn(executor.before_record(plan))
     if is_update:
-        executor.announce_unbinds(plan)  # the next run withdraws it, as the unbinds come after this program
+        # The next run withdraws this, as the unbinds come after the program has ended.
+        _refuse_or_warn(executor.announce_unbinds(plan))
 
     @refusals_fail_the_run()
     def before_deletes(_: object) -> None:

@@ -1,5 +1,6 @@
 """Messages that leave a work queue with neither an ack nor a rejection, and whether they are kept."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -102,8 +103,9 @@ def delays_that_would_drop(fleet: Fleet, live: Live) -> dict[int, tuple[str, str
         remedy = "Mend what the org's other findings report, and deploy; or remove that limit."
     else:
         remedy = f"RabbitMQ {live.version} is too old to keep them. Upgrade to 3.13.3, or remove that limit."
-    for org, queues in work_queues(fleet, live).items() if unkept else ():
-        if org in unkept and (causes := [cause for name in queues for cause in _causes_in(name, live)]):
+    for org, queues in work_queues(fleet, live).items() if unkept or not fleet.catches_unrouted else ():
+        exposed = (name for name in queues if org in unkept or _is_passed_over(name, org, fleet, live))
+        if causes := [cause for name in exposed for cause in _causes_in(name, live)]:
             found[org] = f"{causes[0]}, and nothing keeps such dead letters", remedy
     return found
 
@@ -123,6 +125,13 @@ def work_queues(fleet: Fleet, live: Live) -> dict[int, list[str]]:
 def _will_be_kept(org: int, fleet: Fleet, live: Live) -> bool:
     is_planned = org in fleet.orgs and bool(fleet.orgs[org].dead_letters)
     return is_planned or dead_letters.are_kept(org, live)
+
+
+def _is_passed_over(queue: str, org: int, fleet: Fleet, live: Live) -> bool:
+    """A hand-made queue whose key does not name its org relies on the queue for unrouted messages."""
+    arguments = dict(live.queues[queue].traits) if queue in live.queues else {}
+    key = arguments.get("x-dead-letter-routing-key", queue)
+    return not fleet.catches_unrouted and not re.match(rf"[^.]*\.{org}\.", key)
 
 
 def _type_of(queue: str, live: Live) -> str:

@@ -13,7 +13,7 @@ from orgpipes.topology.records import StackRecord
 
 def is_managing(record: StackRecord, config: Config, claimed_as: str) -> bool:
     """A stack that lost its state still has its name. A renamed one has `claimed_as` in its state."""
-    return config.stack == record.name or claimed_as == record.first_name
+    return config.stack == record.name or claimed_as == record.claim
 
 
 def wrong_stack(record: StackRecord | None, config: Config, claimed_as: str) -> Iterator[Finding]:

@@ -1,10 +1,11 @@
 """One `orgpipes deploy`: plan, put the additions on the broker, then have Pulumi record them."""
 
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from orgpipes import executor
+from orgpipes import executor, terminal
 from orgpipes.checks.finding import Finding
 from orgpipes.deploy import review
 from orgpipes.deploy.apply import run_pulumi
@@ -16,7 +17,7 @@ from orgpipes.planning.digest import why_not_the_reviewed_plan
 from orgpipes.planning.gather import last_look, read
 from orgpipes.planning.planner import plan_for
 from orgpipes.planning.runs import Run, pulumi_runs, unreviewed_changes
-from orgpipes.planning.steps import Add, DropLine, Plan
+from orgpipes.planning.steps import Add, Plan
 from orgpipes.progress import say
 from orgpipes.report.findings import lines
 from orgpipes.settings.config import Config
@@ -61,11 +62,12 @@ def record_and_remove(plan: Plan, runs: list[Run], engine: Engine) -> bool:
     config = plan.snapshot.config
     _tell(executor.before_record(plan))
     engine.refuse_if_locked()
-    announcements = executor.announce_unbinds(plan)
+    _tell(executor.announce_unbinds(plan))
+    others: tuple[str, ...] = ()
     try:
         if not run_pulumi(runs, engine, config.expect):
             return False
-        announcements += map(DropLine, plan.record.contested)  # that run has ended, as this one had the lock
+        others = plan.record.contested  # that run has ended, as this one had the lock
         _tell(executor.after_record(plan))
         if unrecorded := plan.removals(["remove"]):
             say(f"Removing {count(len(unrecorded), 'object')} that the state does not list.")
@@ -76,7 +78,7 @@ def record_and_remove(plan: Plan, runs: list[Run], engine: Engine) -> bool:
             for route in executor.rebind_if_wanted(config, plan.leaving):
                 say(f"{route.name} is wanted again, so it stays bound.")
         finally:
-            executor.withdraw(config, announcements)
+            executor.withdraw_announcements(plan, others)
 
 
 def _carry_out(plan: Plan, runs: list[Run], engine: Engine, options: DeployOptions) -> Plan:
@@ -153,7 +155,7 @@ def _runs(plan: Plan, engine: Engine) -> list[Run]:
 
 def _tell(findings: list[Finding]) -> None:
     for level, line in lines(findings):
-        say(f"{level}: {line}")
+        say(terminal.labelled(level, line) if sys.stderr.isatty() else f"{level}: {line}")
 
 
 def _wait_for(lock: StackLockedError, deadline: float | None, options: DeployOptions) -> float:

@@ -10,6 +10,7 @@ from orgpipes.checks.finding import PHASES
 from orgpipes.doctor.diagnosis import Diagnosis
 from orgpipes.engine.state import State
 from orgpipes.errors import Refusal
+from orgpipes.planning.gather import records_before_unbinding_all
 from orgpipes.planning.planner import plan_for
 from orgpipes.planning.snapshot import Snapshot
 from orgpipes.report import findings
@@ -44,9 +45,13 @@ def check_servers(config: Config, state: State | None, *, read_only: bool) -> It
         diagnosis, found = check_database(config.database)
         database = found if found.orgs else None
         yield diagnosis
-    if config.settings.topology or (state and state.urns):
         diagnoses, live = check_vhost(config, read_only=read_only)
         yield from diagnoses
+    elif state is not None:
+        try:
+            live = records_before_unbinding_all(config, state)
+        except Refusal as refusal:
+            yield Diagnosis("FAIL", "vhost", str(refusal))
     yield from check_plan(Snapshot(config, database, live, state), read_only=read_only)
 
 
@@ -73,7 +78,7 @@ def check_plan(snapshot: Snapshot, *, read_only: bool) -> Iterator[Diagnosis]:
     yield from (Diagnosis("FAIL", "broker", line) for _, line in findings.lines(stops))
     # After an error, a deploy still does all that it can.
     yield from (Diagnosis("note", "broker", line) for _, line in findings.lines(errors))
-    if snapshot.live and not (stops or errors):
+    if snapshot.live and snapshot.live.version and not (stops or errors):
         yield Diagnosis("ok", "broker", f"RabbitMQ {snapshot.live.version}")
     for found in plan.findings:
         if subject := _ALSO_NOTED.get(found.code):

@@ -21,7 +21,7 @@ USER = "rabbitmq:index/user:User"
 
 PASSWORDS = "clientPasswords"
 CLIENT_RECORDS = "clientRecords"
-CLAIMED_AS = "vhostClaimedAs"  # the name under which the stack took its vhost
+CLAIMED_AS = "vhostClaimedAs"  # the claim in the broker's record of the stack
 
 
 def component_name(org: int | None) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from orgpipes import proca
@@ -16,7 +17,10 @@ from orgpipes.errors import Refusal
 from orgpipes.planning.snapshot import Snapshot
 from orgpipes.planning.stamps import program_stamp_with_config
 from orgpipes.settings.config import Config
-from orgpipes.topology.fleet import routes_to_keep
+from orgpipes.settings.connections import ManagementSettings
+from orgpipes.topology.fleet import routes_to_keep, routes_wanted
+from orgpipes.topology.live import Live
+from orgpipes.topology.names import RECORDS_COPY
 from orgpipes.topology.records import managing_stack
 from orgpipes.topology.values import Binding
 
@@ -33,10 +37,15 @@ def read(config: Config, read_state: Callable[[], State | None] | None = None) -
     state = read_state() if read_state else None
     if state is None:
         return Snapshot(config, database, live)
-    if live is None and state.urns and not config.settings.protect:
-        # The run would unbind every route, so the broker must say whose they are.
-        live = survey(config.management)
+    live = live or records_before_unbinding_all(config, state)
     return Snapshot(config, database, live, state, program_stamp_with_config(code_digest(Path.cwd()), config))
+
+
+def records_before_unbinding_all(config: Config, state: State) -> Live | None:
+    """A run with `topology: false` is about to unbind every route, so the broker must say whose they are."""
+    if config.settings.topology or config.settings.protect or state.vhost is None:
+        return None
+    return Live("", records=_read_records(replace(config.management, vhost=state.vhost)))
 
 
 def state_if_readable(engine: Engine) -> State | None:
@@ -48,8 +57,7 @@ def state_if_readable(engine: Engine) -> State | None:
 
 def refuse_wrong_stack(config: Config, engine: Engine) -> None:
     """Make the one check that a command with no plan needs. The state is read only if the name differs."""
-    with Management(config.management) as api:
-        record = managing_stack(writer.read_records(api))
+    record = managing_stack(_read_records(config.management))
     if any(wrong_stack(record, config, "")):
         claimed_as = Snapshot(config, state=state_if_readable(engine)).claimed_as
         for finding in wrong_stack(record, config, claimed_as):
@@ -59,3 +67,13 @@ def refuse_wrong_stack(config: Config, engine: Engine) -> None:
 def last_look(config: Config, going: Collection[Binding]) -> set[Binding]:
     """Read the database afresh, and return those of these routes that must stay after all."""
     return routes_to_keep(proca.read(config.database), config.settings, going) if going else set()
+
+
+def wanted_again(config: Config, gone: Collection[Binding]) -> set[Binding]:
+    """Read the database afresh, and return those of these unbound routes that it asks for."""
+    return routes_wanted(proca.read(config.database), config.settings, gone) if gone else set()
+
+
+def _read_records(settings: ManagementSettings) -> frozenset[str]:
+    with Management(settings) as api:
+        return frozenset(writer.read_records(api) | writer.read_records(api, RECORDS_COPY))

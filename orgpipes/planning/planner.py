@@ -6,10 +6,12 @@ from dataclasses import replace
 from orgpipes.checks import backlogs, dead_letters, drift, owners, stack
 from orgpipes.checks.finding import Finding, gravest_first
 from orgpipes.checks.suite import check
+from orgpipes.engine.state import State
 from orgpipes.planning import records, removals, wanted
-from orgpipes.planning.passwords import new_passwords
+from orgpipes.planning.passwords import login_changes
 from orgpipes.planning.snapshot import Snapshot
 from orgpipes.planning.steps import Add, DropPolicy, Plan, Record, Step, blocked_by
+from orgpipes.settings.stack import Settings
 from orgpipes.text import count, some
 from orgpipes.topology import names
 from orgpipes.topology.delays import growing_first
@@ -17,7 +19,7 @@ from orgpipes.topology.fleet import Fleet
 from orgpipes.topology.live import Live
 from orgpipes.topology.orgs import Database
 from orgpipes.topology.records import latest_records, managing_stack
-from orgpipes.topology.values import Binding, Login, Policy, Topology, describe, is_safeguard, org_of_value
+from orgpipes.topology.values import Binding, Policy, Topology, describe, is_safeguard, org_of_value
 
 MOST_ORGS_PLANNED_ALONE = 100  # for more, it is quicker to plan the whole fleet
 
@@ -46,43 +48,32 @@ def plan_fleet(snapshot: Snapshot, fleet: Fleet, live: Live, errors: Sequence[Fi
     config, settings, state = snapshot.config, snapshot.config.settings, snapshot.state
     findings = [*_stack_findings(snapshot), *check(fleet, live, config), *_refusals(snapshot), *errors]
     findings += owners.unrecorded_owners(fleet, live, state.urns if state else ())
-    blocked = blocked_by(findings)
-    deployable = wanted.deployable(fleet, live, state, findings)
-
-    record = None
-    if state is not None:
-        declared = wanted.declared(deployable, fleet, state, findings)
-        logins = (
-            login
-            for org, part in declared.items()
-            for login in part.logins
-            if login not in state.of(org).logins
-        )
-        record = Record(declared, tuple(logins), tuple(new_passwords(declared, fleet, state, settings)))
-    additions = _additions(snapshot, deployable, fleet, live, record)
-    additions += (
-        Add(_fail_binding(org)) for org in sorted(blocked) if dead_letters.is_fail_queue_unbound(org, live)
-    )
-    findings += _drift(additions)
-    unwanted_policies = drift.unwanted_policies(fleet, live)
-    # Without the policy for unrouted messages, some would be lost. So that waits for a reviewed run.
-    drops = [DropPolicy(policy, "record" if is_safeguard(policy) else "add") for policy in unwanted_policies]
+    blocked, deployable = blocked_by(findings), wanted.deployable(fleet, live, state, findings)
     lines = records.lines_for(snapshot, fleet, live)
+    additions, waiting_routes = _additions(deployable, blocked, fleet, live, state, settings)
+    spent_policies = drift.unwanted_policies(fleet, live)
 
-    steps: list[Step] = [step for step in (*additions, *drops, *lines.before_pulumi) if step.phase == "add"]
+    steps: list[Step] = [*additions]
+    steps += (DropPolicy(policy) for policy in spent_policies if not is_safeguard(policy))
+    steps += (step for step in lines.before_pulumi if step.phase == "add")
     leaving: list[Binding] = []
-    if state is not None and record is not None:
-        going, about_going = removals.plan_removals(record.declared, blocked, fleet, live, state, config)
+    if state is not None:  # the other two phases need it
+        declared = wanted.declared(deployable, fleet, live, state, settings, findings)
+        going, about_going = removals.plan_removals(declared, blocked, fleet, live, state, config)
         leaving = [step.value for step in going if step.phase == "record" and isinstance(step.value, Binding)]
         spent, contested = records.announcements(live, state, leaving)
-        steps += [step for step in (*lines.before_pulumi, *spent, *additions) if step.phase == "record"]
-        steps += [replace(record, contested=contested), *lines.after_pulumi]
-        steps += [*(step for step in drops if step.phase == "record"), *going]
-        findings += about_going
+        new_logins, rotated, repairs = login_changes(declared, deployable, fleet, live, state, settings)
+        steps += [*(step for step in lines.before_pulumi if step.phase == "record"), *spent]
+        steps += (Add(login, "record", is_repair=True) for login in repairs)
+        steps += [Record(declared, new_logins, rotated, contested), *waiting_routes, *lines.after_pulumi]
+        steps += [
+            *(DropPolicy(policy, "record") for policy in spent_policies if is_safeguard(policy)),
+            *going,
+        ]
+        findings += [*about_going, *_drift(steps)]
 
-    findings += drift.differences(
-        wanted.without_backoff_changes(fleet, live, settings), live, settings, blocked, leaving
-    )
+    steady = wanted.without_backoff_changes(fleet, live, settings)
+    findings += drift.differences(steady, live, settings, blocked, leaving)
     findings += drift.unlisted_routes(fleet, live, settings, leaving)
     for rule in (dead_letters.dropped_rejections, drift.retired_queues, backlogs.failed_messages):
         findings += rule(fleet, live, settings)
@@ -90,26 +81,29 @@ def plan_fleet(snapshot: Snapshot, fleet: Fleet, live: Live, errors: Sequence[Fi
 
 
 def _additions(
-    snapshot: Snapshot,
     deployable: dict[int | None, Topology],
+    blocked: Collection[int],
     fleet: Fleet,
     live: Live,
-    record: Record | None,
-) -> list[Add]:
-    """List what the broker lacks. Logins are Pulumi's to make, so only the repair of one is a step."""
-    state, settings = snapshot.state, snapshot.config.settings
-    waiting_for_password = records.changing_owner(fleet, live)
-    additions = []
+    state: State | None,
+    settings: Settings,
+) -> tuple[list[Add], list[Add]]:
+    """List what the broker lacks, logins aside. Second come the routes that wait for a new password."""
+    changing_owner = records.changing_owner(fleet, live)
+    at_once, waiting = [], []
     for org, topology in deployable.items():
-        missing = drift.missing(topology, org, live, settings)
+        missing = drift.missing(replace(topology, logins=()), org, live, settings)
         policies = growing_first([value for value in missing if isinstance(value, Policy)], live.policies)
         for value in (*policies, *(value for value in missing if not isinstance(value, Policy))):
             is_repair = state is not None and state.has(org, value)
-            if not isinstance(value, Login):
-                additions.append(Add(value, "record" if org in waiting_for_password else "add", is_repair))
-            elif record and is_repair and not (value in record.new_passwords and live.has(value)):
-                additions.append(Add(value, "record", is_repair))
-    return additions
+            if org in changing_owner and value in topology.routes:
+                waiting.append(Add(value, "record", is_repair))
+            else:
+                at_once.append(Add(value, "add", is_repair))
+    at_once += (
+        Add(_fail_binding(org)) for org in sorted(blocked) if dead_letters.is_fail_queue_unbound(org, live)
+    )
+    return at_once, waiting
 
 
 def _fail_binding(org: int) -> Binding:
@@ -117,10 +111,10 @@ def _fail_binding(org: int) -> Binding:
     return Binding(names.fail(org), names.fail(org), "")
 
 
-def _drift(additions: list[Add]) -> Iterator[Finding]:
+def _drift(steps: list[Step]) -> Iterator[Finding]:
     lost: dict[int | None, list[str]] = {}
-    for step in additions:
-        if step.is_repair:
+    for step in steps:
+        if isinstance(step, Add) and step.is_repair:
             lost.setdefault(org_of_value(step.value), []).append(describe(step.value))
     for org, objects in lost.items():
         fact = f"{'is' if len(objects) == 1 else 'are'} not on the broker as deployed."
@@ -178,9 +172,12 @@ def _for_some_orgs(snapshot: Snapshot, database: Database, live: Live, orgs: fro
         finding for finding in plan.findings if finding.code not in ("wrong-database", "override-unused")
     ]
     findings += owners.wrong_database(database, latest_records(live.records))
-    steps = tuple(step for step in plan.steps if not _is_about_a_delay(step))
+    steps = tuple(step for step in plan.steps if not _changes_a_policy(step, live))
     return replace(plan, snapshot=snapshot, findings=gravest_first(findings), steps=steps, only=orgs)
 
 
-def _is_about_a_delay(step: Step) -> bool:
-    return isinstance(step, DropPolicy) or (isinstance(step, Add) and names.is_our_policy(step.value.name))
+def _changes_a_policy(step: Step, live: Live) -> bool:
+    """A policy's pattern follows from the whole fleet. Only a missing safeguard can be added."""
+    if isinstance(step, Add) and isinstance(step.value, Policy):
+        return not is_safeguard(step.value) or any(policy.name == step.value.name for policy in live.policies)
+    return isinstance(step, DropPolicy)

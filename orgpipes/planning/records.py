@@ -1,5 +1,6 @@
 """Which lines a run writes to the broker's records, and when. `topology/records.py` has their format."""
 
+import hashlib
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
@@ -72,9 +73,12 @@ def _claim(snapshot: Snapshot, live: Live) -> RecordSteps:
     if not name:
         return RecordSteps(claim=snapshot.claimed_as)
     if found is None or not stack.is_managing(found, snapshot.config, snapshot.claimed_as):
-        taken = StackRecord(found.serial + 1 if found else 1, name, name)
-        return RecordSteps([StoreLine(taken.line, "add")], claim=name)
+        serial = found.serial + 1 if found else 1
+        # A name can be used again for another broker's stack, so the claim also says where it was made.
+        where = (name, serial, snapshot.config.management.endpoint, snapshot.config.settings.vhost)
+        taken = StackRecord(serial, hashlib.sha256(repr(where).encode()).hexdigest()[:12], name)
+        return RecordSteps([StoreLine(taken.line, "add")], claim=taken.claim)
     if found.name != name:
         renamed = replace(found, serial=found.serial + 1, name=name)
-        return RecordSteps([StoreLine(renamed.line, "record")], claim=found.first_name)
-    return RecordSteps(claim=found.first_name)
+        return RecordSteps([StoreLine(renamed.line, "record")], claim=found.claim)
+    return RecordSteps(claim=found.claim)

@@ -26,5 +26,5 @@ class Snapshot:
 
     @property
     def claimed_as(self) -> str:
-        """Give the name under which this stack took its vhost, if that is known."""
+        """Give the claim that this stack made when it took its vhost, if that is known."""
         return str(self.state.outputs.get(CLAIMED_AS, "")) if self.state else self.remembered_claim

@@ -16,12 +16,12 @@ HOW_THINGS_STAND = frozenset(
     {"missing-route", "missing-object", "extra-route", "extra-object", "rejections-dropped"}
     | {"retired-queue", "messages-waiting", "messages-parked"}
 )
-WHAT_A_RUN_WILL_DO = frozenset({"drift", "route-going", "login-going"})
+WHAT_A_RUN_WILL_DO = frozenset({"drift", "route-going", "login-going", "leftover-routes"})
 
 
 @dataclass(frozen=True, slots=True)
 class Add:
-    """Create an object, or correct a policy or a login."""
+    """Create an object on the broker, or correct a policy or a login. That is never left to Pulumi."""
 
     value: Value
     phase: Phase = "add"
@@ -89,7 +89,7 @@ class Plan:
     findings: list[Finding] = field(default_factory=list)
     steps: tuple[Step, ...] = ()
     fleet: Fleet | None = None  # what is wanted; None without the topology, the database or the broker
-    claim: str = ""  # the name under which this stack holds the vhost, once the plan is carried out
+    claim: str = ""  # under which this stack holds the vhost, once the plan is carried out
     only: frozenset[int] | None = None  # the orgs of a plan that is not for the whole fleet
 
     def each(self, kind: type[_Kind], phases: Collection[Phase] = PHASES) -> list[_Kind]:

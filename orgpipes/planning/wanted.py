@@ -17,13 +17,15 @@ from orgpipes.settings.config import Config
 from orgpipes.settings.stack import Settings
 from orgpipes.text import printable
 from orgpipes.topology import names
-from orgpipes.topology.fleet import Fleet, delays_for, fleet_for
+from orgpipes.topology.delays import current_delays
+from orgpipes.topology.fleet import Fleet, delays_for, fleet_for, wanted_for
 from orgpipes.topology.live import Live
-from orgpipes.topology.orgs import Database
+from orgpipes.topology.orgs import Database, Org
 from orgpipes.topology.records import OrgRecord, latest_records, recorded_name, with_copies
 from orgpipes.topology.routes import is_extra_queue
 from orgpipes.topology.values import (
     Binding,
+    Login,
     Topology,
     Value,
     describe,
@@ -53,8 +55,8 @@ def fleet_on(
         remembered = replace(live, records=remembered.records.union(record.line for record in guessed))
     known = latest_records(remembered.records)
     changed = {org.id for org in database.orgs if org.id in known and known[org.id].is_of_another(org)}
-    allowed = () if database.stale_reason else config.allow_new_owner
-    new_owners = owners.may_change_owner(allowed, state.urns if state else (), changed, live, settings)
+    deployed, candidates = state.urns if state else (), () if database.stale_reason else changed
+    new_owners = owners.may_change_owner(config.allow_new_owner, deployed, candidates, live, settings)
 
     build = partial(
         fleet_for, database, live=remembered, backoff=backoff, slowed=slowed, new_owners=new_owners
@@ -76,6 +78,8 @@ def fleet_on(
             if org in troubled or names.dead(org) in no_room or is_somebody_elses(org, live)
         ]
     )
+    if database.stale_reason:  # an org that it lacks keeps its own delay
+        fleet = replace(fleet, delays=current_delays(live.policies) | fleet.delays)
     broken = [finding.org for finding in broken_loops(fleet, live, settings) if finding.org is not None]
     return fleet.with_policies(broken, settings, live.policies)
 
@@ -84,7 +88,7 @@ def without_backoff_changes(fleet: Fleet, live: Live, settings: Settings) -> Fle
     """Leave each org in the tier that it is in. A queue that has just grown or shrunk is no fault."""
     if not settings.retry_backoff:
         return fleet
-    steady = replace(fleet, delays=delays_for(fleet.orgs, settings, live, backoff=False))
+    steady = replace(fleet, delays=fleet.delays | delays_for(fleet.orgs, settings, live, backoff=False))
     return steady.with_policies(fleet.spared, settings, live.policies)
 
 
@@ -108,24 +112,44 @@ def deployable(
 
 
 def declared(
-    deployable: dict[int | None, Topology], fleet: Fleet, state: State, findings: Sequence[Finding]
+    deployable: dict[int | None, Topology],
+    fleet: Fleet,
+    live: Live,
+    state: State,
+    settings: Settings,
+    findings: Sequence[Finding],
 ) -> dict[int | None, Topology]:
     """Give Pulumi what is deployable, and beside it, as the state has it, whatever must not be removed."""
     parts, blocked = dict(deployable), blocked_by(findings)
-    held_back = {finding.only for finding in findings if is_extra_queue(finding.only)}
+    held_back = {finding.only for finding in findings if finding.only}
     for org, deployed in state.topologies.items():
-        if org is None:
+        is_frozen = org in blocked or bool(fleet.database.stale_reason)
+        if org is None or not (is_frozen or (held_back and org in parts)):
             continue
-        if org in blocked:
-            # An error freezes an org's routes. Its logins can still be deleted and their passwords changed.
-            existing = {login.name for login in deployed.logins}
-            logins = tuple(login for login in fleet.orgs[org].logins if login.name in existing)
-            parts[org] = replace(deployed, logins=logins)
-        elif fleet.database.stale_reason:
-            parts[org] = _joined(parts[org], replace(deployed, logins=())) if org in parts else deployed
-        elif held_back and org in parts:
-            parts[org] = _joined(parts[org], Topology.of(v for v in deployed if _subject(v) in held_back))
+        # The state has no password, so a login that stays is the config's. One that it has dropped goes.
+        existing = {login.name for login in deployed.logins}
+        logins = [
+            login for login in _wanted_logins(org, fleet, live, state, settings) if login.name in existing
+        ]
+        kept = (
+            value
+            for value in replace(deployed, logins=tuple(logins))
+            if is_frozen or _subject(value) in held_back
+        )
+        by_name = {describe(value): value for value in (*kept, *parts.get(org, ()))}
+        joined = Topology.of(by_name.values())
+        parts[org] = replace(
+            joined, logins=tuple(sorted(joined.logins, key=lambda login: names.login_number(login.name)))
+        )
     return parts
+
+
+def _wanted_logins(org: int, fleet: Fleet, live: Live, state: State, settings: Settings) -> tuple[Login, ...]:
+    """An org that a stale database lacks keeps the passwords of its record."""
+    if org in fleet.orgs:
+        return fleet.orgs[org].logins
+    record = latest_records(with_copies(live.records, state.client_records)).get(org)
+    return wanted_for(Org(id=org), settings, record).logins
 
 
 def extra_queue_of(value: Value) -> str:
@@ -135,10 +159,6 @@ def extra_queue_of(value: Value) -> str:
 
 def _subject(value: Value) -> str:
     return value.destination if isinstance(value, Binding) else value.name
-
-
-def _joined(wanted: Topology, deployed: Topology) -> Topology:
-    return Topology.of({describe(value): value for value in (*deployed, *wanted)}.values())
 
 
 def _owners_by_name(database: Database, live: Live, state: State, config: Config) -> Iterator[OrgRecord]:

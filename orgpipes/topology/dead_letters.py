@@ -17,6 +17,7 @@ from orgpipes.topology.values import Binding, Exchange, Policy, Queue, Value, is
 CAUSES = ("delivery_limit", "expired", "maxlen")  # all of RabbitMQ's reasons but "rejected"
 OLDEST_BROKER = (3, 13)  # the first to set x-last-death-reason
 POLICY_PRIORITY = 2_000_000_000
+MOST_ID_CHARACTERS = 900  # RabbitMQ refuses a pattern over 1,024 bytes
 NO_DELIVERY_LIMIT = 1_000_000_000  # RabbitMQ 3.13 has no "unlimited"
 
 _EXCHANGES = (
@@ -53,11 +54,12 @@ def shared_objects(settings: RetryPolicy, live: Live) -> tuple[Value, ...]:
 
 
 def _shielded_queues(live: Live) -> str:
-    """Match our own queues, but for a kind that somebody has given a policy of its own."""
-    parked = [name for name in live.queues if name.endswith(".parked")] or [names.parked(0)]
+    """Match our own queues, but for those that somebody has given a policy of their own."""
     patterns = [r"org\.[0-9]+\.dead"]
-    if not any(_has_own_policy(name, live) for name in parked):
-        patterns.append(r"org\.[0-9]+\.parked")
+    parked = (name for name in sorted(live.queues) if name.endswith(".parked"))
+    theirs = "|".join(str(names.org_of(name)) for name in parked if _has_own_policy(name, live))
+    if not _has_own_policy(names.parked(0), live) and len(theirs) <= MOST_ID_CHARACTERS:
+        patterns.append(rf"org\.(?!({theirs})\.)[0-9]+\.parked" if theirs else r"org\.[0-9]+\.parked")
     if not _has_own_policy(names.UNROUTED, live):
         patterns.append(re.escape(names.UNROUTED))
     return f"^({'|'.join(patterns)})$"

@@ -24,7 +24,7 @@ _RUN = secrets.token_hex(4)  # so that one run never withdraws the announcement 
 _ORG = re.compile(
     r"v1 org=(\d+) owner=(\d+) serial=(\d+) password=(\d+) login=(\d+) inserted=(\S*) name=(.*)"
 )
-_STACK = re.compile(r"v1 stack serial=(\d+) first=(\S+) name=(\S+)")
+_STACK = re.compile(r"v1 stack serial=(\d+) claim=(\S+) name=(\S+)")
 _UNBINDING = re.compile(r"v1 unbinding run=\w+ (\S+) -> (\S+)")
 _LATER_VERSION = re.compile(r"v(?!1 )\d+ ")
 
@@ -67,12 +67,12 @@ class StackRecord:
     """Which stack manages the vhost. Names are PROJECT/STACK. Of two records, the greater counts."""
 
     serial: int
-    first_name: str  # the name under which it took the vhost. Its state has that too, and outlasts a rename.
+    claim: str  # made when it took the vhost. Its state has that too, and keeps it through a rename.
     name: str
 
     @property
     def line(self) -> str:
-        return f"v1 stack serial={self.serial} first={self.first_name} name={self.name}"
+        return f"v1 stack serial={self.serial} claim={self.claim} name={self.name}"
 
 
 def managing_stack(lines: Iterable[str]) -> StackRecord | None:

@@ -88,7 +88,7 @@ def test_it_is_taken_over_with_nothing_replaced_and_the_same_passwords_and_outpu
     assert sorted(row["routing_key"] for row in records) == [
         "v1 org=1 owner=1 serial=1 password=1 login=1 inserted=2020-01-01T00:00:00 name=instance",
         "v1 org=2 owner=1 serial=1 password=2 login=1 inserted=2020-01-01T00:00:00 name=clean-rivers",
-        "v1 stack serial=1 first=orgpipes/dev name=orgpipes/dev",
+        f"v1 stack serial=1 claim={outputs['vhostClaimedAs']} name=orgpipes/dev",
     ]
     assert released.api.get("exchanges/released/orgpipes.records").json()["internal"] is False
     assert "Nothing to change." in released.orgpipes("deploy").stdout

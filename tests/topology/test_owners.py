@@ -7,9 +7,10 @@ import pytest
 from orgpipes import executor
 from orgpipes.engine.state import State
 from orgpipes.errors import Refusal
+from orgpipes.planning.steps import Add, DropPolicy, Remove
 from orgpipes.topology.fleet import password_of
-from orgpipes.topology.live import Live, LiveQueue
-from orgpipes.topology.orgs import Org
+from orgpipes.topology.live import Live, LiveQueue, LiveUser
+from orgpipes.topology.orgs import Database, Org
 from orgpipes.topology.records import latest_records
 from orgpipes.topology.values import Login
 from tests.topology.support import SECRET, added, config, fleet, live_of, planned, state_of, stored_lines
@@ -88,7 +89,14 @@ def test_an_accepted_owner_gets_a_new_password_before_any_new_route():
     assert stored_lines(plan) == {
         "after": [f"v1 org=7 owner=2 serial=1 password=1 login=1 inserted={NOW} name=second"]
     }
-    assert [value.name for value in added(plan) if ".7." in value.name] == []
+    assert [value.name for value in added(plan) if ".7." in value.name] == [
+        "wrk.7.sqs",
+        "org.7.retry -> wrk.7.sqs",
+    ]
+    after_pulumi = plan.steps[plan.steps.index(plan.record) :]
+    assert [step.value.name for step in after_pulumi if isinstance(step, Add)] == [
+        "org.7.deliver -> wrk.7.sqs"
+    ]
 
 
 def test_an_id_of_which_nothing_is_left_passes_on_unasked():
@@ -221,3 +229,31 @@ def test_verify_does_not_advise_a_deploy_for_an_org_that_a_deploy_would_block():
     assert {f.remedy for f in found if f.code == "missing-route" and f.org == 7} == {
         "A deploy leaves this org as it is: first resolve its error."
     }
+
+
+def test_a_stale_standby_that_lacks_an_org_keeps_its_login_its_password_and_its_delay():
+    own = {"7": {"client": True, "retryDelaySeconds": 900}}
+    before = fleet(
+        [org(1), org(7)], config(clientSecret=SECRET, orgs={"7": own["7"] | {"clientPasswordVersion": 2}})
+    )
+    stale = Database(orgs=[org(1)], stale_reason="paused")
+
+    plan = planned(stale, live_of(before), state_of(before), config(clientSecret=SECRET, orgs=own))
+
+    assert (subjects(plan), plan.each(Remove), plan.each(DropPolicy)) == (["proca/7/2"], [], [])
+
+
+def test_a_stale_standby_hands_no_id_over():
+    pruned = replace(live_of(fleet([org(1), org(2)])), records=live_of(BEFORE).records)
+    assert codes(planned(Database(orgs=AFTER, stale_reason="paused"), pruned, State())) == ["new-owner"]
+
+
+def test_a_deployed_login_that_has_lost_its_tag_is_not_deleted():
+    live = replace(holding(0), users={"proca-org-7": LiveUser(("management",), None)})
+    plan = planned(BEFORE.database, live, state_of(BEFORE), config(**CLIENT))
+    assert (codes(plan), subjects(plan), plan.each(Remove), plan.each(Add)) == (
+        ["login-taken"],
+        ["proca/7/1"],
+        [],
+        [],
+    )

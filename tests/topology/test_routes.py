@@ -1,5 +1,7 @@
+import re
 from itertools import product
 
+from orgpipes import proca
 from orgpipes.topology.orgs import Org
 from orgpipes.topology.routes import is_table_queue, is_table_route, topology_for
 from orgpipes.topology.values import Binding
@@ -30,8 +32,13 @@ def expected_routes(email, confirm, campaign, supporter, action, deliver, event,
     return [route for route, wanted in table.items() if wanted]
 
 
+def test_every_flag_of_an_org_is_read_from_the_database_and_tried_here():
+    assert {name for name, field in Org.model_fields.items() if field.annotation is bool} == set(FLAGS)
+    assert [name for name in Org.model_fields if not re.search(rf"(\bo\.|AS ){name}\b", proca._ORGS)] == []
+
+
 def test_every_combination_of_flags_gives_exactly_procas_objects():
-    for *flags, push, events in product(*[(False, True)] * 7, BACKENDS, BACKENDS):
+    for *flags, push, events in product(*[(False, True)] * len(FLAGS), BACKENDS, BACKENDS):
         org = Org(id=7, push_backend=push, event_backend=events, **dict(zip(FLAGS, flags, strict=True)))
         topology, routes = topology_for(org), expected_routes(*flags, push, events)
         work = {queue for _, queue in routes}

@@ -9,7 +9,7 @@ from orgpipes.engine.state import State
 from orgpipes.planning.steps import Remove
 from orgpipes.topology.live import Live, LiveQueue, LiveUser
 from orgpipes.topology.orgs import Org
-from orgpipes.topology.values import Exchange, Policy, Queue
+from orgpipes.topology.values import Binding, Exchange, Policy, Queue
 from tests.topology.support import SECRET, added, config, delivering, fleet, live_of, planned, state_of
 
 EMPTY = Live("4.2.5")
@@ -136,3 +136,23 @@ def test_our_queues_are_shielded_from_a_catch_all_and_keep_a_policy_that_was_mea
     shield = planned(delivering([1]), live, None).fleet.shared.dead_letters[0]
     queues = ("cus.1.deliver", "org.1.fail", "org.1.dead", "org.1.parked", "orgpipes.unrouted")
     assert [name for name in queues if re.search(shield.pattern, name)] == shielded
+
+
+def test_one_orgs_parking_policy_leaves_the_others_shielded_also_in_a_quick_plan():
+    theirs = replace(SHORT, pattern=r"^org\.2\.parked$")
+    start = Live("4.2.5", queues={"org.2.parked": LiveQueue()}, policies=(theirs,))
+    wanted = planned(delivering([1, 2]), start, None).fleet
+    pattern = wanted.shared.dead_letters[0].pattern
+    assert [org for org in (1, 2, 22) if re.search(pattern, f"org.{org}.parked")] == [1, 22]
+
+    live = live_of(wanted, queues=start.queues, policies=[theirs])
+    assert added(planned(delivering([1, 2]), live, None, only=[1])) == []
+
+
+@pytest.mark.parametrize(("is_catching", "withheld"), [(True, set()), (False, {1})])
+def test_a_hand_made_queue_with_no_org_in_its_name_needs_the_unrouted_queue(is_catching, withheld):
+    configured = config(catchUnrouted=is_catching)
+    loop = (("x-dead-letter-exchange", "org.1.fail"), ("x-dead-letter-routing-key", "crm"))
+    live = live_of(fleet(delivering([1]), configured), queues={"crm": LiveQueue(loop, "quorum")})
+    live = replace(live, bindings=live.bindings | {Binding("org.1.retry", "crm", "crm")})
+    assert planned(delivering([1]), live, None, configured).fleet.spared == withheld

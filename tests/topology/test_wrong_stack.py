@@ -1,23 +1,25 @@
 """The broker's variables do not follow --stack, so the vhost remembers which stack manages it."""
 
+import re
 from dataclasses import replace
 
 import pytest
 
 from orgpipes.engine.state import State
+from orgpipes.topology.live import Live
 from tests.topology.support import config, delivering, fleet, live_of, planned, policies, stored_lines, text
 
-PROD = "v1 stack serial=4 first=orgpipes/first name=orgpipes/prod"
+PROD = "v1 stack serial=4 claim=first name=orgpipes/prod"
 
 
 def claimed(name):
-    return State(outputs={"vhostClaimedAs": f"orgpipes/{name}"})
+    return State(outputs={"vhostClaimedAs": name})
 
 
 @pytest.mark.parametrize(
     ("record", "stack", "state", "allowed", "expected"),
     [
-        (None, "prod", State(), "", {"add": ["v1 stack serial=1 first=orgpipes/prod name=orgpipes/prod"]}),
+        (None, "prod", State(), "", {"add": ["v1 stack serial=1 claim=NEW name=orgpipes/prod"]}),
         (PROD, "prod", claimed("first"), "", {}),
         (PROD, "prod", State(), "", {}),
         (PROD, "acme/orgpipes/prod", None, "", {}),
@@ -26,9 +28,9 @@ def claimed(name):
             "live",
             claimed("first"),
             "",
-            {"before": ["v1 stack serial=5 first=orgpipes/first name=orgpipes/live"]},
+            {"before": ["v1 stack serial=5 claim=first name=orgpipes/live"]},
         ),
-        (PROD, "new", State(), "new", {"add": ["v1 stack serial=5 first=orgpipes/new name=orgpipes/new"]}),
+        (PROD, "new", State(), "new", {"add": ["v1 stack serial=5 claim=NEW name=orgpipes/new"]}),
         (PROD, "new", State(), "prod", "stop"),
         (PROD, "new", State(), "1", "stop"),
         (PROD, "staging", claimed("staging"), "", "stop"),
@@ -42,12 +44,28 @@ def test_which_stack_may_go_on(record, stack, state, allowed, expected):
 
     plan = planned(delivering([1]), live, state, config({"ORGPIPES_ALLOW_NEW_STACK": allowed}, stack))
 
-    assert ("stop" if plan.stops(["add"]) else stored_lines(plan)) == expected
+    lines = {
+        when: [re.sub("claim=[0-9a-f]{12}", "claim=NEW", line) for line in found]
+        for when, found in stored_lines(plan).items()
+    }
+    assert ("stop" if plan.stops(["add"]) else lines) == expected
+
+
+def test_a_new_stack_that_takes_a_renamed_ones_old_name_has_a_claim_of_its_own():
+    def first_plan(endpoint):
+        return planned(
+            delivering([1]), Live("4.2.5"), State(), config({"RABBITMQ_ENDPOINT": endpoint}, "dev")
+        )
+
+    production, other = first_plan("https://production"), first_plan("https://other")
+    renamed = frozenset([f"v1 stack serial=2 claim={production.claim} name=orgpipes/prod"])
+    plan = planned(delivering([1]), Live("4.2.5", records=renamed), claimed(other.claim), config(stack="dev"))
+    assert [finding.code for finding in plan.stops()] == ["wrong-stack"]
 
 
 def test_a_running_watcher_goes_on_after_its_stack_is_renamed():
     live = replace(live_of(fleet(delivering([1]))), records=frozenset([PROD]))
-    plan = planned(delivering([1]), live, None, config(stack="first"), remembered_claim="orgpipes/first")
+    plan = planned(delivering([1]), live, None, config(stack="first"), remembered_claim="first")
     assert plan.stops() == []
 
 
