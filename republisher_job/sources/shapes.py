@@ -65,7 +65,8 @@ class MessageFinder:
             return []
         if spelling(found, self._request):
             return [PubSubMessage(raw)]
-        if page := spelling(found, "receivedMessages") or spelling(found, "entries"):
+        is_log_page = found.keys() <= {"entries", "nextPageToken"}
+        if page := "entries" if is_log_page else spelling(found, "receivedMessages"):
             return [message for each in items(found[page], page) for message in self._in_page_item(each)]
         if "specversion" in found and (event := _object(found, "data")):  # a CloudEvent
             return self.in_record(bytes(event))
@@ -75,7 +76,7 @@ class MessageFinder:
             return self._in_alert(incident)
         if wrapped := _object(found, "message"):
             return self._unwrap_notification(_envelope(fields(wrapped, "message")))
-        if spelling(found, "data") and not _is_payload_by_another_name(found):
+        if spelling(found, "data") and not self._is_payload_by_another_name(found):
             return self._unwrap_notification(_envelope(found))
         if _LOGGER_KEYS & set(map(fold, found)):
             # It may have been copied out of a jsonPayload, so its numbers may have been rounded.
@@ -91,6 +92,13 @@ class MessageFinder:
         return self._results(found, "the line") or [
             Malformed(f"{NOT_A_RECORD}; {_OTHER_KEY}" if '{"' in line else NOT_A_RECORD)
         ]
+
+    def _is_payload_by_another_name(self, found: Fields) -> bool:
+        """Tell a payload whose request has another key from an envelope, since both have `data`."""
+        data = pick(found, "data")
+        if data and (starts_with(data, b'"') or self._may_hold_payload(memoryview(data))):
+            return False
+        return likeliest_request({key: raw for key, raw in found.items() if fold(key) != "data"}) is not None
 
     def _in_page_item(self, item: Raw) -> Messages:
         try:
@@ -195,11 +203,6 @@ class MessageFinder:
 def _object(found: Fields, name: str) -> Raw | None:
     raw = pick(found, name)
     return raw if raw and starts_with(raw, b"{") else None
-
-
-def _is_payload_by_another_name(found: Fields) -> bool:
-    """Tell a payload whose request has another key from an envelope, since both have `data`."""
-    return likeliest_request({key: raw for key, raw in found.items() if fold(key) != "data"}) is not None
 
 
 def _envelope(found: Fields) -> PubSubMessage:

@@ -79,7 +79,7 @@ WITH_ATTRIBUTES = {
     "push body": json.dumps(PUSHED),
     "cloud event": json.dumps({"specversion": "1.0", "id": "9", "data": PUSHED}),
     "bigquery text": json.dumps(ROW | {"data": PAYLOAD}) + "\n",
-    "bigquery base64": json.dumps([ROW | {"data": STANDARD}]),
+    "bigquery base64": json.dumps([ROW | {"data": STANDARD, "trace": {"spans": [{"id": 1}]}}]),
     "bigquery json": f'{{"data":{PAYLOAD},"attributes":{json.dumps(ATTRIBUTES)}}}',
     "bigquery csv": table([*ROW, "data"], [*ROW.values(), PAYLOAD]),
     "re-saved csv": "sep=;\n"
@@ -97,7 +97,9 @@ WITH_ATTRIBUTES = {
         ],
         ["i", "007", "no", PAYLOAD, "x", ""],
     ),
-    "json log line": json.dumps({"level": "error", "attributes": ATTRIBUTES, "payload": PAYLOAD}),
+    "json log line": json.dumps(
+        {"level": "error", "entries": 2, "attributes": ATTRIBUTES, "payload": PAYLOAD}
+    ),
     "pasted go message": f"ERROR: gave up on {json.dumps({'Data': STANDARD, 'Attributes': ATTRIBUTES})}",
     "log of a go message": json.dumps({"jsonPayload": {"msg": {"Data": STANDARD, "Attributes": ATTRIBUTES}}}),
 }
