@@ -211,10 +211,10 @@ def test_a_terminal_gets_text_with_no_control_characters(world):
     subprocess.run(
         [sys.executable, "-m", "republisher_job"], env=environ, stdout=theirs, check=True, timeout=120
     )
-    audit, summary = os.read(ours, 4096).decode().splitlines()
+    line, summary = os.read(ours, 4096).decode().splitlines()
     os.close(ours)
     os.close(theirs)
-    assert "malformed: 0 kept, 0 dropped; its attributes choose out.\\x1b[2J, which" in audit
+    assert "malformed: 0 kept, 0 dropped; its attributes choose out.\\x1b[2J, which" in line
     assert summary[9:].startswith("WARNING Inputs: 1 taken (1 malformed). Contacts: 0 kept")
 
 
