@@ -59,6 +59,14 @@ def test_whatever_is_unbound_is_soon_back_unless_its_flag_has_gone_off(site, sta
     assert site.routes() == {("org.1.deliver", "wrk.1.sqs")}
 
 
+def test_without_apply_it_reports_and_restores_nothing(site, start_watch):
+    site.add_org(1, custom_action_deliver=True)
+    watch = start_watch(site, "--metrics", "127.0.0.1:PORT", env={"AMQP_URL": ""})
+    watch.wait_for_a_whole_look()
+    assert watch.metrics()['org_findings{code="missing-route",level="error",org="1"}'] == 2
+    assert (site.bindings(), watch.get("/healthz").text) == (set(), "ok\n")
+
+
 def test_a_given_interval_leaves_out_the_quick_looks(site, start_watch):
     site.add_org(1, custom_action_deliver=True)
     with Proxy(site.env["RABBITMQ_ENDPOINT"]) as proxy:

@@ -1,3 +1,4 @@
+import re
 import socket
 from collections import Counter
 
@@ -13,6 +14,7 @@ from orgpipes.topology.live import Live, LiveExchange, LiveQueue
 from orgpipes.topology.orgs import Org
 from orgpipes.watch.metrics import RejectedTotals, Status, StatusCollector, serve
 from orgpipes.watch.sources import Source
+from tests.support.site import ROOT
 
 QUEUES = {
     "cus.1.confirm.action": LiveQueue(messages=5, consumers=2, acked=8),
@@ -128,3 +130,14 @@ def test_a_silent_client_is_dropped(monkeypatch, capsys):
 def test_a_port_that_is_taken_is_refused():
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(Refusal, match="another HOST:PORT"):
         serve("127.0.0.1", taken.getsockname()[1], lambda: Status((), (), None, None, None))
+
+
+def test_the_manual_lists_every_metric_and_alert():
+    page = (ROOT / "docs/metrics.md").read_text()
+    listed = set(re.findall(r"(?m)^\| `(\w+)` \|", page))
+    served = StatusCollector(lambda: Status((), (), Live("4.2.5"), (), None)).collect()
+    metrics = {
+        f"{each.name}{'_total' * (each.type == 'counter')}".removeprefix("orgpipes_") for each in served
+    }
+    alerts = re.findall(r"- alert: (\w+)", (ROOT / "orgpipes/templates/alerts.yml").read_text())
+    assert listed == {*metrics, *alerts}

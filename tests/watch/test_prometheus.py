@@ -1,20 +1,40 @@
 """The alert rules and the dashboard's queries, on a real Prometheus that scrapes a real watcher."""
 
+import json
 import re
+from collections import defaultdict
 from importlib.resources import files
 
 import httpx
+import pika
 import pytest
 import yaml
 
 from dashboard.build import build
 from orgpipes.sandbox.processes import Processes, free_port
 from orgpipes.sandbox.programs import install
+from tests.support import proca
 from tests.support.site import eventually
-from tests.topology.support import publish, reject
+from tests.topology.support import publish, reject, take
 
 RULES = files("orgpipes.templates").joinpath("alerts.yml").read_text()
 DASHBOARD = files("orgpipes.templates").joinpath("dashboard.json").read_text()
+ALERTS = {
+    ("OrgpipesQueueUnread", "one", "Nobody reads org 1's queue cus.1.deliver, which holds 1 messages."),
+    # Ten were rejected, once, long before the last of the other alerts fires. The eleventh is a dead letter.
+    ("OrgpipesRetriesGrowing", "one", "Org 1 has 11 messages retrying, and they keep failing."),
+    ("OrgpipesMessagesParked", "one", "Org 1 has 1 parked messages, which nothing retries."),
+    (
+        "OrgpipesMessagesUnrouted",
+        "one",
+        "2 messages of org 1 had no route, and are kept in orgpipes.unrouted.",
+    ),
+    ("OrgpipesDeadLetters", "one", "RabbitMQ has parked messages of org 1 that nobody rejected. expired: 1."),
+    ("OrgpipesFailQueueBlocked", "two", "Org 2 has no retries: nothing can leave its fail queue."),
+    ("OrgpipesFailQueueStalled", "three", "The fail queue of org 3 is not getting shorter."),
+    ("OrgpipesEndpointDown", "three", "A consumer of org 3 rejects nearly every message."),
+    ("OrgpipesErrorFound", "four", "The finding conflict of org 4 has lasted. Routes may be missing."),
+}
 
 
 class Prometheus:
@@ -40,6 +60,9 @@ class Prometheus:
         reply = self._client.get(f"http://{self._address}/api/v1/{path}", params=params)
         return reply.raise_for_status().json()["data"]
 
+    def query(self, expression):
+        return self.get("query", query=expression)["result"]
+
     def firing(self):
         """The name, the org's name and the summary of each alert."""
         alerts = ((alert["labels"], alert["annotations"]) for alert in self.get("alerts")["alerts"])
@@ -59,37 +82,91 @@ def test_the_dashboard_is_what_its_builder_gives():
     assert build() == DASHBOARD, "run: python dashboard/build.py"
 
 
-def test_a_real_prometheus_fires_each_alert(site, start_watch, start_prometheus):
-    site.add_org(1, "one", custom_action_deliver=True)
-    site.configure(retryDelaySeconds=600)
-    start_watch(site, "--apply", "--broker-interval", "3600").says("org.1.deliver -> cus.1.deliver")
-    site.channel().queue_unbind("system.deliver", "org.1.event", "system.*")
-    watch = start_watch(site, "--metrics", "127.0.0.1:PORT")
-    prometheus = start_prometheus(watch.port)
+def make_trouble(site, channel):
+    """Give org 1 a message in every place, org 2 a blocked fail queue, and org 4 a conflict.
 
+    Org 3's fail queue is blocked as well, and its consumer will go on rejecting.
+    """
+    for org, name in enumerate(("one", "two", "three", "four"), 1):
+        site.add_org(org, name, custom_action_deliver=True)
+    site.configure(retryDelaySeconds=1, orgs={"1": {"retryDelaySeconds": 600}, "3": {"retryLimit": 1000}})
+    for org in (2, 3):
+        proca.declare(channel, org, proca.DELIVER)
+        publish(channel, f"org.{org}.deliver", "from before the retry policy")
+        reject(channel, f"cus.{org}.deliver")
+    channel.queue_declare("cus.4.deliver", durable=True)
+
+
+def test_each_alert_fires_while_its_cause_lasts_and_each_panel_shows_it(site, start_watch, start_prometheus):
     channel = site.channel()
-    publish(channel, "org.1.deliver", *["signature"] * 11)
+    make_trouble(site, channel)
+    watch = start_watch(site, "--apply", "--metrics", "127.0.0.1:PORT")
+    watch.says("org.1.deliver -> cus.1.deliver")
+    prometheus = start_prometheus(watch.port)
+    eventually(lambda: prometheus.query('orgpipes_acked_messages_total{org="1"}'))
+
+    channel.basic_publish("org.1.deliver", "", "expires at once", pika.BasicProperties(expiration="0"))
+    publish(channel, "org.1.deliver", *["signature"] * 14)
     for _ in range(10):
         reject(channel, "cus.1.deliver")
+    for _ in range(3):
+        channel.basic_ack(take(channel, "cus.1.deliver")[0])
     publish(channel, "org.1.confirm.action", "unrouted", "unrouted")
-    channel.queue_declare("org.1.parked", durable=True)
-    publish(channel, "", "parked", key="org.1.parked")
 
-    expected = {
-        ("OrgpipesQueueUnread", "one", "Nobody reads org 1's queue cus.1.deliver, which holds 1 messages."),
-        ("OrgpipesRetriesGrowing", "one", "Org 1 has 10 messages retrying, and they keep failing."),
-        ("OrgpipesMessagesParked", "one", "Org 1 has 1 parked messages, which nothing retries."),
-        (
-            "OrgpipesErrorFound",
-            "one",
-            "The finding missing-route of org 1 has lasted. Routes may be missing.",
-        ),
-    }
-    eventually(lambda: expected <= prometheus.firing(), timeout=90)
+    def keep_failing():
+        for _ in range(2):
+            publish(channel, "org.3.deliver", "failing")
+            reject(channel, "cus.3.deliver")
+        assert ALERTS - prometheus.firing() == set()
+        return True
+
+    eventually(keep_failing, timeout=90)
     assert not {"OrgpipesWatcherBlind", "OrgpipesWatcherDown"} & prometheus.firing_names()
-    assert watch.audit() == []  # without --apply it restores nothing
 
+    totals = {name: value for name, value in watch.metrics().items() if '_total{org="1"' in name}
+    assert totals == {
+        'published_messages_total{org="1",stage="deliver"}': 15,
+        'published_messages_total{org="1",stage="confirm.action"}': 2,
+        'acked_messages_total{org="1",queue="cus.1.deliver",stage="deliver"}': 3,
+        'rejected_messages_total{org="1",queue="cus.1.deliver",stage="deliver"}': 10,
+    }
+    check_panels(prometheus)
+
+    channel.queue_purge("org.1.fail")
+    eventually(lambda: ("OrgpipesRetriesGrowing", "one") not in {alert[:2] for alert in prometheus.firing()})
     site.api.delete(f"vhosts/{site.vhost}")
     eventually(lambda: prometheus.firing_names() == {"OrgpipesWatcherBlind"})
     watch.process.kill()
     eventually(lambda: prometheus.firing_names() == {"OrgpipesWatcherDown"})
+
+
+def check_panels(prometheus):
+    """Run each query as Grafana would for org 1, and name each series by its panel's legend."""
+    board, shown = json.loads(DASHBOARD), defaultdict(dict)
+    for panel in board["panels"]:
+        for target in panel.get("targets", ()):
+            for row in prometheus.query(
+                target["expr"].replace("$org", "1").replace("$__rate_interval", "5m")
+            ):
+                legend = target["legendFormat"].replace("{{", "{").replace("}}", "}").format(**row["metric"])
+                shown[panel["title"]][legend] = float(row["value"][1])
+    assert shown.keys() == {panel["title"] for panel in board["panels"] if panel["type"] != "row"}
+
+    assert shown["Most queued"]["1 one"] == 1
+    assert (shown["Most retrying"]["1 one"], shown["Most retrying"]["2 two"]) == (11, 1)
+    assert shown["Most parked"] == {"1 one": 1}
+    assert shown["Most rejected in the last hour"]["1 one"] >= 10  # Prometheus extrapolates
+    assert shown["Most findings"].keys() == {"1 one", "2 two", "3 three", "4 four"}
+    assert shown["What the watcher can read"]["broker"] == 1
+    assert shown["Published a minute"]["deliver"] > 0
+    assert 0 < shown["Acked a minute"]["cus.1.deliver"] < shown["Rejected a minute"]["cus.1.deliver"]
+    assert (shown["Queued"], shown["Consumers"]) == ({"cus.1.deliver": 1}, {"cus.1.deliver": 0})
+    assert shown["Retrying, parked and unrouted"] == {"retrying": 11, "parked": 1, "unrouted": 2}
+    assert shown["Dead letters"] == {"expired": 1}
+    assert shown["Findings"] == {"dead-letters": 1, "backlog-unread": 1}
+
+    picker = board["templating"]["list"][1]
+    rows = prometheus.query(re.fullmatch(r"query_result\((.*)\)", picker["query"])[1])
+    lines = (", ".join(f'{label}="{text}"' for label, text in row["metric"].items()) for row in rows)
+    pattern = picker["regex"].strip("/").replace("?<", "?P<")
+    assert {"text": "one", "value": "1"} in [re.search(pattern, line).groupdict() for line in lines]
