@@ -26,7 +26,7 @@ from orgpipes.watch.sources import Source
 from orgpipes.watch.stack_config import UNKNOWN_CLIENT_SECRET, StackConfig
 from republisher_job import process
 
-PAUSE_PER_SECOND_OF_LOOKING = 20
+PAUSE_PER_CPU_SECOND = 50  # so each kind of look takes a fiftieth of a core
 FULL_PAUSE_SECONDS = (30, 120)  # the shortest and the longest
 QUICK_PAUSE_SECONDS = (2, 30)
 TROUBLE_PAUSE_SECONDS = 5  # before the next look, after one that failed or found a stop
@@ -51,7 +51,11 @@ class BrokerLook:
 
 
 class Pace:
-    """Gives a pause in proportion to what the work takes, so that its share of the time stays small."""
+    """Gives a pause in proportion to the CPU time that a look takes.
+
+    That grows with the fleet, as the broker's own work does. The time on the clock would also grow with the
+    distance to the broker and with the machine's load, which make no look dearer.
+    """
 
     def __init__(self, shortest: float, longest: float) -> None:
         self._shortest, self._longest = shortest, longest
@@ -59,14 +63,14 @@ class Pace:
 
     @contextmanager
     def timing(self) -> Iterator[None]:
-        start = time.monotonic()
+        start = time.thread_time()
         yield
-        self._recent_seconds.append(time.monotonic() - start)
+        self._recent_seconds.append(time.thread_time() - start)
 
     @property
     def pause(self) -> float:
-        """Go by the fastest recent run: one that was held up says nothing about the cost."""
-        wanted = PAUSE_PER_SECOND_OF_LOOKING * min(self._recent_seconds, default=0)
+        """Go by the cheapest recent look, since one now and then pays for a garbage collection."""
+        wanted = PAUSE_PER_CPU_SECOND * min(self._recent_seconds, default=0)
         return min(max(wanted, self._shortest), self._longest)
 
 
