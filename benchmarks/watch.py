@@ -55,7 +55,7 @@ def watching(site: Site, *options: str) -> Iterator[Watch]:
         httpx.Client(base_url=f"http://{address}", trust_env=False, timeout=60) as client,
     ):
         watch = Watch(command, client)
-        # Once both of these are done, so are the first additions.
+        # The watcher builds the fleet. Once these two changes are live, it has finished.
         command.wait_until(site.turn_a_flag_on())
         command.wait_until(unbind_a_route(site))
         yield watch
@@ -76,8 +76,6 @@ def unbinds(site: Site) -> Rows:
 
 
 def rest_and_flags(site: Site, broker: psutil.Process, rest_seconds: int) -> Rows:
-    time.sleep(5)  # for the broker to finish with the import
-    (broker_alone,) = _shares_of_a_core(lambda: time.sleep(10), broker)
     with watching(site) as watch:
         process, scrapes, megabytes = watch.command.process, [], []
 
@@ -90,12 +88,13 @@ def rest_and_flags(site: Site, broker: psutil.Process, rest_seconds: int) -> Row
         own, broker_watched = _shares_of_a_core(rest, process, broker)
         yield "At rest: the watcher", f"{own:.1%} of a core (target at 1,000 orgs: 10%)"
         yield "At rest: its memory", f"{min(megabytes):.0f} to {max(megabytes):.0f} MB"
-        yield "At rest: the broker", f"{broker_watched:.1%} of a core, and {broker_alone:.1%} with no watcher"
         series = sum(not line.startswith("#") for line in watch.scrape().splitlines())
         yield "Scrape", f"worst of {len(scrapes)} {max(scrapes):.2f} s, {series:,} series"
         live = watch.time_to_live(site.turn_a_flag_on, FLAG_CHANGES, longest_gap=1)
         yield "Flag to live route", f"{live} (target: 2 s)"
         yield "Unbound route back", watch.time_to_live(partial(unbind_a_route, site), 2, longest_gap=0)
+    (broker_alone,) = _shares_of_a_core(lambda: time.sleep(15), broker)
+    yield "At rest: the broker", f"{broker_watched:.1%} of a core, and {broker_alone:.1%} with no watcher"
 
 
 def flags_during_looks(site: Site) -> Rows:
@@ -114,11 +113,10 @@ def _shares_of_a_core(wait: Callable[[], None], *processes: psutil.Process) -> l
 
 @contextmanager
 def _fleet(orgs: int, tools: engine.SandboxEngine, scratch: str) -> Iterator[tuple[Site, psutil.Process]]:
-    """Give a fleet that is on the broker, and the broker's process."""
+    """Give a fleet in the database, and the process of its empty broker."""
     with Processes.create() as processes:
         started = servers.start(processes)
         site = Site(Path(tempfile.mkdtemp(dir=scratch)), started, tools, orgs)
-        site.import_definitions()
         broker = processes.running("rabbitmq")
         assert broker
         print(
