@@ -45,12 +45,12 @@ def survey(settings: ManagementSettings) -> Live:
     )
 
 
-def survey_wiring(settings: ManagementSettings, timeout: float) -> Live | None:
+def survey_wiring(api: Management, timeout: float) -> Live | None:
     """Read only the policies, the bindings and the records, at a fraction of a whole survey's cost.
 
     Gives None for a missing vhost or an odd reply, which `survey` can explain.
     """
-    with Management(settings) as api, suppress(KeyError, TypeError, AttributeError, ValueError):
+    with suppress(KeyError, TypeError, AttributeError, ValueError):
         listing = partial(api.call, "GET", allow=(404,), timeout=timeout)
         live = Live("", policies=tuple(map(_policy, listing("policies", api.vhost))))
         return _with_bindings(live, listing("bindings", api.vhost, params={"columns": _BINDING_COLUMNS}))

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
+from orgpipes.broker.management import Management
 from orgpipes.broker.survey import survey, survey_wiring
 from orgpipes.checks.finding import Finding
 from orgpipes.errors import Refusal
@@ -26,7 +27,7 @@ from orgpipes.watch.sources import Source
 from orgpipes.watch.stack_config import UNKNOWN_CLIENT_SECRET, StackConfig
 from republisher_job import process
 
-PAUSE_PER_CPU_SECOND = 50  # so each kind of look takes a fiftieth of a core
+PAUSE_PER_CPU_SECOND = 80  # so each kind of look takes about 1% of a core; the broker works harder
 FULL_PAUSE_SECONDS = (30, 120)  # the shortest and the longest
 QUICK_PAUSE_SECONDS = (2, 30)
 TROUBLE_PAUSE_SECONDS = 5  # before the next look, after one that failed or found a stop
@@ -114,18 +115,25 @@ class Looker:
         if not self.source.is_up or self.latest.is_stopped:
             self._is_asked_for.wait(min(self._full.pause, TROUBLE_PAUSE_SECONDS))
             return
-        due = time.monotonic() + self._full.pause
-        while expected and time.monotonic() + self._quick.pause < due:
-            if self._is_asked_for.wait(self._quick.pause) or self._quick_look_finds_trouble(expected()):
-                return
-        self._is_asked_for.wait(due - time.monotonic())
+        if expected:
+            with self.source.outage_logged():
+                self._take_quick_looks(expected, until=time.monotonic() + self._full.pause)
+        else:
+            self._is_asked_for.wait(self._full.pause)
 
-    def _quick_look_finds_trouble(self, expected: Live | None) -> bool:
-        """With nothing `expected`, as during a write, this still shows whether the broker answers."""
-        with self.source.outage_logged(), self._quick.timing():
-            wiring = survey_wiring(self.latest.config.management, max(ANSWER_SECONDS, self._quick.pause))
-            return wiring is None or (expected is not None and has_changed(expected, wiring))
-        return True
+    def _take_quick_looks(self, expected: Callable[[], Live | None], until: float) -> None:
+        """Return early when there is a reason for a full look."""
+        # One client for them all: loading its certificates can cost more than a look.
+        with Management(self.latest.config.management) as api:
+            while time.monotonic() + self._quick.pause < until:
+                if self._is_asked_for.wait(self._quick.pause):
+                    return
+                known = expected()  # None during a write, when the look only shows that the broker answers
+                with self._quick.timing():
+                    wiring = survey_wiring(api, timeout=max(ANSWER_SECONDS, self._quick.pause))
+                    if wiring is None or (known and has_changed(known, wiring)):
+                        return
+        self._is_asked_for.wait(until - time.monotonic())
 
     def _look(self, allow_new_stack: str = "") -> BrokerLook:
         config, started_at = self._stack.config, time.monotonic()

@@ -19,7 +19,7 @@ SOONER_THAN_A_FULL_LOOK = 20
 
 def test_the_pause_follows_the_cheapest_recent_look_within_its_bounds(monkeypatch):
     pace, pauses = Pace(2, 30), []
-    for seconds in (0.1, 9, 9, 9, 9, 9, 0.01):
+    for seconds in (0.0625, 9, 9, 9, 9, 9, 0.01):
         monkeypatch.setattr(time, "thread_time", iter([0, seconds]).__next__)
         with pace.timing():
             pass
