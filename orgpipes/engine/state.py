@@ -74,6 +74,7 @@ class _Deployment(msgspec.Struct):
 
 class _Checkpoint(msgspec.Struct):
     latest: _Deployment | None = None
+    imported: _Deployment | None = msgspec.field(default=None, name="Latest")  # as `stack import` spells it
 
 
 class _Export(msgspec.Struct):
@@ -104,7 +105,8 @@ def _resources(export: _Export) -> list[_Resource]:
     if export.version not in KNOWN_VERSIONS:
         raise ValueError(f"its version is {export.version}")
     if export.checkpoint:
-        return export.checkpoint.latest.resources if export.checkpoint.latest else []
+        latest = export.checkpoint.latest or export.checkpoint.imported
+        return latest.resources if latest else []
     if export.deployment is msgspec.UNSET:
         raise ValueError("it has no deployment")
     return export.deployment.resources if export.deployment else []

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from orgpipes.engine.state import parse
 from orgpipes.topology.orgs import Org
 from tests.google_cloud.stored import create_stored_pubsub
 from tests.topology.mocked import register
@@ -72,6 +73,8 @@ def test_it_is_taken_over_with_nothing_replaced_and_the_same_passwords_and_outpu
     publish(channel, "org.2.deliver", "signature")
     user = released.api.get("users/released-org-2").json()
 
+    imported = parse((released.dir / ".sandbox/stacks/.pulumi/stacks/orgpipes/dev.json").read_bytes())
+    assert imported.urns.keys() == {None, 1, 2}, "the guards must see a state that was just imported"
     steps = changes(released)
     assert {operation for operation, _, _ in steps} <= {"create", "update"}
     created = {name for operation, kind, name in steps if operation == "create" and "IAM" not in kind}
