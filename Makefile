@@ -33,6 +33,8 @@ lint: $(INSTALLED)
 
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.topology
+	$(BIN)/python -m benchmarks.watch
+	$(BIN)/python -m benchmarks.status
 	$(BIN)/python -m benchmarks.republisher
 	$(BIN)/python -m benchmarks.retry_limit
 

@@ -135,8 +135,8 @@ class QueuedMessage:
     @property
     def earliest_time(self) -> float | None:
         """Its first failure or its timestamp property, whichever is earlier."""
-        failed = self.first_failure
-        return min(filter(None, (failed and failed.timestamp(), self.properties.timestamp)), default=None)
+        failed_at = self.first_failure.timestamp() if self.first_failure else None
+        return min(filter(None, (failed_at, self.properties.timestamp)), default=None)
 
     @property
     def deliveries(self) -> int:

@@ -9,7 +9,6 @@
 """
 
 from republisher_job.released.job_names import JOB_NAMES
-from republisher_job.released.watch_names import WATCH_NAMES
 
 OLD_NAMES = {
     "components.republisher.pubsub:THE_OWNERS_CHOICE": "components.republisher.pubsub:IGNORED_TOPIC_SETTINGS",
@@ -66,6 +65,7 @@ OLD_NAMES = {
     "orgpipes.engine.handover:is_started_by_deploy": "orgpipes.released.deploy:is_started_by_deploy",
     "orgpipes.engine.handover:whole_fleet_environment": "orgpipes.released.deploy:whole_fleet_environment",
     "orgpipes.engine:Engine": "orgpipes.engine.command:Engine",
+    "orgpipes.planning.additions": "orgpipes.released.additions",
     "orgpipes.planning.digest:digest": "orgpipes.released.deploy:digest",
     "orgpipes.planning.digest:moved_on": "orgpipes.released.deploy:moved_on",
     "orgpipes.planning.gather:gather": "orgpipes.released.plan:gather",
@@ -133,9 +133,23 @@ OLD_NAMES = {
     "orgpipes.topology.names:net": "orgpipes.topology.names:overdue",
     "orgpipes.topology.values:Topology(circuit)": "retry_bindings",
     "orgpipes.topology.values:Topology.circuit": "retry_bindings",
+    "orgpipes.watch.apply:Applier": "orgpipes.released.watch:Applier",
+    "orgpipes.watch.apply:REFUSALS_LOGGED": "orgpipes.released.watch:REFUSALS_LOGGED",
+    "orgpipes.watch.changes": "orgpipes.released.watch",
+    "orgpipes.watch.changes:delay_changes": "orgpipes.watch.apply:delay_changes",
+    "orgpipes.watch.follower:BrokerFollower": "orgpipes.watch.loop:BrokerFollower",
+    "orgpipes.watch.follower:TROUBLE_PAUSE_SECONDS": "orgpipes.watch.look:TROUBLE_PAUSE_SECONDS",
+    "orgpipes.watch.look:Look": "orgpipes.released.watch:Look",
+    "orgpipes.watch.look:look_at_broker": "orgpipes.released.watch:look_at_broker",
+    "orgpipes.watch.loop:poller": "orgpipes.released.watch:poller",
+    "orgpipes.watch.loop:watch": "orgpipes.released.watch:watch",
+    "orgpipes.watch:LONGEST_BURST_POLLS": "orgpipes.watch.command:LONGEST_BURST_POLLS",
+    "orgpipes.watch:LONGEST_RETRY_SECONDS": "orgpipes.watch.command:LONGEST_RETRY_SECONDS",
+    "orgpipes.watch:Watcher": "orgpipes.watch.command:Watcher",
+    "orgpipes.watch:poller": "orgpipes.released.watch:poller",
+    "orgpipes.watch:watch": "orgpipes.released.watch:watch",
     "stacks.declare:WAVE": "stacks.declare:ORGS_AT_A_TIME",
     "stacks.last_look": "stacks.declare",
     "stacks.whole_fleet": "stacks.program",
     **JOB_NAMES,
-    **WATCH_NAMES,
 }

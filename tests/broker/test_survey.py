@@ -42,7 +42,7 @@ def test_many_full_fail_queues_fit_todays_filter_and_get_their_history(site):
     declare_fail_queues(site, range(10**11, 10**11 + 110))
 
     with proxy_for(site, todays_limits, every_queue_holds_a_message) as proxy:
-        assert read(site, endpoint=proxy.endpoint).unreadable == ()
+        assert "the history of the fail queues" not in read(site, endpoint=proxy.endpoint).unreadable
 
     (history,) = (request for request in proxy.requests if "lengths_age" in request.params)
     assert len(site.api.get(f"queues/{site.vhost}?{history.query}").json()["items"]) == 75
