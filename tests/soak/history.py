@@ -290,7 +290,7 @@ class History:
             self.fault(f"The deploy failed:\n{deploy.log()}")
 
     def start_watcher(self):
-        watcher = self._start("watch", "--apply", "--interval", 0.3, "--broker-interval", 1)
+        watcher = self._start("watch", "--apply", "--interval", 0.5, "--broker-interval", 2)
         eventually(lambda: "Watching" in watcher.log() or watcher.exit_code() is not None, COMMAND_SECONDS)
         self.watchers.append(watcher)
         if not self._foreign_policies():  # which may stop all additions

@@ -3,7 +3,7 @@
 import json
 import random
 import threading
-from collections import deque
+from collections import Counter, deque
 from contextlib import suppress
 
 import pika
@@ -19,6 +19,7 @@ from tests.soak.flags import STAGES, org_of, routes_for
 from tests.soak.ledger import Copy, Published
 
 PAUSE_SECONDS = 0.4
+QUICK_ROUNDS = 15  # in each step
 BATCH = 6
 SHARE_REJECTED = {"ack": 0, "reject half": 0.5, "reject all": 1}
 PERSISTENT = pika.BasicProperties(delivery_mode=2)
@@ -45,18 +46,24 @@ class Traffic(threading.Thread):
         self.consumers = {}  # how each org's consumers behave
         self.guarded = set()  # routes that were seen bound, and have been wanted ever since
         self._chance = random.Random(seed)
+        self._rounds = Counter()  # by step
         self._stopping = threading.Event()
         self._connection = self._open_channel = None
         self._recent_acks = deque(maxlen=2)  # of this round and the last
 
     def run(self):
         try:
-            while not self._stopping.wait(PAUSE_SECONDS):
+            while not self._stopping.wait(self._pause()):
                 with self.lock:
+                    self._rounds[self.step] += 1
                     self.publish([self._some_exchange() for _ in range(BATCH) if self.orgs])
                     self._consume()
         except Exception as error:
             self.fault(f"The traffic stopped: {error!r}")
+
+    def _pause(self):
+        """A step drags on when the machine is busy, and the traffic must not make that worse."""
+        return PAUSE_SECONDS if self._rounds[self.step] < QUICK_ROUNDS else 5 * PAUSE_SECONDS
 
     def stop(self):
         self._stopping.set()
