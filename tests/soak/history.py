@@ -63,6 +63,7 @@ class History:
         self.commands, self.watchers = [], []
         self.files = {}  # each saved file, with its org
         self.declared_by_proca = set()
+        self.overlooked = set()  # of those, the ones that a running watcher did not take up
         self.deployed = set()  # the orgs of the last deploy that succeeded
         self.backup, self.deployed_at_backup = None, set()
         self.last_before_rebuild = 0  # a message's number
@@ -106,7 +107,18 @@ class History:
         exposed |= self._unknown_orgs_under_policies()
         time.sleep(PAUSE_SECONDS)
         for org in exposed:
-            self.ledger.excuse_losses(org, after=self.last_before_rebuild)
+            if self.watchers and org in self.orgs and org not in self.overlooked:
+                self._wait_for_a_watcher_to_see(org)
+            if org not in self.overlooked:
+                self.ledger.excuse_losses(org, after=self.last_before_rebuild)
+
+    def _wait_for_a_watcher_to_see(self, org):
+        try:
+            eventually(lambda: org not in self._unknown_orgs(), timeout=30)
+        except AssertionError:
+            self.overlooked.add(org)
+            log = self.watchers[0].log()[-600:]
+            self.fault(f"A watcher runs, and nothing keeps the dead letters of org {org}:\n{log}")
 
     def _finish(self):
         self._kill_watchers()
