@@ -35,9 +35,11 @@ class AddOutcome:
 
 
 def add(plan: Plan) -> AddOutcome:
-    """Carry out the add phase, unless a finding stops it."""
+    """Carry out the add phase, or after a stop only what cannot wait."""
     outcome = AddOutcome(plan)
-    if plan.stops(["add"]) or not any(step.phase == "add" for step in plan.steps):
+    if plan.stops(["add"]):
+        return _add_in_spite_of_a_stop(plan)
+    if not any(step.phase == "add" for step in plan.steps):
         return outcome
     additions = plan.each(Add, ["add"])
     with Management(plan.snapshot.config.management) as api:
@@ -114,6 +116,15 @@ def rebind_if_wanted(config: Config, routes: list[Binding]) -> list[Binding]:
 def restore(config: Config, values: Iterable[Value]) -> None:
     with Management(config.management) as api:
         writer.restore(api, list(values), lambda login: password_of(login, config.settings))
+
+
+def _add_in_spite_of_a_stop(plan: Plan) -> AddOutcome:
+    outcome = AddOutcome(plan)
+    if urgent := plan.urgent_additions:
+        with Management(plan.snapshot.config.management) as api:
+            _create(api, outcome, urgent)
+            outcome.findings += _tidy(api, plan.each(StoreLine, ["add"]))
+    return outcome
 
 
 def _create(api: Management, outcome: AddOutcome, steps: list[Add]) -> None:

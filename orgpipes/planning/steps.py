@@ -8,8 +8,18 @@ from orgpipes.checks.finding import PHASES, Finding, Phase
 from orgpipes.engine.state import State
 from orgpipes.planning.snapshot import Snapshot
 from orgpipes.text import some
+from orgpipes.topology import names
 from orgpipes.topology.fleet import Fleet
-from orgpipes.topology.values import Binding, Login, Policy, Removable, Topology, Value
+from orgpipes.topology.values import (
+    Binding,
+    Login,
+    Policy,
+    Removable,
+    Topology,
+    Value,
+    keeps_dead_letters,
+    org_of_value,
+)
 
 # A difference is told in one of two ways: `verify` says how things stand, and a run says what it will do.
 HOW_THINGS_STAND = frozenset(
@@ -107,6 +117,24 @@ class Plan:
 
     def stops(self, phases: Collection[Phase] = PHASES) -> list[Finding]:
         return [finding for finding in self.findings_for(phases) if finding.is_stop]
+
+    @property
+    def urgent_additions(self) -> list[Add]:
+        """Give what keeps the dead letters of the fail queues that our delay already covers.
+
+        A watcher adds these during a stop, unless that says that the vhost or the database is the wrong one.
+        """
+        live = self.snapshot.live
+        if live is None or any(stop.code in ("wrong-stack", "wrong-database") for stop in self.stops()):
+            return []
+        if not any(policy.name == names.DEFAULT_POLICY for policy in live.policies):
+            return []
+        steps = [step for step in self.each(Add, ["add"]) if keeps_dead_letters(step.value)]
+        return [
+            step
+            for step in steps
+            if (org := org_of_value(step.value)) is None or names.fail(org) in live.queues
+        ]
 
     @property
     def blocked_orgs(self) -> frozenset[int]:

@@ -78,10 +78,10 @@ class Adder:
         if self._newest_look is not self._look:
             self._work_from(self._newest_look)
         poll = self._newest_poll
-        if poll is None or self._look.is_stopped:
+        if poll is None or (self._look.is_stopped and not self._look.plan.urgent_additions):
             return
         try:
-            if changed_orgs(self._dealt_with, poll):
+            if not self._look.is_stopped and changed_orgs(self._dealt_with, poll):
                 with self._working:
                     self._add_for_changed_orgs()
             # A config that is newer than the look, or unreadable, may have dropped a missing route.

@@ -156,3 +156,20 @@ def test_a_hand_made_queue_with_no_org_in_its_name_needs_the_unrouted_queue(is_c
     live = live_of(fleet(delivering([1]), configured), queues={"crm": LiveQueue(loop, "quorum")})
     live = replace(live, bindings=live.bindings | {Binding("org.1.retry", "crm", "crm")})
     assert planned(delivering([1]), live, None, configured).fleet.spared == withheld
+
+
+@pytest.mark.parametrize(("stack", "expected"), [("dev", 3), ("other", 0)])
+def test_during_a_stop_an_org_that_proca_has_declared_still_gets_its_queue_for_dead_letters(stack, expected):
+    live = live_of(
+        fleet(delivering([1, 2])).without_dead_letters([2]), policies=[replace(SHORT, pattern=".*")]
+    )
+    live = replace(live, records=live.records | {"v1 stack serial=1 claim=a name=orgpipes/dev"})
+
+    plan = planned(delivering([1, 2, 3]), live, None, config(stack=stack))
+
+    assert "policy-shadowed" in [finding.code for finding in plan.stops()]
+    assert [step.value.name for step in plan.urgent_additions] == [
+        "org.2.dead",
+        "orgpipes.dead -> org.2.dead",
+        "org.2.fail -> orgpipes.dead.filter",
+    ][:expected]
