@@ -7,7 +7,7 @@ from orgpipes.settings.stack import Settings
 from orgpipes.text import count
 from orgpipes.topology import names
 from orgpipes.topology.fleet import Fleet
-from orgpipes.topology.live import LAG_SECONDS, Live
+from orgpipes.topology.live import LAG_SECONDS, Live, LiveQueue
 from orgpipes.topology.matching import effective_keys
 from orgpipes.topology.routes import is_table_queue
 
@@ -26,6 +26,9 @@ def stuck_fail_queues(fleet: Fleet, live: Live, settings: Settings) -> Iterator[
         round_seconds = float(keys["message-ttl"]) / 1000 + LAG_SECONDS if "message-ttl" in keys else None
         has_stalled = round_seconds is not None and queue.unshrunk_seconds > 2 * round_seconds
         is_idle = round_seconds is None or queue.idle_seconds > round_seconds
+        dead_letters = live.queues.get(names.dead(org), LiveQueue()).messages or 0
+        if not (is_idle or queue.is_circulating) and queue.messages <= dead_letters:
+            continue  # a steady flow of dead letters passes through it, and has its own finding
         holds = f"holds {count(queue.messages, 'message')}"
         stalled = f"{holds} and has not got shorter in {queue.unshrunk_seconds:.0f} s."
         if is_idle or (has_stalled and queue.is_circulating is False):

@@ -243,7 +243,7 @@ class QueueScanner:
                 told_at = time.monotonic()
                 say(f"{queue}: read {read:,} of {depth:,}")
         if read < depth and first is None:
-            say(f"{queue}: {depth - read:,} were due, and the broker sent them on while the queue was read.")
+            say(f"{queue}: while it was read, the broker sent on {depth - read:,} whose delay had ended.")
 
     def _read(self, reader: AmqpConnection, queue: str, depth: int) -> Iterator[list[QueuedMessage]]:
         is_replicated = len(self.live.nodes) > 1 and self.live.queues[queue].type == "quorum"

@@ -8,12 +8,14 @@ from typing import Literal
 from orgpipes.broker.amqp import LARGE_HEADERS, NO_QUEUE, ChannelClosedError, QueueBusyError
 from orgpipes.broker.message import QueuedMessage
 from orgpipes.checks.backlogs import how_to_end_rejections
-from orgpipes.retries import places
+from orgpipes.retries import limits, places
 from orgpipes.retries.archive import Archive
 from orgpipes.retries.scanner import NO_ORG, QueueScanner
 from orgpipes.retries.selection import Selection, UnmatchedSelectors
 from orgpipes.text import count
 from orgpipes.topology import names
+from orgpipes.topology.delays import WITHHELD_SECONDS
+from orgpipes.topology.live import LiveQueue
 
 Action = Literal["list", "release", "park", "save"]
 Queues = Iterable[tuple[int | None, str]]  # each with its org; orgpipes.unrouted has none
@@ -142,6 +144,19 @@ def every_queue_of(scanner: QueueScanner, org: int) -> list[str]:
     others = (name for name in own if not name.startswith(names.overdue(org)))  # any scan parks its messages
     in_order = dict.fromkeys([*names.failed_queues(org), *others])
     return sorted(in_order, key=lambda name: name == names.dead(org))  # last, as the others can add to it
+
+
+def without_a_delay(scanner: QueueScanner, orgs: Sequence[int]) -> list[str]:
+    """Name the chosen orgs' fail queues from which nothing returns by itself."""
+    live = scanner.live
+    return [
+        f"{names.fail(org)} has no retry delay, so its messages stay until they are released. "
+        f"For the reason: orgpipes status --org {org}"
+        for org in sorted(orgs)
+        if any(policy.name == names.DEFAULT_POLICY for policy in live.policies)
+        and live.queues.get(names.fail(org), LiveQueue()).messages
+        and limits.delay_seconds(live, names.fail(org)) in (None, WITHHELD_SECONDS)
+    ]
 
 
 def failing_consumers(scanner: QueueScanner, only: Sequence[int]) -> list[str]:

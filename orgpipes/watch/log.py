@@ -53,7 +53,11 @@ class _LinesToLog(io.StringIO):
 
 def _log_audit_entry(entry: audit.Entry) -> None:
     """Write an audit line, with its own keys beside those that every line has."""
-    facts = (f"{key} {value}" for key, value in entry.items() if key not in _NOT_IN_MESSAGE and value)
+    facts = (
+        f"{key} {json.dumps(value) if isinstance(value, dict) else value}"
+        for key, value in entry.items()
+        if key not in _NOT_IN_MESSAGE and value
+    )
     log(f"{entry['action']}: {', '.join(facts)}", "info", entry)
 
 

@@ -167,8 +167,7 @@ def _dead_letters(live: Live, by_org_and_cause: Counter[tuple[int, str]]) -> Gau
     for name, queue in live.queues.items():
         if queue.messages and (org := names.org_of(name)) is not None and name == names.dead(org):
             causes = Counter({cause: n for (whose, cause), n in by_org_and_cause.items() if whose == org})
-            causes += Counter({UNKNOWN_CAUSE: max(queue.messages - causes.total(), 0)})
-            for cause, number in causes.items():
+            for cause, number in (causes or {UNKNOWN_CAUSE: queue.messages}).items():
                 gauge.add_metric([str(org), cause], number)
     return gauge
 

@@ -1,12 +1,17 @@
+from dataclasses import replace
+from types import SimpleNamespace
+
 import pytest
 
 from orgpipes.broker.history import is_circulating
 from orgpipes.checks import backlogs
 from orgpipes.retries.limits import looks_blocked
+from orgpipes.retries.tally import without_a_delay
 from orgpipes.settings.stack import Settings
 from orgpipes.topology.fleet import fleet_for
 from orgpipes.topology.live import Live, LiveQueue
 from orgpipes.topology.orgs import Database, Org
+from tests.topology.support import config, delivering, fleet, live_of, verified
 
 
 def findings(check, live, **keys):
@@ -105,3 +110,17 @@ def test_the_findings_agree_with_what_the_commands_will_read(is_circulating, cod
 
     assert (finding.code, remedy in finding.remedy) == (code, True)
     assert looks_blocked(live, "org.1.fail") is not bool(is_circulating)
+
+
+def test_a_steady_flow_of_dead_letters_is_no_stalled_fail_queue():
+    wanted = fleet(delivering([1]))
+    live = live_of(wanted, queues={"org.1.dead": LiveQueue(messages=140)})
+    live.queues["org.1.fail"] = replace(live.queues["org.1.fail"], messages=9, unshrunk_seconds=500)
+    assert [found.code for found in verified(wanted, live, config())] == ["dead-letters", "messages-waiting"]
+
+
+def test_a_withheld_delay_is_named_beside_the_orgs_messages():
+    wanted = fleet(delivering([1, 2])).with_policies([1], config().settings, ())
+    live = live_of(wanted, queues={f"org.{org}.fail": LiveQueue(messages=3) for org in (1, 2)})
+    (note,) = without_a_delay(SimpleNamespace(live=live), [1, 2])
+    assert note.startswith("org.1.fail has no retry delay")

@@ -47,7 +47,6 @@ def test_queues_are_counted_by_org_and_an_unknown_count_is_left_out():
         ("published_messages_total", "1", "deliver"): 13,
         ("acked_messages_total", "1", "cus.1.confirm.action", "confirm.action"): 8,
         ("dead_letters", "maxlen", "9"): 5,
-        ("dead_letters", "unknown", "9"): 1,
         ("org_info", 'a"} 1\\nb\\', "1"): 1,
         ("waiting_messages", "1", "cus.1.confirm.action", "confirm.action"): 5,
         ("consumers", "1", "cus.1.confirm.action", "confirm.action"): 2,
