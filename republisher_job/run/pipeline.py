@@ -48,6 +48,7 @@ class Pipeline:
         self._waiting: list[InputPlan] = []  # those in hand that wait for room in the window
         self._in_flight: list[list[InputPlan]] = []  # the batches in the window
         self._being_acked: list[InputPlan] = []
+        self._round_trip = float("inf")  # the quickest that a batch has been sent, in seconds
         self._is_taking = False
         self._busy_at = time.monotonic()
         self._ending: str | None = None
@@ -114,15 +115,18 @@ class Pipeline:
             in_flight = [plan for batch in self._in_flight for plan in batch]
             with_outputs = sum(1 for plan in (*self._in_hand, *self._being_acked) if plan.outputs)
             room = self._window.room(len(in_flight), unacked=with_outputs - len(self._waiting))
-            if not (batch := next_batch(self._waiting, in_flight, room, self._window.batch_outputs)):
+            most_outputs = self._window.outputs_to_batch(self._round_trip)
+            if not (batch := next_batch(self._waiting, in_flight, room, most_outputs)):
                 return
             self._in_flight.append(batch)
-            self._workers.start(partial(self._publisher.send, batch), partial(self._on_sent, batch))
+            on_sent = partial(self._on_sent, batch, time.monotonic())
+            self._workers.start(partial(self._publisher.send, batch), on_sent)
             started = set(batch)
             self._waiting = [plan for plan in self._waiting if plan not in started]
 
-    def _on_sent(self, batch: list[InputPlan], _: None) -> None:
+    def _on_sent(self, batch: list[InputPlan], started: float, _: None) -> None:
         self._in_flight.remove(batch)
+        self._round_trip = min(self._round_trip, time.monotonic() - started)
 
     def _finish(self) -> None:
         """Give finished inputs back, with one call on its way at a time, which keeps the acks in order."""

@@ -10,7 +10,8 @@ from republisher_job.settings import LONGEST_LEASE_SECONDS, PLACEHOLDER, JobSett
 SHORTEST_LEASE_SECONDS = 10
 # Inputs share a request up to this many outputs. A small request is confirmed sooner, but each costs a call.
 BATCH_OUTPUTS = 200
-BATCH_OUTPUTS_WITH_LEDGER = 500  # each request then costs a write too
+LARGE_BATCH_OUTPUTS = 500  # when Pub/Sub is near, or each request costs a write to the ledger too
+NEAR_SECONDS = 0.015  # with a round trip under this, the calls' CPU time limits the speed
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,11 @@ class Window:
     inputs: int  # in flight
     requests: int  # in flight
     batch_outputs: int
+    large_batch_outputs: int
     reads_ahead: bool
+
+    def outputs_to_batch(self, round_trip_seconds: float) -> int:
+        return self.large_batch_outputs if round_trip_seconds < NEAR_SECONDS else self.batch_outputs
 
     def to_take(self, in_hand: int) -> int:
         """Say how many inputs to ask the source for now. Reading ahead hides the time of a pull."""
@@ -83,11 +88,11 @@ def window_for(settings: JobSettings, burst: int | None = None) -> Window:
     inputs = settings.max_outstanding_messages
     requests = min(inputs, settings.subscription_num_goroutines)
     if burst:  # few inputs are then part sent at any moment, so a stop cuts few of them off
-        return Window(inputs, min(requests, max(1, inputs // 5)), burst, reads_ahead(settings))
-    usual = BATCH_OUTPUTS_WITH_LEDGER if settings.ledger else BATCH_OUTPUTS
+        return Window(inputs, min(requests, max(1, inputs // 5)), burst, burst, reads_ahead(settings))
     # With fewer requests than inputs, larger requests are needed to fill the window.
-    batch_outputs = min(MAX_REQUEST_MESSAGES, usual * inputs // requests)
-    return Window(inputs, requests, batch_outputs, reads_ahead(settings))
+    small = min(MAX_REQUEST_MESSAGES, BATCH_OUTPUTS * inputs // requests)
+    large = min(MAX_REQUEST_MESSAGES, LARGE_BATCH_OUTPUTS * inputs // requests)
+    return Window(inputs, requests, large if settings.ledger else small, large, reads_ahead(settings))
 
 
 def reads_ahead(settings: JobSettings) -> bool:

@@ -200,7 +200,7 @@ def test_the_window_slides_past_a_stuck_publish_and_never_holds_more_than_the_ou
         return reply
 
     world.layer.hooks["Publish"] = first_is_stuck
-    world.put(*(results(range(200), n=n) for n in range(12)))  # each is a request of its own
+    world.put(*(results(range(300), n=n) for n in range(12)))  # each is a request of its own
     assert (world.run(max_outstanding_messages=3).counts, most) == ({"republished": 12}, [3])
 
 

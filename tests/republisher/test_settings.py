@@ -79,6 +79,12 @@ def test_outstanding_inputs_are_shared_among_at_most_that_many_requests(
     assert (window.inputs, window.requests, window.batch_outputs) == (inputs, requests, batch_outputs)
 
 
+def test_requests_are_larger_when_pub_sub_is_near_or_a_ledger_is_written_but_not_past_a_rate():
+    windows = window_for(JobSettings()), window_for(JobSettings(ledger="l")), window_for(JobSettings(), 20)
+    sizes = [(window.outputs_to_batch(0.03), window.outputs_to_batch(0.005)) for window in windows]
+    assert sizes == [(200, 500), (500, 500), (20, 20)]
+
+
 def test_the_rate_is_divided_among_the_tasks_that_work():
     assert limits_for(JobSettings(contacts_per_second=100), 3, 4).contacts_per_second == 25
     filtered = JobSettings(contacts_per_second=100, where=("mode=tx",))
