@@ -317,6 +317,7 @@ def _move(
     format: str,
     archive: "Archive | None" = None,
 ) -> None:
+    from orgpipes.broker.survey import survey
     from orgpipes.retries import report
     from orgpipes.retries.everything import SearchPlan, plan_search
     from orgpipes.retries.scanner import open_scanner
@@ -326,10 +327,10 @@ def _move(
     is_fleet_search = job.place == "everything" and not job.selection.orgs
     with open_scanner(job.config, send_overdue or (apply and not is_fleet_search)) as scanner:
         if job.place == "everything":
-            plan = plan_search(scanner, job.selection)
+            plan = plan_search(scanner, job.selection, lambda: survey(job.config.management))
         else:
-            plan = SearchPlan(list(job.queues(scanner)))
-        result = tally(scanner, plan.queues, job.selection, action, apply, archive)
+            plan = SearchPlan(job.selection, list(job.queues(scanner)))
+        result = tally(scanner, plan.queues, plan.selection, action, apply, archive)
         if action != "park":
             command = "save NEW_FILE" if action == "save" else action
             plan.notes += job.notes(scanner, command, " --apply" if apply else "")

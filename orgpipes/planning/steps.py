@@ -108,6 +108,8 @@ class Plan:
     @property
     def verify_findings(self) -> list[Finding]:
         """Give the findings for a command that changes nothing."""
+        if any(finding.code == "wrong-stack" for finding in self.findings):
+            return self.stops()  # the others would judge the vhost by another stack's config
         return [finding for finding in self.findings if finding.code not in WHAT_A_RUN_WILL_DO]
 
     def findings_for(self, phases: Collection[Phase] = PHASES) -> list[Finding]:

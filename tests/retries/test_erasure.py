@@ -5,6 +5,7 @@ import re
 import shlex
 
 from tests.support.site import ROOT
+from tests.topology.support import counted
 
 
 def signature(email="ada@example.org", reference="Ref-1"):
@@ -88,3 +89,17 @@ def test_each_queue_that_was_not_searched_is_named_and_the_others_are_searched(s
 
     broker.retries("save", "more", *search, "--queue", "crm", code=1)
     assert saved_from(site.dir / "more") == ["crm"]
+
+
+def test_a_hand_made_queue_adds_to_the_search_and_an_idle_consumer_need_not_stop(site, broker):
+    broker.org(1, "cus.N.deliver", "wrk.N.sqs")
+    broker.channel.queue_declare("crm", durable=True)
+    broker.channel.queue_bind("crm", "org.1.deliver", "#")
+    broker.publish("org.1.deliver", "petition.delta", signature())
+    site.channel().basic_consume("cus.1.deliver", lambda *_: None, auto_ack=True)
+    counted(site, "cus.1.deliver", 0, consumers=1)
+    counted(site, "org.1.fail", 0)
+
+    broker.retries("save", "file", "--everything", "--contact", "Ref-1", "--queue", "crm", "--apply")
+
+    assert sorted(saved_from(site.dir / "file")) == ["crm", "wrk.1.sqs"]
