@@ -4,19 +4,31 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from pulumi.runtime.config import CONFIG, get_config_env
+from pulumi.runtime.config import CONFIG, get_config_env, get_config_secret_keys_env, is_config_secret
 
 # The sandbox's offline plugins speak the provider protocol. The SDK's public provider classes cannot
 # answer every call that the official plugins do.
 from pulumi.runtime.proto import plugin_pb2, provider_pb2, resource_pb2
 from pulumi.runtime.settings import monitor_supports_feature
 
-__all__ = ["all_config", "engine_has_hooks", "no_stack_traces", "plugin_pb2", "provider_pb2"]
+__all__ = [
+    "all_config",
+    "encrypted_keys",
+    "engine_has_hooks",
+    "no_stack_traces",
+    "plugin_pb2",
+    "provider_pb2",
+]
 
 
 def all_config() -> dict[str, str]:
     """Return every config key. `pulumi.Config` only looks up known ones, so a misspelled key would pass."""
     return get_config_env() | CONFIG.get()
+
+
+def encrypted_keys() -> set[str]:
+    """Return the keys that were set with --secret. `pulumi.Config` gives their values like any other's."""
+    return {*get_config_secret_keys_env(), *filter(is_config_secret, all_config())}
 
 
 def engine_has_hooks() -> bool:

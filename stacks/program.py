@@ -15,10 +15,11 @@ from orgpipes.engine.state import parse as parse_state
 from orgpipes.engine.user_program import share_folder_name
 from orgpipes.errors import Refusal
 from orgpipes.planning import outputs as out
+from orgpipes.planning.config_copy import DEPLOYED_CONFIG, config_output
 from orgpipes.planning.digest import why_not_the_reviewed_plan
 from orgpipes.planning.stamps import PROGRAM_STAMP, TOPOLOGY_STAMP, topology_stamp
 from orgpipes.planning.steps import Plan
-from orgpipes.pulumi_private import all_config
+from orgpipes.pulumi_private import all_config, encrypted_keys
 from orgpipes.report.findings import lines
 from orgpipes.settings.config import Config, parse
 from republisher_job import process
@@ -32,7 +33,7 @@ def run() -> None:
     process.collect_garbage_rarely()
     with refusals_fail_the_run():
         share_folder_name("components")
-        config = parse(pulumi.get_project(), all_config(), os.environ, pulumi.get_stack())
+        config = parse(pulumi.get_project(), all_config(), os.environ, pulumi.get_stack(), encrypted_keys())
         handover = read_handover()
         if isinstance(handover, Declaration):
             done = declare(handover, config)  # `orgpipes deploy` has run the guards, on the whole fleet
@@ -101,10 +102,10 @@ def _outputs(plan: Plan, engine: EngineProcess, handover: WholeFleet | None) -> 
         return last if engine.arguments else outputs | {key: last[key] for key in out.STAMPS if key in last}
     if plan.fleet:
         outputs[TOPOLOGY_STAMP] = topology_stamp(snapshot.config)
-    is_program_deployed = handover is None or handover.with_own_resources
-    if program := snapshot.program_stamp if is_program_deployed else last.get(PROGRAM_STAMP):
-        outputs[PROGRAM_STAMP] = program
-    return outputs
+    of_a_whole_run = {PROGRAM_STAMP: snapshot.program_stamp, DEPLOYED_CONFIG: config_output(snapshot.config)}
+    if handover and not handover.with_own_resources:  # a full run follows
+        of_a_whole_run = {key: last.get(key) for key in of_a_whole_run}
+    return outputs | {key: value for key, value in of_a_whole_run.items() if value}
 
 
 def _read_state(engine: EngineProcess) -> State:

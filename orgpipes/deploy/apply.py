@@ -39,7 +39,7 @@ def start_pulumi(
         case FullRun():
             handover, targets = WholeFleet(expect), []
         case TopologyRun():
-            handover, targets = WholeFleet(expect, with_own_resources=False), run.targets
+            handover, targets = WholeFleet(expect, with_own_resources=not run.targets), run.targets
         case _:
             handover, targets = run.declaration, run.targets
     arguments += tuple(f"--target={urn}" for urn in targets)
@@ -52,7 +52,8 @@ def _up(run: Run, engine: Engine, place: str, expect: str) -> bool:
         case OrgsRun():
             title, flags, env = count(len(run.orgs), "org"), ["--skip-preview"], _NO_CHECKPOINTS
         case RepublisherRun():
-            title, flags, env = "the republisher", [], _CHECKPOINTS
+            title = "the republisher" if len(run.targets) == 1 else "the resources with a new provider"
+            flags, env = [], _CHECKPOINTS
         case TopologyRun():
             title, flags, env = "all of RabbitMQ's resources", ["--skip-preview"], _NO_CHECKPOINTS
         case FullRun():

@@ -1,20 +1,32 @@
 """Asks Pulumi what the runs would do that the plan cannot tell: Google Cloud's steps, and a full run's."""
 
 import json
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from orgpipes.deploy.apply import start_pulumi
 from orgpipes.engine.command import Engine
+from orgpipes.engine.urns import ORG, REPUBLISHER, SHARED, TOKENS
 from orgpipes.errors import Refusal
+from orgpipes.planning.config_copy import NOT_SET, SECRET_NAME, as_text
 from orgpipes.planning.runs import OrgsRun, Run
+from orgpipes.text import some
+from orgpipes.topology.values import Policy
 
-# The plan has these already, and a large fleet has thousands.
-_PLANNED = ("orgpipes:index:Org", "orgpipes:index:Shared")
+Step = dict[str, Any]
+
 _NO_CHANGE = ("same", "read", "refresh", "create-replacement", "delete-replaced")
+_WORST_FIRST = ("delete", "replace", "update")
+_SECRET = "[secret]"  # how Pulumi's preview spells any secret
+_UNKNOWN = "04da6b54-80e4-46f7-96ec-b56ff0331ba9"  # and any value that it does not know yet
 
 
-def further_steps(runs: list[Run], engine: Engine) -> list[str]:
-    """The last run covers all that the earlier ones do beyond the plan, so one preview is enough."""
+def further_steps(runs: list[Run], engine: Engine, secret_keys: Collection[str] | None = None) -> list[str]:
+    """Describe Pulumi's steps. Without `secret_keys`, any value may be secret, so none is given.
+
+    The last run covers all that the earlier ones do beyond the plan, so one preview is enough.
+    """
     if not runs or isinstance(runs[-1], OrgsRun):
         return []
     with start_pulumi(runs[-1], engine, "preview", "--json") as process:
@@ -26,19 +38,74 @@ def further_steps(runs: list[Run], engine: Engine) -> list[str]:
     if process.returncode:
         errors = (entry["message"] for entry in report.get("diagnostics", []) if entry["severity"] == "error")
         raise Refusal(f"`pulumi preview` failed: {''.join(errors).strip()}")
-    return [_describe(step) for step in report.get("steps", []) if _is_news(step)]
+    return describe_steps(report.get("steps", []), secret_keys)
 
 
-def _is_news(step: dict[str, Any]) -> bool:
-    types = step["urn"].split("::")[2]
-    is_planned = types.startswith(_PLANNED) and step["op"] in ("create", "delete")
-    return step["op"] not in _NO_CHANGE and not is_planned and types != "pulumi:pulumi:Stack"
+def describe_steps(steps: Sequence[Step], secret_keys: Collection[str] | None) -> list[str]:
+    """Give a line for each step that the plan lacks, the worst first. Creates of one type share a line."""
+    lines, created = [], defaultdict(list)
+    for step in sorted(filter(_is_news, steps), key=_rank):
+        _, _, types, name = step["urn"].split("::", 3)
+        kind = types.rpartition("$")[2]
+        if step["op"] == "create":
+            created[kind].append(name)
+            continue
+        is_retained = step["op"] == "delete" and step.get("oldState", {}).get("retainOnDelete")
+        action = "forget, and keep," if is_retained else step["op"]
+        properties = "; ".join(_changed_properties(step, _may_hold_a_secret(types, secret_keys)))
+        lines.append(f"{action} {kind} {name}" + (f" ({properties})" if properties else ""))
+    return lines + [f"create {kind} {some(names, 20)}" for kind, names in created.items()]
 
 
-def _describe(step: dict[str, Any]) -> str:
-    """Name the properties that change, never their values, which may be secret."""
-    _, _, types, name = step["urn"].split("::", 3)
-    is_retained = step["op"] == "delete" and step.get("oldState", {}).get("retainOnDelete")
-    action = "forget, and keep," if is_retained else step["op"]
-    properties = ", ".join(sorted(step.get("diffReasons") or ()))
-    return f"{action} {types.rpartition('$')[2]} {name}" + (f" ({properties})" if properties else "")
+def _is_news(step: Step) -> bool:
+    """The plan already has our policies, and our own creates and deletes, of which there can be thousands."""
+    types, operation = step["urn"].split("::")[2], step["op"]
+    is_ours = types.startswith((ORG, SHARED))
+    is_planned = is_ours and (operation in ("create", "delete") or types.endswith(TOKENS[Policy]))
+    return operation not in _NO_CHANGE and not is_planned and types != "pulumi:pulumi:Stack"
+
+
+def _rank(step: Step) -> tuple[int, str]:
+    return _WORST_FIRST.index(step["op"]) if step["op"] in _WORST_FIRST else len(_WORST_FIRST), step["urn"]
+
+
+def _may_hold_a_secret(types: str, secret_keys: Collection[str] | None) -> bool:
+    """Tell whether a resource may be made from a secret key. Pulumi hides only what stayed marked as one."""
+    if secret_keys is None or types.startswith((ORG, SHARED)):  # only a password changes in those
+        return True
+    if types.startswith(REPUBLISHER):
+        return any(key == "republisher" or key.startswith("gcp:") for key in secret_keys)
+    # The user's own code can read any key.
+    return any(":" in key and not key.startswith("rabbitmq:") for key in secret_keys)
+
+
+def _changed_properties(step: Step, hides_values: bool) -> Iterator[str]:
+    old_inputs, new_inputs = (step.get(side, {}).get("inputs", {}) for side in ("oldState", "newState"))
+    for name in sorted(step.get("diffReasons") or ()):
+        old, new = dict(_paths(old_inputs.get(name), name)), dict(_paths(new_inputs.get(name), name))
+        changed = sorted(path for path in old | new if old.get(path, NOT_SET) != new.get(path, NOT_SET))
+        if not changed:  # a secret looks the same on both sides
+            yield f"{name}: changed"
+        for path in changed:
+            before, after = old.get(path, NOT_SET), new.get(path, NOT_SET)
+            is_hidden = hides_values or SECRET_NAME.search(path) or _is_secret(before) or _is_secret(after)
+            yield f"{path}: changed" if is_hidden else f"{path}: {before} -> {after}"
+
+
+def _is_secret(text: str) -> bool:
+    return text == _SECRET or ("://" in text and "@" in text)  # a URL with a login
+
+
+def _paths(value: Any, path: str) -> Iterator[tuple[str, str]]:
+    """Give each plain value with its path. A list's entries go by their names, if they have any."""
+    if isinstance(value, dict):
+        for key in value.keys() - {"__defaults"}:
+            yield from _paths(value[key], f"{path}.{key}")
+    elif isinstance(value, list) and any(isinstance(entry, dict) for entry in value):
+        for place, entry in enumerate(value):
+            if isinstance(entry, dict) and entry.keys() - {"__defaults"} == {"name", "value"}:
+                yield from _paths(entry["value"], f"{path}[{entry['name']}]")
+            else:
+                yield from _paths(entry, f"{path}[{place}]")
+    else:
+        yield path, as_text(value).replace(_UNKNOWN, "(known after the run)")

@@ -1,22 +1,38 @@
-"""A plan as a reviewer reads it."""
+"""A plan as a reviewer reads it: first what changes, then the findings."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from orgpipes.checks.finding import contents
+from orgpipes.checks.finding import Finding, contents
+from orgpipes.deploy.wording import config_lines, org_titles, policy_lines
+from orgpipes.planning.config_changes import ConfigChanges
 from orgpipes.planning.digest import digest_of
-from orgpipes.planning.runs import FullRun, OrgsRun, RepublisherRun, Run, TopologyRun
-from orgpipes.planning.steps import Add, DropPolicy, MigrateRecords, Plan
+from orgpipes.planning.runs import NOTHING, FullRun, OrgsRun, RepublisherRun, Run, TopologyRun
+from orgpipes.planning.steps import WHAT_A_RUN_WILL_DO, Add, DropPolicy, MigrateRecords, Plan
 from orgpipes.report import findings
+from orgpipes.terminal import labelled
 from orgpipes.text import count, markdown, printable, some
 from orgpipes.topology import names
 from orgpipes.topology.live import LiveQueue
-from orgpipes.topology.values import Binding, Exchange, Login, Policy, Queue, describe
+from orgpipes.topology.values import Binding, Exchange, Login, Queue, describe
 
 # A pull request comment has a size limit.
 SHOWN_ORGS = 50
 SHOWN_STEPS = 100
+SHOWN_ORGS_AT_FIRST = 3  # of those that only gain routes, in a stack's first deploy
+
+# Besides stops and errors, these findings tell what the run will do, or leave undone.
+_ABOUT_THE_RUN = WHAT_A_RUN_WILL_DO | {"stale-standby", "logins-hidden"}
+# These come from an org's flags or its settings, so they are news when the run changes those.
+_FROM_FLAGS_OR_SETTINGS = frozenset(
+    {"unrouted-action-confirm", "unrouted-partner-confirm", "unrouted-supporter-confirm", "retry-unrouted"}
+    | {"override-unused", "key-matches-nothing", "unlisted-route", "password-retired", "rotation"}
+)
+# These come from our policies, so they are news when the run writes one.
+_FROM_POLICIES = frozenset({"policy-delay-replaced", "retry-withheld"})
+
+_NO_CHANGES = ConfigChanges()
 
 
 @dataclass
@@ -24,42 +40,107 @@ class _OrgRow:
     added: list[str] = field(default_factory=list)
     removed: list[str] = field(default_factory=list)
     queue_contents: list[str] = field(default_factory=list)  # one for each removed route
+    messages: int = 0  # in the queues that lose a route
 
 
-def plan_as_text(plan: Plan, runs: list[Run], causes: Sequence[str] = (), steps: Sequence[str] = ()) -> str:
-    """`causes` says what has changed beyond the database, and `steps` what Pulumi will do about it."""
-    rows, more = _rows(plan)
-    lines = []
+def plan_as_text(
+    plan: Plan,
+    runs: list[Run],
+    causes: Sequence[str] = (),
+    steps: Sequence[str] = (),
+    changes: ConfigChanges = _NO_CHANGES,
+    *,
+    is_preview: bool = False,
+) -> str:
+    """`causes` says what has changed beyond the database, and `steps` what Pulumi will do about it.
+
+    A preview only counts the standing findings. The log of a real deploy lists them.
+    """
+    rows, more = _rows(plan, changes)
+    lines = list(_summary(plan, runs, causes, steps, changes))
     for title, row in rows.items():
         lines += [title, *(f"  + {route}" for route in row.added)]
         lines += [
             f"  - {route} ({queue})" for route, queue in zip(row.removed, row.queue_contents, strict=True)
         ]
-    lines += [*more, *_summary(plan, runs, causes, steps)]
-    ending = [findings.as_text(plan.findings_for()), f"Plan digest: {digest_of(plan)}"]
-    return "\n".join([*map(printable, lines), *ending])
+    lines = [printable(line) for line in (*lines, *more)]
+
+    in_view, standing = _split_findings(plan, changes) if is_preview else (plan.findings_for(), [])
+    lines += [labelled(level, line) for level, line in findings.lines(in_view)]
+    if standing:
+        lines.append(f"{_standing_summary(standing)} `orgpipes verify` lists them.")
+    lines.append(findings.tally(plan.findings_for()))
+    return _without_secret_names("\n".join(lines), plan) + f"\nPlan digest: {digest_of(plan)}"
 
 
 def plan_as_markdown(
-    plan: Plan, runs: list[Run], causes: Sequence[str] = (), steps: Sequence[str] = ()
+    plan: Plan,
+    runs: list[Run],
+    causes: Sequence[str] = (),
+    steps: Sequence[str] = (),
+    changes: ConfigChanges = _NO_CHANGES,
 ) -> str:
-    rows, more = _rows(plan)
+    rows, more = _rows(plan, changes)
     table = ["| Org | Routes added | Routes removed | Their queues, which stay |", "|---|---|---|---|"]
     for title, row in rows.items():
         cells = ("<br>".join(map(markdown, cell)) for cell in (row.added, row.removed, row.queue_contents))
         table.append(f"| {markdown(title)} | {' | '.join(cells)} |")
+    in_view, standing = _split_findings(plan, changes)
+    folded = (
+        f"<details><summary>{_standing_summary(standing)}</summary>\n\n{_as_list(standing)}\n\n</details>"
+    )
     parts = [
         "### orgpipes plan",
-        "\n".join(f"- {markdown(line)}" for line in _summary(plan, runs, causes, steps)),
-        *(["\n".join(table)] if rows else []),
+        "\n".join(f"- {markdown(line)}" for line in _summary(plan, runs, causes, steps, changes)),
+        "\n".join(table) if rows else "",
         *more,
-        findings.as_markdown(plan.findings_for()),
-        f"Plan digest: {digest_of(plan)}",
+        findings.tally(plan.findings_for()),
+        _as_list(in_view),
+        folded if standing else "",
     ]
-    return "\n\n".join(parts)
+    text = "\n\n".join(part for part in parts if part)
+    return _without_secret_names(text, plan) + f"\n\nPlan digest: {digest_of(plan)}"
 
 
-def _rows(plan: Plan) -> tuple[dict[str, _OrgRow], list[str]]:
+def _as_list(found: Sequence[Finding]) -> str:
+    return "\n".join(f"- **{level}** {markdown(line)}" for level, line in findings.lines(found))
+
+
+def _split_findings(plan: Plan, changes: ConfigChanges) -> tuple[list[Finding], list[Finding]]:
+    """Return the findings that a reviewer of this run must see, and the standing ones."""
+    changed_orgs = {names.org_of(route.source) for route in (*_routes_added(plan), *_routes_removed(plan))}
+    changed_orgs |= {change.orgs[0] for change in changes.keys if change.path.startswith("orgs.")}
+    writes_policy = any(names.is_our_policy(step.value.name) for step in plan.each(Add))
+
+    def is_in_view(finding: Finding) -> bool:
+        if finding.code in _FROM_FLAGS_OR_SETTINGS:
+            return finding.org in changed_orgs and not changes.is_first_deploy
+        if finding.code in _FROM_POLICIES:
+            return writes_policy
+        return finding.level in ("stop", "error") or finding.code in _ABOUT_THE_RUN
+
+    found = plan.findings_for()
+    return list(filter(is_in_view, found)), [finding for finding in found if not is_in_view(finding)]
+
+
+def _standing_summary(standing: Sequence[Finding]) -> str:
+    counts = Counter(finding.code for finding in standing)  # the gravest codes come first
+    return f"Standing findings: {some((f'{number:,} {code}' for code, number in counts.items()), 6)}."
+
+
+def _without_secret_names(text: str, plan: Plan) -> str:
+    """Hide the vhost and the broker's address if they were set with --secret. Any line may name them."""
+    config = plan.snapshot.config
+    for key, value in {
+        "vhost": config.settings.vhost,
+        "rabbitmq:endpoint": config.provider.get("endpoint"),
+    }.items():
+        if value and key in config.secret_keys:
+            text = text.replace(value, "(secret)").replace(markdown(value), "(secret)")
+    return text
+
+
+def _rows(plan: Plan, changes: ConfigChanges) -> tuple[dict[str, _OrgRow], list[str]]:
     """Return the rows by their titles, and a line about the orgs that are left out."""
     live = plan.snapshot.live
     if plan.fleet is None or live is None:
@@ -68,36 +149,51 @@ def _rows(plan: Plan) -> tuple[dict[str, _OrgRow], list[str]]:
     for route in _routes_added(plan):
         rows[names.org_of(route.source) or 0].added.append(route.name)
     for route in _routes_removed(plan):
-        row = rows[names.org_of(route.source) or 0]
+        row, queue = rows[names.org_of(route.source) or 0], live.queues.get(route.destination, LiveQueue())
         row.removed.append(route.name)
-        row.queue_contents.append(contents(live.queues.get(route.destination, LiveQueue())))
-    org_names = {org.id: org.name for org in plan.fleet.database.orgs}
-    # Removals first: they are what a reviewer must not miss.
-    shown = sorted(rows, key=lambda org: (not rows[org].removed, org))[:SHOWN_ORGS]
-    more = [f"And {count(len(rows) - SHOWN_ORGS, 'more org')}."] if len(rows) > SHOWN_ORGS else []
-    return {f"org {org} ({org_names.get(org, 'deleted')})": rows[org] for org in shown}, more
+        row.queue_contents.append(contents(queue))
+        row.messages += 0 if route.destination == names.SYSTEM_QUEUE else queue.messages or 0
+
+    # Removals first, from the fullest queue down: they are what a reviewer must not miss.
+    worst_first = sorted(rows, key=lambda org: (not rows[org].removed, -rows[org].messages, org))
+    losing = sum(bool(row.removed) for row in rows.values())
+    most = min(SHOWN_ORGS, losing + SHOWN_ORGS_AT_FIRST) if changes.is_first_deploy else SHOWN_ORGS
+    more = [f"And {count(len(rows) - most, 'more org')}."] if len(rows) > most else []
+    return {title: rows[org] for org, title in org_titles(worst_first[:most], plan.fleet).items()}, more
 
 
-def _summary(plan: Plan, runs: list[Run], causes: Sequence[str], steps: Sequence[str]) -> Iterator[str]:
+def _summary(
+    plan: Plan, runs: list[Run], causes: Sequence[str], steps: Sequence[str], changes: ConfigChanges
+) -> Iterator[str]:
     config = plan.snapshot.config
-    changes = [*plan.each(Add), *plan.each(DropPolicy), *plan.each(MigrateRecords), *plan.removals()]
-    if not (runs or changes):
+    on_the_broker = [*plan.each(Add), *plan.each(DropPolicy), *plan.each(MigrateRecords), *plan.removals()]
+    if not (runs or on_the_broker):
         yield "Nothing to change."
         return
+    yield from config_lines(changes, plan.fleet)
     if plan.fleet:
         yield f"On the vhost {config.settings.vhost} at {config.management.endpoint}:"
         yield from _broker_changes(plan)
+        yield from policy_lines(plan, changes.secret_keys | config.secret_keys)
     if causes:
         yield f"Beyond the database: {'; '.join(causes)}."
-    if batches := [len(run.orgs) for run in runs if isinstance(run, OrgsRun)]:
-        yield f"Pulumi will run for the shared objects and {count(sum(batches), 'org')}."
-    if any(isinstance(run, RepublisherRun) for run in runs):
-        yield "Pulumi will run for the republisher."
-    if any(isinstance(run, TopologyRun | FullRun) for run in runs):
-        yield "Pulumi will run for everything, as the program or its config has changed."
+    yield from _pulumi_runs(runs)
     yield from (f"Pulumi will {step}" for step in steps[:SHOWN_STEPS])
     if len(steps) > SHOWN_STEPS:
         yield f"And {count(len(steps) - SHOWN_STEPS, 'more step')}, which `pulumi preview` lists."
+
+
+def _pulumi_runs(runs: list[Run]) -> Iterator[str]:
+    if batches := [run for run in runs if isinstance(run, OrgsRun)]:
+        orgs = sum(len(run.orgs) for run in batches)
+        if orgs or not batches[0].targets[0].endswith(NOTHING):
+            yield f"Pulumi will run for the shared objects and {count(orgs, 'org')}."
+        else:
+            yield "Pulumi will run for the stack's outputs."
+    if any(isinstance(run, RepublisherRun) and len(run.targets) == 1 for run in runs):
+        yield "Pulumi will run for the republisher."
+    if any(isinstance(run, TopologyRun | FullRun) for run in runs):
+        yield "Pulumi will run for everything, as the program or its config has changed."
 
 
 def _broker_changes(plan: Plan) -> Iterator[str]:
@@ -114,11 +210,6 @@ def _broker_changes(plan: Plan) -> Iterator[str]:
     for title, listed in lists.items():
         if listed:
             yield f"{title}: {some(listed, 10)}."
-    for value in added:
-        if isinstance(value, Policy):
-            keys = ", ".join(f"{key}={text}" for key, text in value.definition)
-            yield f"Policy {value.name} will set {keys} on {value.pattern[:80]}"
-    yield from (f"Policy {step.policy.name} will go." for step in plan.each(DropPolicy))
     if plan.each(MigrateRecords):
         yield f"The exchange {names.RECORDS} will be made anew, with all its records."
 

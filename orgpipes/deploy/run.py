@@ -13,6 +13,7 @@ from orgpipes.deploy.preview import further_steps
 from orgpipes.engine.command import Engine, StackLockedError
 from orgpipes.engine.state import State, parse
 from orgpipes.errors import Refusal
+from orgpipes.planning.config_changes import config_changes
 from orgpipes.planning.digest import why_not_the_reviewed_plan
 from orgpipes.planning.gather import last_look, read
 from orgpipes.planning.planner import plan_for
@@ -46,10 +47,13 @@ def deploy(config: Config, engine: Engine, read_state: Callable[[], State], opti
     for finding in plan.stops():
         if finding.code in _CANNOT_RUN:
             raise Refusal(finding.sentence)
-    runs = _runs(plan, engine)
-    steps = further_steps(runs, engine) if options.preview and not (plan.stops() or config.expect) else []
-    show = review.plan_as_markdown if options.markdown else review.plan_as_text
-    print(show(plan, runs, unreviewed_changes(plan), steps), flush=True)
+    runs, causes, changes = _runs(plan, engine, options), unreviewed_changes(plan), config_changes(plan)
+    asks_pulumi = options.preview and not (plan.stops() or config.expect)
+    steps = further_steps(runs, engine, changes.secret_keys) if asks_pulumi else []
+    if options.markdown:
+        print(review.plan_as_markdown(plan, runs, causes, steps, changes), flush=True)
+    else:
+        print(review.plan_as_text(plan, runs, causes, steps, changes, is_preview=options.preview), flush=True)
     _refuse_if_unfit(plan, options, has_begun=False)
     if not options.preview:
         plan = _carry_out(plan, runs, engine, options)
@@ -89,7 +93,7 @@ def _carry_out(plan: Plan, runs: list[Run], engine: Engine, options: DeployOptio
     config, rounds, deadline, has_recorded = plan.snapshot.config, 0, None, False
     while True:
         if (without_refused := _add(plan, options)) is not plan:
-            plan, runs = without_refused, _runs(without_refused, engine)
+            plan, runs = without_refused, _runs(without_refused, engine, options)
         try:
             succeeded = record_and_remove(plan, runs, engine)
         except StackLockedError as lock:
@@ -108,7 +112,7 @@ def _carry_out(plan: Plan, runs: list[Run], engine: Engine, options: DeployOptio
         plan = plan_for(read(config, lambda: parse(engine.export())))
         _tell(plan.stops())
         _refuse_if_unfit(plan, options, has_begun=True)
-        runs = _runs(plan, engine)
+        runs = _runs(plan, engine, options)
 
 
 def _why_unsettled(succeeded: bool) -> str:
@@ -149,8 +153,9 @@ def _add(plan: Plan, options: DeployOptions) -> Plan:
     return outcome.plan
 
 
-def _runs(plan: Plan, engine: Engine) -> list[Run]:
-    return pulumi_runs(plan, plan.state.prefix or engine.urn_prefix())
+def _runs(plan: Plan, engine: Engine, options: DeployOptions) -> list[Run]:
+    is_reviewed = not options.unreviewed or bool(plan.snapshot.config.expect)
+    return pulumi_runs(plan, plan.state.prefix or engine.urn_prefix(), is_reviewed=is_reviewed)
 
 
 def _tell(findings: list[Finding]) -> None:

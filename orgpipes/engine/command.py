@@ -33,7 +33,8 @@ class Engine:
             name = pool.submit(self.name)
             entries = json.loads(self.ask("config", "--json", "--show-secrets"))
         keys = {key: entry.get("value", "") for key, entry in entries.items()}
-        return parse(self.project(), keys, os.environ, name.result())
+        encrypted = [key for key, entry in entries.items() if entry.get("secret")]
+        return parse(self.project(), keys, os.environ, name.result(), encrypted)
 
     def export(self) -> str | bytes:
         """The stack's state, with its secrets still encrypted.

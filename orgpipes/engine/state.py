@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from orgpipes.engine.urns import CLIENT_RECORDS, ORG, PASSWORDS, REPUBLISHER, SHARED, TOKENS
+from orgpipes.engine.urns import CLIENT_RECORDS, JOB, ORG, PASSWORDS, REPUBLISHER, SHARED, TOKENS
 from orgpipes.errors import Refusal
 from orgpipes.topology import names
 from orgpipes.topology.values import (
@@ -26,6 +26,7 @@ from orgpipes.topology.values import (
 KNOWN_VERSIONS = (3, 4)
 
 _COMPONENT = re.compile(r"shared|org\.(?P<org>[0-9]+)")
+_DEFAULT_PROVIDER = re.compile(r"::pulumi:providers:(?P<package>[\w-]+)::default_(?P<version>\d+_\d+_\d+)")
 _KINDS = {token: kind for kind, token in TOKENS.items()}
 
 
@@ -41,6 +42,13 @@ class State:
     protected: bool = False
     republisher_resources: int = 0
     own_resources: int = 0  # of the user's own program
+    image: str | None = None  # of the republisher's job
+    # The URNs of the user's own resources, by the package and the version of their default provider.
+    own_urns: dict[tuple[str, str], list[str]] = field(default_factory=dict)
+
+    @property
+    def is_empty(self) -> bool:
+        return not self.outputs and not self.urns
 
     def of(self, org: int | None) -> Topology:
         return self.topologies.get(org) or Topology()
@@ -63,6 +71,7 @@ class _Resource(msgspec.Struct):
     urn: str
     type: str
     parent: str = ""
+    provider: str = ""
     protect: bool = False
     inputs: dict[str, Any] = {}
     outputs: msgspec.Raw = msgspec.Raw(b"{}")
@@ -117,6 +126,7 @@ def _state(resources: list[_Resource]) -> State:
     values: dict[int | None, list[Value]] = defaultdict(list)
     urns = defaultdict(list)
     outputs, prefix, vhost, protected, republisher, own = {}, "", None, False, 0, 0
+    image, own_urns = None, defaultdict(list)
     for resource in resources:
         stack, project, types, name = resource.urn.split("::", 3)
         component_type, _, own_type = types.partition("$")
@@ -125,6 +135,8 @@ def _state(resources: list[_Resource]) -> State:
             outputs, prefix = msgspec.json.decode(resource.outputs), f"{stack}::{project}::"
         elif (component_type, component) == (REPUBLISHER, "republisher"):
             republisher += 1
+            if resource.type == JOB:
+                image = resource.inputs["template"]["template"]["containers"][0]["image"]
         elif component_type in (ORG, SHARED) and (match := _COMPONENT.fullmatch(component)):
             org = int(match["org"]) if match["org"] else None
             urns[org].append(resource.urn)
@@ -134,9 +146,13 @@ def _state(resources: list[_Resource]) -> State:
                 values[org].append(_value(kind, resource.inputs))
         elif not resource.type.startswith("pulumi:providers:"):
             own += 1
+            if provider := _DEFAULT_PROVIDER.search(resource.provider):
+                own_urns[provider["package"], provider["version"].replace("_", ".")].append(resource.urn)
     outputs.pop(PASSWORDS, None)  # still encrypted; the program derives them afresh
     topologies = {org: Topology.of(values[org]) for org in urns}
-    return State(topologies, dict(urns), outputs, prefix, vhost, protected, republisher, own)
+    return State(
+        topologies, dict(urns), outputs, prefix, vhost, protected, republisher, own, image, dict(own_urns)
+    )
 
 
 def _value(kind: type[Value], inputs: dict[str, Any]) -> Value:

@@ -18,6 +18,7 @@ TOKENS: dict[type[Value], str] = {
     Login: "rabbitmq:index/permissions:Permissions",
 }
 USER = "rabbitmq:index/user:User"
+JOB = "gcp:cloudrunv2/job:Job"
 
 PASSWORDS = "clientPasswords"
 CLIENT_RECORDS = "clientRecords"

@@ -3,13 +3,15 @@
 from typing import Any
 
 from orgpipes.engine.urns import CLAIMED_AS, CLIENT_RECORDS, component_name
+from orgpipes.planning.config_copy import DEPLOYED_CONFIG
 from orgpipes.planning.stamps import PROGRAM_STAMP, REPUBLISHER_STAMP, TOPOLOGY_STAMP
 from orgpipes.planning.steps import Plan
 from orgpipes.text import printable
 from orgpipes.topology.records import latest_records
 
 REPUBLISHER = "republisher"
-STAMPS = (TOPOLOGY_STAMP, REPUBLISHER_STAMP, PROGRAM_STAMP)
+# These say what the last complete run was made from, so they move only once its resources are in place.
+STAMPS = (TOPOLOGY_STAMP, REPUBLISHER_STAMP, PROGRAM_STAMP, DEPLOYED_CONFIG)
 
 
 def outputs_by_org(plan: Plan) -> dict[int, dict[str, Any]]:

@@ -1,13 +1,16 @@
 """Which Pulumi runs bring the state in line with a plan. Usually none, or one for a few orgs."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 from orgpipes.engine.handover import Declaration
 from orgpipes.engine.state import State
 from orgpipes.engine.urns import ORG, REPUBLISHER, SHARED, component_name, urns, value_urns
 from orgpipes.planning import outputs as out
+from orgpipes.planning.config_copy import DEPLOYED_CONFIG, config_output
 from orgpipes.planning.stamps import (
     PROGRAM_STAMP,
     REPUBLISHER_STAMP,
@@ -35,6 +38,8 @@ class OrgsRun:
 
 @dataclass(frozen=True)
 class RepublisherRun:
+    """A run with checkpoints for the republisher, and for the user's resources that get a new provider."""
+
     declaration: Declaration
     targets: list[str]
 
@@ -54,7 +59,24 @@ class FullRun:
 Run = OrgsRun | RepublisherRun | TopologyRun | FullRun
 
 
-def pulumi_runs(plan: Plan, prefix: str) -> list[Run]:
+def pulumi_runs(plan: Plan, prefix: str, *, is_reviewed: bool = True) -> list[Run]:
+    """Choose the runs. The last one stores the copy of the config, so that a failed deploy keeps the old one.
+
+    An unreviewed deploy keeps it too: a later preview must still show a change that nobody has seen.
+    """
+    runs, copy = _runs_for_resources(plan, prefix), config_output(plan.snapshot.config)
+    if not is_reviewed or copy == plan.state.outputs.get(DEPLOYED_CONFIG):
+        return runs
+    if not runs:
+        nothing = Declaration(None, {}, False, out.ours(plan.state.outputs), plan.record.logins)
+        runs = [OrgsRun(nothing, [prefix + NOTHING], [])]
+    if isinstance(last := runs[-1], OrgsRun | RepublisherRun):  # in the others, the program stores it itself
+        outputs = _updated(last.declaration.outputs, {DEPLOYED_CONFIG: copy})
+        runs[-1] = replace(last, declaration=replace(last.declaration, outputs=outputs))
+    return runs
+
+
+def _runs_for_resources(plan: Plan, prefix: str) -> list[Run]:
     """Choose runs that each change either RabbitMQ's resources, which need no checkpoints, or others."""
     config, program, state = plan.snapshot.config, plan.snapshot.program_stamp, plan.state
     batches = list(_batches(plan, state, config, prefix))
@@ -67,12 +89,16 @@ def pulumi_runs(plan: Plan, prefix: str) -> list[Run]:
 
     runs: list[Run] = [*batches]
     # An untargeted run must find nothing left to do on Google Cloud.
-    if _republisher_differs(state, config) or (is_untargeted and config.settings.republisher):
+    is_republisher_due = _republisher_differs(state, config) or (
+        is_untargeted and config.settings.republisher
+    )
+    outdated = _own_with_an_old_provider(state) if is_republisher_due or is_all_topology else []
+    if is_republisher_due or outdated:
         rest = {
             key: value for key, value in outputs.items() if key not in (out.REPUBLISHER, REPUBLISHER_STAMP)
         }
         declaration = Declaration(None, {}, True, rest, plan.record.logins)
-        runs.append(RepublisherRun(declaration, [f"{prefix}{REPUBLISHER}**"]))
+        runs.append(RepublisherRun(declaration, [f"{prefix}{REPUBLISHER}**", *outdated]))
     if is_all_topology:
         runs.append(TopologyRun([] if is_untargeted else [f"{prefix}{SHARED}**", f"{prefix}{ORG}**"]))
     if program != outputs.get(PROGRAM_STAMP) or (is_all_topology and has_own_resources):
@@ -85,7 +111,7 @@ def unreviewed_changes(plan: Plan) -> list[str]:
     config, program, state = plan.snapshot.config, plan.snapshot.program_stamp, plan.state
     last = TopologyStamp.parse(state.outputs.get(TOPOLOGY_STAMP))
     wanted = TopologyStamp.parse(_wanted_stamp(config))
-    if not state.outputs and not state.urns:
+    if state.is_empty:
         return ["this is the stack's first deploy"]
     causes = {
         "orgpipes, its RabbitMQ provider, or a key for all resources has changed": last.resources
@@ -96,6 +122,16 @@ def unreviewed_changes(plan: Plan) -> list[str]:
         "the project's own program has changed": program != state.outputs.get(PROGRAM_STAMP),
     }
     return [cause for cause, applies in causes.items() if applies]
+
+
+def _own_with_an_old_provider(state: State) -> list[str]:
+    """List the user's resources whose provider has a new version. Pulumi fails a run that leaves one out."""
+    outdated = []
+    for (package, deployed), own_urns in state.own_urns.items():
+        with suppress(PackageNotFoundError):
+            if version(f"pulumi-{package}") != deployed:
+                outdated += own_urns
+    return outdated
 
 
 def _wanted_stamp(config: Config) -> str | None:

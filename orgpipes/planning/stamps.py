@@ -49,34 +49,34 @@ def topology_stamp(config: Config) -> str:
     options = [settings.protect, settings.manage_vhost, _keys_in("rabbitmq:", config)]
     shaping = settings.model_dump(mode="json", include=_SHAPING_KEYS, exclude_defaults=True)
     return TopologyStamp(
-        _slow_hash([TOPOLOGY_REVISION, version("pulumi-rabbitmq"), *options]),
+        slow_hash([TOPOLOGY_REVISION, version("pulumi-rabbitmq"), *options]),
         secret_stamp(settings),
         hashlib.sha256(json.dumps(shaping, sort_keys=True).encode()).hexdigest()[:8],
     ).text
 
 
 def secret_stamp(settings: Settings) -> str:
-    return _slow_hash(settings.client_secret.get_secret_value()) if settings.client_secret else "none"
+    return slow_hash(settings.client_secret.get_secret_value()) if settings.client_secret else "none"
 
 
 def republisher_stamp(config: Config, resources: int) -> str:
     """It covers the number of resources, so that one left behind by a failed delete is noticed."""
     block = config.settings.republisher.model_dump_json() if config.settings.republisher else None
-    return _slow_hash(
+    return slow_hash(
         [REPUBLISHER_REVISION, version("pulumi-gcp"), block, resources, _keys_in("gcp:", config)]
     )
 
 
 def program_stamp_with_config(code: str | None, config: Config) -> str | None:
     """The user's own resources may depend on any key outside our namespace."""
-    return code and _slow_hash([code, dict(config.foreign)])
+    return code and slow_hash([code, dict(config.foreign)])
 
 
 def _keys_in(namespace: str, config: Config) -> dict[str, str]:
     return {key: value for key, value in config.foreign.items() if key.startswith(namespace)}
 
 
-def _slow_hash(inputs: object) -> str:
+def slow_hash(inputs: object) -> str:
     """Slow and short, because the inputs include secrets and outputs are plain."""
     return _scrypt(json.dumps(inputs, sort_keys=True))
 

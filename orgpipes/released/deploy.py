@@ -43,7 +43,7 @@ def client_records(plan: Plan, state: State) -> dict[str, Any]:
 
 
 def runs_for(plan: Plan, state: State, config: Config, prefix: str) -> list[Run]:
-    runs = pulumi_runs(as_steps(plan, config, state), prefix)
+    runs = pulumi_runs(as_steps(plan, config, state), prefix, is_reviewed=False)
     targeted: list[Run] = [run for run in runs if not isinstance(run, TopologyRun | FullRun)]
     return targeted if targeted == runs else [*targeted, FullRun()]
 

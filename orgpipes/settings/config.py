@@ -1,7 +1,7 @@
 """From Pulumi's flat map of strings, and the variables, to validated settings."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 
@@ -13,6 +13,7 @@ from orgpipes.settings.connections import AmqpSettings, DatabaseSettings, Manage
 from orgpipes.settings.stack import Settings
 
 _STRUCTURED = ("retryBackoff", "retryPolicy", "massRemoval", "orgs", "republisher")
+_ALWAYS_SECRET = ("databaseUrl", "amqpUrl", "clientSecret")
 _URL_VARIABLES = {"databaseUrl": "DATABASE_URL", "amqpUrl": "AMQP_URL"}
 # The provider's own keys, and the variables that it falls back on.
 _PROVIDER_VARIABLES = {
@@ -38,6 +39,8 @@ class Config:
     allow_new_owner: frozenset[int] = frozenset()
     stack: str = ""  # PROJECT/STACK; empty where the caller has no stack
     allow_new_stack: str = ""
+    # The top-level keys that the stack sets and whose values nobody may see. Ours have no namespace.
+    secret_keys: frozenset[str] = field(default=frozenset(), compare=False)
 
     @property
     def database(self) -> DatabaseSettings:
@@ -71,7 +74,14 @@ class Config:
         )
 
 
-def parse(project: str, config: Mapping[str, str], environ: Mapping[str, str], stack: str = "") -> Config:
+def parse(
+    project: str,
+    config: Mapping[str, str],
+    environ: Mapping[str, str],
+    stack: str = "",
+    encrypted: Collection[str] = (),
+) -> Config:
+    """`encrypted` has the keys that were set with --secret, or that hold a value which was."""
     prefix = f"{project}:"
     own: dict[str, object] = {}
     foreign = {}
@@ -83,6 +93,8 @@ def parse(project: str, config: Mapping[str, str], environ: Mapping[str, str], s
             own[name] = text
         elif value := _structure(name, text):
             own[name] = value
+    secret_keys = {key.removeprefix(prefix) for key in encrypted if config.get(key)}
+    secret_keys |= {name for name in _ALWAYS_SECRET if own.get(name)}
     for name, variable in _URL_VARIABLES.items():
         own[name] = own.get(name) or environ.get(variable, "")
     try:
@@ -99,6 +111,7 @@ def parse(project: str, config: Mapping[str, str], environ: Mapping[str, str], s
         _allow_new_owner(environ),
         stack and f"{project}/{stack.rpartition('/')[2]}",
         environ.get("ORGPIPES_ALLOW_NEW_STACK", "").strip(),
+        frozenset(secret_keys),
     )
 
 

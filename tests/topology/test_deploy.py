@@ -258,9 +258,9 @@ def test_the_republisher_is_deployed_apart_and_always_with_checkpoints(site, emu
         "PULUMI_SKIP_CHECKPOINTS": "true"
     }
 
-    assert (
-        r"Pulumi will create gcp:pubsub/topic:Topic requests" in site.orgpipes("deploy", "--preview").stdout
-    )
+    preview = site.orgpipes("deploy", "--preview").stdout
+    assert re.search("Pulumi will create gcp:pubsub/topic:Topic .*, requests", preview)
+    assert len(preview.splitlines()) <= 40
     site.orgpipes("deploy", env=env)
     site.set_org(1, push="sqs")
     site.orgpipes("deploy", env=env)

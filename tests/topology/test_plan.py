@@ -7,6 +7,7 @@ from orgpipes.deploy.review import plan_as_text
 from orgpipes.engine.state import State, parse
 from orgpipes.errors import Refusal
 from orgpipes.planning import stamps
+from orgpipes.planning.config_changes import config_changes
 from orgpipes.planning.digest import digest_of
 from orgpipes.planning.runs import FullRun, TopologyRun, pulumi_runs, unreviewed_changes
 from orgpipes.planning.steps import DropLine
@@ -102,7 +103,7 @@ def test_a_new_fleet_is_built_in_batches_and_stamped_only_by_the_last():
     runs = runs_for(plan_for(wanted, live_of(wanted), State(), config()))
 
     assert [len(run.declaration.orgs) for run in runs] == [250, 250, 100]
-    assert [len(run.declaration.outputs) for run in runs] == [250, 500, 601]
+    assert [len(run.declaration.outputs) for run in runs] == [250, 500, 602]
     assert "topologyStamp" in runs[-1].declaration.outputs
 
 
@@ -119,7 +120,7 @@ def test_a_run_targets_no_org_but_those_that_differ():
         "cus.1.deliver",
     ]
     assert len(run.targets) == 3 + 16
-    assert sorted(run.declaration.outputs) == ["org.1", "org.11", "topologyStamp"]
+    assert sorted(run.declaration.outputs) == ["deployedConfig", "org.1", "org.11", "topologyStamp"]
 
 
 def test_a_run_for_outputs_alone_still_has_a_target():
@@ -132,7 +133,7 @@ def test_a_run_for_outputs_alone_still_has_a_target():
     ("keys", "expected"),
     [
         ({}, []),
-        ({"massRemoval": {"maxOrgs": 5}}, []),
+        ({"massRemoval": {"maxOrgs": 5}}, [[]]),
         ({"retryDelaySeconds": 5}, [[]]),
         ({"orgs": {"2": {"extraQueues": [{"name": "cus.2.confirmed"}]}}}, [[2]]),
         ({"protect": False}, ["everything"]),
@@ -172,7 +173,7 @@ def review(database=ORGS, live=LIVE, environ=BROKER, **keys):
     configured, state = config(environ, **CLIENT | keys), settled(DEPLOYED, config(**CLIENT))
     plan = planned(database, live, state, configured)
     causes = unreviewed_changes(plan)
-    return plan_as_text(plan, runs_for(plan), causes)
+    return plan_as_text(plan, runs_for(plan), causes, (), config_changes(plan))
 
 
 def without(live, name):
