@@ -16,7 +16,16 @@ from pathlib import Path
 
 import httpx
 
-from benchmarks.topology_site import ORGPIPES, Command, Cost, Site, timed
+from benchmarks.topology_site import (
+    KEEP_EVERY_WRITE,
+    ORGPIPES,
+    Command,
+    Cost,
+    Site,
+    older_provider,
+    state_writes,
+    timed,
+)
 from orgpipes.sandbox import engine, servers
 from orgpipes.sandbox.processes import exit_on_signals, free_port
 
@@ -53,8 +62,14 @@ def one_flag(site: Site) -> Rows:
 
 
 def deploys(site: Site) -> Rows:
+    """Build the fleet with what passes for an older provider, so that the last deploy is an upgrade."""
+    upgraded = site.env | KEEP_EVERY_WRITE
+    site.env |= older_provider(site.folder / ".older", site.tools)
     yield from first_build(site, record=True)
     yield from one_flag(site)
+    site.env = upgraded
+    yield "New provider version: recorded", site.run(ORGPIPES, "deploy")
+    yield "New provider version: writes of the state", f"{state_writes(site.folder)} (target: 20)"
 
 
 def watch(site: Site) -> Rows:
@@ -127,7 +142,7 @@ def _median(costs: list[Cost]) -> Cost:
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     for part, text in {
-        "deploy": "a first build with its record, then one flag",
+        "deploy": "a first build with its record, one flag, and a new provider version",
         "build": "a first build, until its routes are live",
         "watch": "commit to live route, and a scrape",
         "rest": "the CPU and memory of an idle watcher",

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from orgpipes.sandbox.servers import Servers
 
 ORGPIPES = str(Path(sys.executable).with_name("orgpipes"))
 KINDS = list(proca.SAMPLE_ORGS.values())  # four kinds of org in turn, with 15 objects each on average
+KEEP_EVERY_WRITE = {"PULUMI_DIY_BACKEND_RETAIN_CHECKPOINTS": "true"}
 IMPORT_SIZE = 5000  # the API limits a request's size
 
 
@@ -35,6 +37,27 @@ def timed(action: Callable[[], object]) -> Cost:
     start = time.perf_counter()
     action()
     return Cost(time.perf_counter() - start)
+
+
+def older_provider(folder: Path, tools: engine.SandboxEngine) -> dict[str, str]:
+    """Give the variables under which the installed pulumi-rabbitmq and its plugin pass for 3.0.0."""
+    package = folder / "pulumi_rabbitmq-3.0.0.dist-info"
+    package.mkdir(parents=True)
+    (package / "METADATA").write_text("Metadata-Version: 2.1\nName: pulumi_rabbitmq\nVersion: 3.0.0\n")
+    older, installed = (
+        tools.folder / f"plugins/resource-rabbitmq-v{number}/pulumi-resource-rabbitmq"
+        for number in ("3.0.0", version("pulumi-rabbitmq"))
+    )
+    if not older.exists():
+        older.parent.mkdir()
+        older.symlink_to(installed)
+    return {"PYTHONPATH": str(folder)}
+
+
+def state_writes(project: Path) -> int:
+    """Count the copies of its state that a file backend has kept under KEEP_EVERY_WRITE."""
+    copies = project.glob(".sandbox/stacks/.pulumi/stacks/*/dev.json.*")
+    return sum(copy.suffix[1:].isdecimal() for copy in copies)
 
 
 class Command:
@@ -71,6 +94,7 @@ class Command:
 class Site:
     def __init__(self, folder: Path, servers: Servers, tools: engine.SandboxEngine, orgs: int) -> None:
         self.folder, self.servers, self.orgs, self.name = folder, servers, orgs, f"fleet{orgs}"
+        self.tools = tools
         self._api = servers.rabbitmq.api()
         self._orgs_to_flag = (org for org in range(orgs, 0, -1) if "custom_action_confirm" not in _kind(org))
         proca.create_database(servers.postgres, self.name)

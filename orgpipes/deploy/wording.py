@@ -110,5 +110,5 @@ def _differences(old: Policy, new: Policy, secret_keys: Collection[str]) -> list
     if differences and "retryPolicy" in secret_keys:
         return ["changed"]
     if old.pattern != new.pattern and not is_retry_policy:
-        differences.append("it will apply to its own queues or exchanges again")
+        differences.append("the queues or exchanges that it covers change")
     return differences

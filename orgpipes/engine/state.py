@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -136,7 +137,8 @@ def _state(resources: list[_Resource]) -> State:
         elif (component_type, component) == (REPUBLISHER, "republisher"):
             republisher += 1
             if resource.type == JOB:
-                image = resource.inputs["template"]["template"]["containers"][0]["image"]
+                with suppress(LookupError):  # the user's own program can make a part of it secret
+                    image = resource.inputs["template"]["template"]["containers"][0]["image"]
         elif component_type in (ORG, SHARED) and (match := _COMPONENT.fullmatch(component)):
             org = int(match["org"]) if match["org"] else None
             urns[org].append(resource.urn)

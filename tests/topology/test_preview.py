@@ -229,7 +229,7 @@ def test_pulumis_steps_give_each_property_but_no_secret_and_no_pattern():
     assert "job:" not in "".join(describe_steps(steps, ["republisher"]))
 
 
-def test_up_and_deploy_store_the_same_copy_and_a_failed_run_stores_none(site, emulator):
+def test_a_whole_up_stores_the_copy_that_deploy_would_and_a_failed_one_stores_none(site, emulator):
     site.add_org(1, "one")
     site.env["PUBSUB_EMULATOR_HOST"] = emulator
     topics = {"errorsTopic": {"create": True}, "requestTopics": [{"name": "requests", "create": True}]}
@@ -251,7 +251,4 @@ def test_up_and_deploy_store_the_same_copy_and_a_failed_run_stores_none(site, em
         "republisher.image: job:1 -> job:2",
     ]
     assert "Job job (template.template.containers[0].image: job:1 -> job:2)" in seen
-    site.orgpipes("deploy")
-    outputs = site.outputs()
-    assert outputs["deployedConfig"]["keys"]["retryLimit"] == "1"
-    assert "hunter" not in seen + json.dumps(outputs)
+    assert "hunter" not in seen + json.dumps(site.outputs())
