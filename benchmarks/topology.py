@@ -1,25 +1,17 @@
 """Times how soon routes are live and recorded, and prints a Markdown table for each part and size.
 
-With no option it runs every part but `--rest`. Each size gets fresh servers.
+With no option it runs `--deploy` and `--read`. Each size gets fresh servers.
 """
 
 import argparse
 import os
-import random
-import statistics
 import tempfile
-import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
-
-import httpx
 
 from benchmarks.topology_site import (
     KEEP_EVERY_WRITE,
     ORGPIPES,
-    Command,
     Cost,
     Site,
     older_provider,
@@ -27,12 +19,11 @@ from benchmarks.topology_site import (
     timed,
 )
 from orgpipes.sandbox import engine, servers
-from orgpipes.sandbox.processes import exit_on_signals, free_port
+from orgpipes.sandbox.processes import exit_on_signals
 
 Rows = Iterator[tuple[str, object]]
 
-WATCH_CHANGES = 30
-DEFAULT_SIZES = {"deploy": [100, 1000], "watch": [1000, 10_000], "read": [1000, 10_000]}
+DEFAULT_SIZES = {"deploy": [100, 1000], "read": [1000, 10_000]}
 
 
 def first_build(site: Site, record: bool = False) -> Rows:
@@ -72,67 +63,10 @@ def deploys(site: Site) -> Rows:
     yield "New provider version: writes of the state", f"{state_writes(site.folder)} (target: 20)"
 
 
-def watch(site: Site) -> Rows:
-    site.import_definitions()
-    # Looks at the broker follow each other without a pause, so that every change competes with one.
-    with _watching(site, "--broker-interval", "0.1") as (watcher, scrape):
-        yield from time_changes(site, watcher, scrape)
-
-
-def time_changes(site: Site, watcher: Command, scrape: Callable[[], str]) -> Rows:
-    pauses, seconds = random.Random(1), []
-    for _ in range(WATCH_CHANGES):
-        time.sleep(pauses.uniform(0, 1))  # so that commits fall anywhere between two polls
-        seconds.append(timed(partial(watcher.wait_until, site.turn_a_flag_on())).seconds)
-    yield "Commit to live route: median", Cost(statistics.median(seconds))
-    yield f"Commit to live route: worst of {WATCH_CHANGES}", f"{Cost(max(seconds))} (target: 2 s)"
-    yield "Scrape: worst of 5", max(timed(scrape) for _ in range(5))
-    yield "Series", sum(not line.startswith("#") for line in scrape().splitlines())
-    yield "Memory", f"{watcher.process.memory_info().rss / 1e6:.0f} MB"
-
-
-def rest(site: Site, minutes: int) -> Rows:
-    """Count the watcher's own CPU time and memory, with default intervals and a scrape every 15 s."""
-    site.import_definitions()
-    with _watching(site) as (watcher, scrape):
-        process, start = watcher.process, time.monotonic()
-        cpu_at_start = sum(process.cpu_times()[:2])
-        for minute in range(1, minutes + 1):
-            megabytes = 0.0
-            for _ in range(4):
-                time.sleep(15)
-                scrape()
-                megabytes = max(megabytes, process.memory_info().rss / 1e6)
-            share = (sum(process.cpu_times()[:2]) - cpu_at_start) / (time.monotonic() - start)
-            yield f"Minute {minute}", f"{share:.1%} of a core, {megabytes:.0f} MB, {process.num_fds()} files"
-
-
 def reads(site: Site) -> Rows:
     site.import_definitions()
     for command in ("show", "verify"):
         yield f"`{command}`", _median([site.run(ORGPIPES, command) for _ in range(3)])
-
-
-@contextmanager
-def _watching(site: Site, *options: str) -> Iterator[tuple[Command, Callable[[], str]]]:
-    """Start `watch --apply`, and wait until it has looked twice, so that its first additions are over."""
-    address = f"127.0.0.1:{free_port()}"
-    with (
-        site.running(ORGPIPES, "watch", "--apply", "--metrics", address, *options) as watcher,
-        httpx.Client(trust_env=False, timeout=60) as client,
-    ):
-
-        def scrape() -> str:
-            return client.get(f"http://{address}/metrics").raise_for_status().text
-
-        def last_look() -> str:
-            time.sleep(2)
-            return next(line for line in scrape().splitlines() if 'seconds{source="broker"}' in line)
-
-        watcher.wait_until(lambda: "Watching" in watcher.log.read_text())
-        first_look = last_look()
-        watcher.wait_until(lambda: last_look() != first_look)
-        yield watcher, scrape
 
 
 def _median(costs: list[Cost]) -> Cost:
@@ -144,12 +78,9 @@ def _arguments() -> argparse.Namespace:
     for part, text in {
         "deploy": "a first build with its record, one flag, and a new provider version",
         "build": "a first build, until its routes are live",
-        "watch": "commit to live route, and a scrape",
-        "rest": "the CPU and memory of an idle watcher",
         "read": "show and verify",
     }.items():
         parser.add_argument(f"--{part}", type=int, nargs="*", metavar="ORGS", help=text)
-    parser.add_argument("--minutes", type=int, default=60, help="how long --rest runs")
     return parser.parse_args()
 
 
@@ -158,8 +89,6 @@ def main() -> None:
     parts: dict[str, Callable[[Site], Rows]] = {
         "deploy": deploys,
         "build": first_build,
-        "watch": watch,
-        "rest": partial(rest, minutes=arguments.minutes),
         "read": reads,
     }
     chosen = {part: sizes for part in parts if (sizes := getattr(arguments, part)) is not None}

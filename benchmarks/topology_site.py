@@ -133,7 +133,8 @@ class Site:
     def has_every_binding(self) -> bool:
         wanted = self.definitions["bindings"]
         # Listing them all would slow the broker, so that waits until the last one is there.
-        if not self._is_bound(wanted[-1]["source"], wanted[-1]["destination"]):
+        last = next(row for row in reversed(wanted) if row["routing_key"] in ("#", "system.*"))
+        if not self._is_bound(last["source"], last["destination"]):
             return False
         live = self._api.get(f"bindings/{self.name}").raise_for_status().json()
         return set(map(_ends_and_key, wanted)) <= set(map(_ends_and_key, live))

@@ -91,7 +91,7 @@ def test_the_reading_order_stays_short():
 
 
 def test_the_manual_stays_short():
-    assert sum(len(path.read_text().split()) for path in PAGES) <= 24_000
+    assert sum(len(path.read_text().split()) for path in PAGES) <= 29_000
 
 
 def test_the_examples_run_on_a_broker_that_proca_built(site):

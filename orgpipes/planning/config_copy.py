@@ -87,7 +87,9 @@ def as_text(value: object) -> str:
 @cache
 def _defaults() -> dict[str, str]:
     job = JobSettings().model_dump(mode="json", exclude={"topic_name"}) | {"idle_seconds": IDLE_SECONDS}
-    republisher = RepublisherSettings.model_construct().model_dump(mode="json", by_alias=True)
+    republisher = RepublisherSettings.model_construct(project="", region="").model_dump(
+        mode="json", by_alias=True, exclude={"project", "region"}
+    )
     republisher["job"] = {to_camel(name): value for name, value in job.items()}
     republisher["ledger"] = LedgerBucket().model_dump(by_alias=True)
     orgs = {"N": OrgSettings().model_dump(mode="json", by_alias=True)}

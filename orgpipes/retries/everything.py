@@ -37,9 +37,7 @@ def plan_search(scanner: QueueScanner, selection: Selection, look_again: Callabl
         plan.selection = replace(selection, origins=())
     if selection.contacts and (emptied := _emptied_by_consumers(live, look_again)):
         plan.queues = [(org, name) for org, name in plan.queues if name not in emptied]
-        plan.notes.append(
-            f"By the broker's statistics, these have a consumer and no message: {some(emptied)}."
-        )
+        plan.notes.append(f"Read to the end by their consumers, the statistics say: {some(emptied)}.")
     for name, exchanges in hand_made.items():
         what = f"{name} is a hand-made queue, bound to {some(exchanges)}"
         if name in selection.origins:
