@@ -280,14 +280,14 @@ class _Job:
         return cls(config, replace(selection, orgs=tuple(org_ids(config, orgs))), place)
 
     def queues(self, scanner: "QueueScanner") -> "Queues":
-        from orgpipes.retries.places import parking_queues
+        from orgpipes.retries.places import ours, parking_queues
         from orgpipes.topology import names
 
         if self.place == "unrouted":
             return [(None, names.UNROUTED)]
         orgs = scanner.orgs(self.selection.orgs)
         if self.place == "parked":
-            return [(org, name) for org in orgs for name in parking_queues(org)]
+            return [(org, name) for org in orgs for name in ours(scanner.live, org, parking_queues(org))]
         return [(org, names.fail(org)) for org in orgs]
 
     def notes(self, scanner: "QueueScanner", command: str, more_options: str = "") -> list[str]:

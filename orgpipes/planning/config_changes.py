@@ -50,7 +50,7 @@ def config_changes(plan: Plan) -> ConfigChanges:
     changes += [
         KeyChange(path, (old.value(path), new.value(path)), _orgs_affected(path, plan))
         for path in old.keys.keys() | new.keys.keys()
-        if old.value(path) != new.value(path) and top_level_key(path) not in secret_keys
+        if old.value(path) != new.value(path) and secret_keys.isdisjoint((path, top_level_key(path)))
     ]
     changes.sort(key=lambda change: (top_level_key(change.path) == "orgs", -len(change.orgs), change.path))
     return ConfigChanges(tuple(changes), secret_keys, state.is_empty, unknown)

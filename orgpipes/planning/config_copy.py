@@ -21,15 +21,14 @@ VERSION = 1
 NOT_SET = "(not set)"
 
 # A provider's key or property with such a name counts as a secret, even if it was set without --secret.
-SECRET_NAME = re.compile(r"password|secret|token|credential|key$|url|endpoint|proxy", re.IGNORECASE)
+SECRET_NAME = re.compile(r"password|secret|token|credential|key]?$|url|endpoint|proxy", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class ConfigCopy:
     keys: dict[str, str]  # by path, those that differ from their default
-    secrets: dict[
-        str, str
-    ]  # a hash for each top-level key; Pulumi does not say which part of a block is secret
+    # A hash for each top-level key, since Pulumi does not say which part of a block is secret.
+    secrets: dict[str, str]
 
     @classmethod
     def of(cls, config: Config) -> Self:
@@ -41,7 +40,7 @@ class ConfigCopy:
         secret_keys = config.secret_keys | set(filter(SECRET_NAME.search, config.foreign))
         secrets = {}
         for key in sorted(secret_keys):
-            parts = {path: keys.pop(path) for path in list(keys) if top_level_key(path) == key}
+            parts = {path: keys.pop(path) for path in list(keys) if key in (path, top_level_key(path))}
             value = getattr(config.settings, to_snake(key), None)
             secrets[key] = slow_hash(
                 [key, value.get_secret_value() if isinstance(value, SecretStr) else parts]

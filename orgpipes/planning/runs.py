@@ -8,7 +8,7 @@ from typing import Any
 
 from orgpipes.engine.handover import Declaration
 from orgpipes.engine.state import State
-from orgpipes.engine.urns import ORG, REPUBLISHER, SHARED, component_name, urns, value_urns
+from orgpipes.engine.urns import CLAIMED_AS, ORG, REPUBLISHER, SHARED, component_name, urns, value_urns
 from orgpipes.planning import outputs as out
 from orgpipes.planning.config_copy import DEPLOYED_CONFIG, config_output
 from orgpipes.planning.stamps import (
@@ -191,7 +191,7 @@ def _final_outputs(plan: Plan, state: State, config: Config) -> dict[str, Any]:
             stamp = last._replace(config=TopologyStamp.parse(stamp).config).text
         else:
             stamp = state.outputs.get(TOPOLOGY_STAMP)
-    return {TOPOLOGY_STAMP: stamp, **out.copies_of_records(plan)}
+    return {TOPOLOGY_STAMP: stamp, CLAIMED_AS: None, **out.copies_of_records(plan)}
 
 
 def _updated(outputs: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:

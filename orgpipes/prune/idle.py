@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping
 from orgpipes.broker.amqp import AmqpConnection, QueueBusyError
 from orgpipes.broker.management import Management
 from orgpipes.broker.message import QueuedMessage
-from orgpipes.retries.places import holding_queues
+from orgpipes.retries.places import holding_queues, ours
 from orgpipes.retries.scanner import QueueScanner
 from orgpipes.text import count
 
@@ -31,7 +31,7 @@ def with_consumers(scanner: QueueScanner, queues: Mapping[str, int]) -> dict[str
     """Find the queues that have a consumer, or whose org's fail queue or either parking queue has one."""
     busy = {}
     for name, org in queues.items():
-        for place in (*holding_queues(org), name):
+        for place in (*ours(scanner.live, org, holding_queues(org)), name):
             if place in scanner.live.queues and (consumers := scanner.connection.count(place)[1]):
                 busy[name] = f"{'it' if place == name else place} has {count(consumers, 'consumer')}"
     return busy
@@ -54,7 +54,9 @@ def listen(
     for name in queues:
         for tag in _consumer_tags(name):
             listener.consume(name, 1, tag)
-    others = {place for org in queues.values() for place in holding_queues(org)} - queues.keys()
+    others = {
+        place for org in queues.values() for place in ours(scanner.live, org, holding_queues(org))
+    } - queues.keys()
 
     def is_fresh(rows: Rows, name: str) -> bool:
         if name in queues:
@@ -64,7 +66,7 @@ def listen(
     rows = _statistics(api, lambda rows: all(is_fresh(rows, name) for name in (*queues, *others)))
     busy = {}
     for name, org in queues.items():
-        for place in (*holding_queues(org), name):
+        for place in (*ours(scanner.live, org, holding_queues(org)), name):
             if not is_fresh(rows, place):
                 busy[name] = (
                     f"the broker gave no fresh statistics for {place}, which may hide unacked messages"
@@ -99,7 +101,7 @@ def _with_failed_messages(scanner: QueueScanner, org: int, names: list[str]) -> 
         return []
 
     try:
-        for place in holding_queues(org):
+        for place in ours(scanner.live, org, holding_queues(org)):
             # Where we listen, nothing is ready, and `stop_listening` sees to what arrives.
             if place not in names or scanner.depth(place):
                 scanner.scan(org, place, note, with_twins=True)

@@ -10,7 +10,7 @@ from orgpipes.retries.unrouted import count_unrouted_now
 from orgpipes.settings.connections import AmqpSettings, ManagementSettings
 from orgpipes.text import count, some
 from orgpipes.topology import names
-from orgpipes.topology.live import Live
+from orgpipes.topology.live import Live, LiveQueue
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ def _queues(amqp: AmqpSettings, live: Live, org: int) -> Iterator[Leftover]:
 def _hand_made_queues(live: Live, org: int) -> Iterator[Leftover]:
     """Count by the statistics: the AMQP user may have no rights to these."""
     for name, exchanges in hand_made_queues(live, [org]).items():
-        messages = live.queues[name].messages
+        messages = live.queues.get(name, LiveQueue()).messages
         detail = f"hand-made and bound to {some(exchanges)}, with {count(messages, 'message')}"
         yield Leftover("queue", name, f"{detail}. prune leaves it to you", messages or 0)
 

@@ -18,7 +18,7 @@ from orgpipes.progress import say
 from orgpipes.prune import idle
 from orgpipes.prune.plan import AnyBinding, BrokerObject, Verdict, plan, still_routed
 from orgpipes.retries.archive import Archive
-from orgpipes.retries.places import holding_queues
+from orgpipes.retries.places import holding_queues, ours
 from orgpipes.retries.scanner import QueueScanner
 from orgpipes.settings.config import Config
 from orgpipes.text import count, some
@@ -164,7 +164,7 @@ def _save(scanner: QueueScanner, archive: Archive, facts: Facts, queues: Mapping
 
     for org in sorted(set(queues.values())):
         own = (name for name in queues if queues[name] == org)
-        for name in dict.fromkeys([*holding_queues(org), *own]):
+        for name in dict.fromkeys([*ours(scanner.live, org, holding_queues(org)), *own]):
             scanner.scan(org, name, archive.save, "save", selected=is_retired)
     scanner.scan(None, UNROUTED, archive.save, "save", selected=is_retired)
 

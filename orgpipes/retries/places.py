@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 
+from orgpipes.checks.dead_letters import is_somebody_elses
 from orgpipes.topology import names
 from orgpipes.topology.live import Live
 
@@ -15,6 +16,11 @@ def parking_queues(org: int) -> tuple[str, str]:
 def holding_queues(org: int) -> tuple[str, ...]:
     """Name them all. The fail queue comes first, as reading it can send messages on."""
     return names.fail(org), *parking_queues(org)
+
+
+def ours(live: Live, org: int, queues: Iterable[str]) -> list[str]:
+    """Leave out a hand-made queue that has the name of ours for dead letters."""
+    return [name for name in queues if name != names.dead(org) or not is_somebody_elses(org, live)]
 
 
 def orgs_in(queues: Iterable[str]) -> list[int]:

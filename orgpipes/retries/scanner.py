@@ -116,6 +116,16 @@ class QueueScanner:
             self._check_blocked(org)
         if not depth:
             return
+        # Nothing catches what a queue of no org gives up on, such as system.deliver on a quorum vhost.
+        if (
+            names.org_of(queue) is None
+            and queue != names.UNROUTED
+            and not limits.is_harmless_to_read(self.live, queue)
+        ):
+            raise QueueBusyError(
+                f"{queue} has a delivery limit, against which each read counts. "
+                "Lift that limit with a policy, and run again."
+            )
         with (
             MoveCounter(queue, action) as moves,
             TwinMatcher(self.settings, self.live, self._read_new) as matcher,
@@ -252,9 +262,16 @@ class QueueScanner:
     def _read_new(self, reader: AmqpConnection, queue: str) -> Iterator[QueuedMessage]:
         """Yield all that `reader` does not hold yet. Refuse if another consumer may hold any of it."""
         self._check_may_hold(queue)
+        limit = limits.delivery_limit(self.live, queue)
         while True:
             unread = depth_when_unread(reader, queue) + len(reader.inbox)
             for batch in self._read(reader, queue, unread):
+                rejected = (message for message in batch if not message.died_unrejected)
+                if limit and any(limits.is_near_delivery_limit(message, limit) for message in rejected):
+                    raise QueueBusyError(
+                        f"{queue} has messages near its delivery limit. "
+                        "To park those, first run: orgpipes retries list --detail"
+                    )
                 yield from batch
             if reader.count(queue)[1] <= reader.consumers:
                 return

@@ -16,6 +16,7 @@ from typing import Self
 from orgpipes.audit import log_change
 from orgpipes.broker.amqp import AmqpConnection, QueueBusyError
 from orgpipes.broker.message import QueuedMessage
+from orgpipes.checks.dead_letters import is_somebody_elses
 from orgpipes.settings.connections import AmqpSettings
 from orgpipes.topology import names
 from orgpipes.topology.live import Live
@@ -37,7 +38,8 @@ def _other_queue(message: QueuedMessage, live: Live) -> str | None:
         return None
     if message.queue == names.fail(org):
         key_tells_org = re.match(rf"[^.]*\.{org}\.", str(message.routing_key))
-        other = names.dead(org) if key_tells_org and names.dead(org) in live.queues else names.UNROUTED
+        has_dead_queue = names.dead(org) in live.queues and not is_somebody_elses(org, live)
+        other = names.dead(org) if key_tells_org and has_dead_queue else names.UNROUTED
     elif message.queue in (names.dead(org), names.UNROUTED):
         other = names.fail(org)
     else:

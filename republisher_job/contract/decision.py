@@ -103,6 +103,8 @@ def ledger_key(decision: Republish, settings: JobSettings) -> bytes:
     except msgspec.DecodeError:  # an integer with thousands of digits
         request = bytes(decision.request)
     topic = settings.path("topics", decision.topic)
+    if (contacts := fold(settings.contacts_field)) != "data":  # a position means nothing in another list
+        topic += f" {contacts}"
     return sha256(topic.encode() + b"\n" + request).hexdigest()[:32].encode()
 
 
@@ -124,7 +126,7 @@ def _decide(message: PubSubMessage, settings: JobSettings) -> Republish | Skip |
     if failures is None:
         if contacts and (setting := schema.misplaced_failures(results, ids, settings.contact_id_field)):
             return _wrong_schema(message, setting, settings)
-        warnings = _missing_failures_warnings(results, settings.failures_field)
+        warnings = _missing_failures_warnings(results, settings.failures_field, ids)
     positions: Sequence[int] = range(len(contacts))
     kept = contacts
     if failed:
@@ -212,9 +214,11 @@ def _wrong_schema(message: PubSubMessage, setting: str, settings: JobSettings) -
     return WrongSchema(_identity(message), reason)
 
 
-def _missing_failures_warnings(results: Fields, name: str) -> tuple[str, ...]:
+def _missing_failures_warnings(results: Fields, name: str, ids: Sequence[bytes | None]) -> tuple[str, ...]:
     if data := _data(results):
-        return (f"data has no {name} key, so failed contacts may be let through{schema.hint(data)}",)
+        contact_ids = set(ids)  # one may serve as a key, and must reach no log
+        keys = {key: raw for key, raw in data.items() if key.encode() not in contact_ids}
+        return (f"data has no {name} key, so failed contacts may be let through{schema.hint(keys)}",)
     if any(_holds_key(key, value, name) for key, value in results.items()):
         return (f"{name} is outside data, so failed contacts may be let through",)
     return ()

@@ -15,7 +15,7 @@ MAX_KEYS_SHOWN = 20
 _PLAIN_KEY = re.compile(r"[A-Za-z_][A-Za-z_.-]{0,60}\d{0,2}")  # any other may be someone's address or id
 _FAILURE = re.compile(r"fail|error|reject|bounce|invalid|unsuccess|unsent|undeliver")
 _NOT_CONTACTS = re.compile(r"code|(?<!ac)count|reason|message|status")
-_CONTACTS = re.compile(r"contact|recipient|user|ids$")
+_CONTACTS = re.compile(r"contact|recipient|user|(ed|failure|invalid|unsent)ids$")
 
 
 def find(found: Fields, name: str) -> Raw | None:
@@ -67,18 +67,21 @@ def misplaced_failures(results: Fields, ids: Collection[bytes | None], id_field:
     """Find a list that plainly names failed contacts, and return the failures setting that would read it.
 
     Its name must speak of failure. Then it must hold a contact's id, or its name must speak of contacts too.
+    Of several, the one that holds the most ids is taken.
     """
+    matches: dict[str, int] = {}
     for path, raw in _leaves(results):
         name = fold(path)
         if not starts_with(raw, b"[") or not _FAILURE.search(name):
             continue
-        entries = items(raw, "a list")
-        last_name = name.rpartition(".")[2]
-        if not entries or (_NOT_CONTACTS.search(last_name) and not _CONTACTS.search(last_name)):
-            continue
-        if _CONTACTS.search(last_name) or not set(_ids_named(entries, id_field)).isdisjoint(ids):
-            return path[5:] if name.startswith("data.") else f"/{path}"
-    return None
+        entries, last_name = items(raw, "a list"), name.rpartition(".")[2]
+        speaks_of_contacts = _CONTACTS.search(last_name)
+        if _NOT_CONTACTS.search(last_name) and not speaks_of_contacts:  # a bare 2 is then a code, not an id
+            entries = [entry for entry in entries if starts_with(entry, b"{")]
+        named = set(_ids_named(entries, id_field)).intersection(ids)
+        if named or (entries and speaks_of_contacts):
+            matches[path[5:] if name.startswith("data.") else f"/{path}"] = len(named)
+    return max(matches, key=lambda setting: matches[setting], default=None)
 
 
 def _ids_named(entries: list[Raw], id_field: str) -> Iterator[bytes | None]:

@@ -134,7 +134,8 @@ class Pipeline:
             return
         unsent = set(self._waiting).union(*self._in_flight)
         finished, rest = split_safe_to_ack(self._in_hand, unsent)
-        more_will_follow = self._waiting and self._in_flight and not self._stop.reason
+        is_busy = self._waiting and self._in_flight and not self._stop.reason
+        more_will_follow = is_busy and self._window.reads_ahead
         if len(finished) >= (self._window.inputs if more_will_follow else 1):  # each call costs CPU time
             self._being_acked, self._in_hand = finished, rest
             inputs = [plan.input for plan in finished]

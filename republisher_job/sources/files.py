@@ -64,6 +64,8 @@ def _read_name(name: str, settings: JobSettings) -> Iterator[tuple[str, PubSubMe
 
 
 def _open_all(name: str) -> Iterator[tuple[str, Any]]:
+    if not name:  # as a path, that would be the whole current folder
+        raise CannotRunError("A file name is empty. Check the variable that should hold it.")
     if name == "-":
         yield "stdin", sys.stdin.buffer
     elif name.startswith("gs://"):

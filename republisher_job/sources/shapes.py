@@ -86,7 +86,8 @@ class MessageFinder:
 
     def in_line(self, line: str) -> Messages:
         """Find the payloads in a line that was pasted from a log."""
-        if line.startswith(("│", "DATA: ")):
+        is_table_row = line.startswith("│") and line.count("│") > 2  # a log viewer's frame has only two
+        if is_table_row or line.startswith("DATA: "):
             return [Malformed(PRINTED_TABLE)]
         found = list(self._search_text(line)) if self._may_hold_payload(line.encode()) else []
         return self._results(found, "the line") or [

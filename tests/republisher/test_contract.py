@@ -6,7 +6,7 @@ from google.pubsub_v1 import types
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from republisher_job.contract.decision import Reject, Republish, Skip, WrongSchema, decide
+from republisher_job.contract.decision import Reject, Republish, Skip, WrongSchema, decide, ledger_key
 from republisher_job.contract.message import PubSubMessage, refusal, with_reason
 from republisher_job.run.pubsub import publish_requests
 from republisher_job.settings import JobSettings
@@ -115,6 +115,8 @@ def with_two_contacts(**rest):
         ({"data": {"failed_contacts": [2]}}, "failed_contacts"),
         ({"data": {"sent": [1], "errors": [{"contactId": "2", "why": "full"}]}}, "errors"),
         ({"data": {"result": {"bounced": [2]}}}, "result.bounced"),
+        ({"data": {"failedMessages": [{"contactId": 2}]}}, "failedMessages"),
+        ({"data": {"rejectedIds": ["E17"], "failed_contacts": [2]}}, "failed_contacts"),
         ({"Failures": [2]}, "/Failures"),
         ({"result": {"failures": [2]}, "data": None}, "/result.failures"),
     ],
@@ -140,11 +142,27 @@ def test_a_list_that_plainly_names_failed_contacts_sends_nothing_until_its_flag_
         {"errors": ["timeout"]},
         {"errors": [{"code": 2}]},
         {"errorCodes": [2]},
+        {"failedJobIds": ["j9"]},
+        {"error": {"traceIds": ["abc"]}},
         {"failures": [], "failed_contacts": [2]},
     ],
 )
 def test_an_input_that_merely_has_no_failures_goes_out(data):
     assert bodies(judge(with_two_contacts(data=data))) == ['{"contactId":1}', '{"contactId":2}']
+
+
+def test_a_warning_names_no_key_that_is_a_contacts_id():
+    message = json.dumps({"originalRequest": {"data": [{"contactId": "ada"}]}, "data": {"ada": 1, "took": 2}})
+    assert judge(message).warnings[0].endswith("keys found: took")
+
+
+def test_the_ledger_keeps_two_contact_lists_of_one_request_apart():
+    message = json.dumps({"originalRequest": {"cc": [{"contactId": 1}], "to": [{"contactId": 2}]}})
+    keys = {
+        ledger_key(judge(message, contacts_field=name), JobSettings(project="p", contacts_field=name))
+        for name in ("cc", "to")
+    }
+    assert len(keys) == 2
 
 
 def test_each_schema_error_lists_the_keys_and_leads_to_the_next_setting():

@@ -98,3 +98,8 @@ def test_a_gs_name_that_finds_nothing_is_refused(exports):
     }.items():
         with pytest.raises(CannotRunError, match=message):
             list(files.read([url]))
+
+
+def test_an_empty_file_name_is_not_the_current_folder():
+    with pytest.raises(CannotRunError, match="A file name is empty"):
+        next(files._open_all(""))

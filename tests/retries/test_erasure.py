@@ -103,3 +103,16 @@ def test_a_hand_made_queue_adds_to_the_search_and_an_idle_consumer_need_not_stop
     broker.retries("save", "file", "--everything", "--contact", "Ref-1", "--queue", "crm", "--apply")
 
     assert sorted(saved_from(site.dir / "file")) == ["crm", "wrk.1.sqs"]
+
+
+def test_a_shared_queue_that_reads_would_empty_is_named_and_not_read(site, broker):
+    broker.org(1, "cus.N.deliver")
+    broker.channel.queue_declare(
+        "crm", durable=True, arguments={"x-queue-type": "quorum", "x-delivery-limit": 20}
+    )
+    broker.channel.queue_bind("crm", "org.1.deliver", "#")
+    broker.publish("org.1.deliver", "petition.delta", signature())
+
+    result = broker.retries("save", "file", "--everything", "--contact", "Ref-1", "--queue", "crm", code=1)
+
+    assert [reason.partition(",")[0] for reason in result["unread"]] == ["crm has a delivery limit"]

@@ -237,7 +237,9 @@ def test_verify_reports_what_was_done_by_hand_and_one_run_repairs_it(site):
             ("missing-object", "queue cus.1.deliver"),
             ("missing-object", "binding org.1.retry -> cus.1.deliver"),
             ("missing-object", "exchange org.1.fail"),
+            ("rejections-dropped", "org.1.fail"),
             ("missing-object", "binding org.1.fail -> org.1.fail"),
+            ("missing-object", "binding org.1.fail -> orgpipes.dead.filter"),
             ("missing-object", "policy orgpipes-retry"),
         }
         assert "[drift] binding org.1.deliver -> cus.1.deliver" in text(repair())

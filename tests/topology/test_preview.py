@@ -103,6 +103,7 @@ def test_a_policy_changes_in_words():
         ("rabbitmq:password", False, str),
         ("gcp:accessToken", False, str),
         ("mine:anything", True, str),
+        ("my.app:anything", True, str),
         ("vhost", True, "v{}".format),
         ("retryDelaySeconds", True, int),
         ("orgs", True, lambda number: {"2": {"retryDelaySeconds": number}}),
