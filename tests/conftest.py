@@ -9,7 +9,7 @@ import pytest
 from orgpipes.sandbox import engine, pubsub
 from orgpipes.sandbox import servers as sandbox_servers
 from orgpipes.sandbox.processes import Processes
-from tests.support.site import Project, Site, prepare_stack
+from tests.support.site import Project, Site, eventually, prepare_stack
 
 # No test may reach what the developer's shell points at.
 THEIRS = (
@@ -51,6 +51,8 @@ def pytest_terminal_summary(terminalreporter):
 @pytest.fixture(scope="session")
 def servers():
     with sandbox_servers.running() as started:
+        with started.rabbitmq.api() as api:  # until its first statistics, every check notes `health-hidden`
+            eventually(lambda: '"partitions"' in api.get("nodes").text, timeout=60)
         yield started
 
 

@@ -88,7 +88,7 @@ def test_each_queue_that_was_not_searched_is_named_and_the_others_are_searched(s
     )
 
     broker.retries("save", "more", *search, "--queue", "crm", code=1)
-    assert saved_from(site.dir / "more") == ["crm"]
+    assert saved_from(site.dir / "more") == ["wrk.1.sqs", "crm"], "the search still covers the other queues"
 
 
 def test_a_hand_made_queue_adds_to_the_search_and_an_idle_consumer_need_not_stop(site, broker):

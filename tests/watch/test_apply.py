@@ -136,8 +136,8 @@ def test_a_backlog_moves_its_org_to_a_tier_and_a_poison_message_is_parked(site, 
 
     eventually(consume, timeout=90)
     assert drain(channel, "org.2.parked") == [b"poison"]
-    policy = site.api.get(f"policies/{site.vhost}/orgpipes-retry-600s").json()
-    assert policy["pattern"] == r"^org\.(1)\.fail$"
+    tier = f"policies/{site.vhost}/orgpipes-retry-600s"  # it waits for the fail queue's statistics
+    eventually(lambda: site.api.get(tier).json().get("pattern") == r"^org\.(1)\.fail$")
 
 
 class RestartableProcesses(Processes):

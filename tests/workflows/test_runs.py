@@ -52,7 +52,7 @@ def test_only_what_was_reviewed_or_what_the_database_asks_for_is_deployed(reposi
     # A pull request is previewed with logins that cannot write to the bucket or the broker.
     repository.commit({"retryDelaySeconds": 45}, branch="slower")
     preview = repository.run("preview", "pull_request", branch="slower")
-    assert "45000" in preview.summary and delay(site) == 30_000
+    assert r"retryDelaySeconds: 30 -\> 45" in preview.summary and delay(site) == 30_000
 
     # It is merged, but its own run never happens. A flag is turned off meanwhile.
     repository.git("branch", "-f", "main", "slower")
