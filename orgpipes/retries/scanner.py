@@ -229,7 +229,11 @@ class QueueScanner:
                 f"By the statistics, the queue holds {count(known.messages, 'message')}."
             )
         try:
-            return depth_when_unread(self.connection, queue)
+            depth = depth_when_unread(self.connection, queue)
+            # What a reader on a dead node holds is not ready, and only the statistics count it.
+            if not depth and known.messages and not all(node.is_running for node in self.live.nodes):
+                raise QueueBusyError(f"{queue} has messages that a reader took and has not put back.")
+            return depth
         except QueueBusyError as error:
             if down := [node.name for node in self.live.nodes if not node.is_running]:
                 raise QueueBusyError(
