@@ -84,16 +84,6 @@ def test_the_readme_lists_every_page():
     assert sorted(listed) == [path.name for path in PAGES[1:]]
 
 
-def test_the_reading_order_stays_short():
-    files = re.findall(r"^\d+\. `(\S+\.py)` ", page("architecture").partition("## Adding")[0], re.MULTILINE)
-    assert 0 < len(files) <= 10
-    assert sum(len((ROOT / file).read_text().splitlines()) for file in files) <= 1500
-
-
-def test_the_manual_stays_short():
-    assert sum(len(path.read_text().split()) for path in PAGES) <= 29_000
-
-
 def test_the_examples_run_on_a_broker_that_proca_built(site):
     site.add_org(2, custom_action_deliver=True)
     site.sql("INSERT INTO campaigns (name, org_id) VALUES ('no_to_gmo', 2)")

@@ -1,14 +1,16 @@
-"""Races, played step by step against a real broker. Each poll of the database is a value.
-
-The released Applier drives today's Adder from the test's own thread.
-"""
+"""Races, played step by step against a real broker. Each poll of the database is a value."""
 
 import json
+import time
 
 import pytest
 
-from orgpipes.released.watch import Applier, look_at_broker
+from orgpipes.broker.survey import survey
+from orgpipes.planning.planner import plan_for
+from orgpipes.planning.snapshot import Snapshot
 from orgpipes.topology.orgs import Database, Org
+from orgpipes.watch.apply import Adder
+from orgpipes.watch.look import BrokerLook
 from tests.support.site import eventually
 from tests.topology.support import config
 
@@ -29,9 +31,23 @@ def stranger(org):
 def look(vhost):
     def take(*orgs, slowed=(), **keys):
         configured = config(vhost.rabbitmq.env(vhost.name), vhost=vhost.name, **keys)
-        return look_at_broker(configured, lambda: poll(*orgs), slowed)
+        started_at, live = time.monotonic(), survey(configured.management)
+        plan = plan_for(Snapshot(configured, poll(*orgs), live, slowed=frozenset(slowed)))
+        return BrokerLook(configured, live, poll(*orgs), plan, started_at)
 
     return take
+
+
+class Applier:
+    """Drives an Adder from the test's own thread."""
+
+    def __init__(self, look):
+        self.adder = Adder(look, lambda _: self.database, lambda _: self.is_config_current, lambda: None)
+
+    def apply(self, database, repair=True):
+        self.database, self.is_config_current = database, repair
+        self.adder.polled(database)
+        self.adder.catch_up()
 
 
 @pytest.fixture
@@ -49,8 +65,7 @@ def unbind(vhost):
 
 
 def look_ends(applier, look, *orgs, repair=True):
-    applier.look_started()
-    applier.look_ended(look)
+    applier.adder.looked(look)
     applier.apply(poll(*orgs), repair=repair)
 
 
@@ -85,10 +100,9 @@ def test_nothing_is_restored_while_the_config_cannot_be_read(vhost, started, loo
 def test_what_is_added_during_a_look_is_logged_once(started, look, capsys):
     applier = started(OFF)
     capsys.readouterr()
-    applier.look_started()
     slow = look(ON)
     applier.apply(poll(ON))
-    applier.look_ended(slow)
+    applier.adder.looked(slow)
     applier.apply(poll(ON))
     assert [(line["action"], line["org"], line["queue"], line["object"]) for line in audit(capsys)] == [
         ("add", 1, "cus.1.deliver", "queue cus.1.deliver"),

@@ -1,9 +1,9 @@
 import pytest
 
+from orgpipes import proca
 from orgpipes.cli.watch import watch as watch_command
 from orgpipes.errors import Refusal
-from orgpipes.released.watch import poller
-from orgpipes.watch.command import Watcher
+from orgpipes.watch.command import TopologyHasher, Watcher
 from orgpipes.watch.loop import WatchOptions
 from tests.support.site import eventually
 from tests.topology.support import config
@@ -40,7 +40,11 @@ def test_a_flag_that_goes_back_while_the_command_runs_makes_it_run_again():
 
 def test_a_poll_follows_a_flag_there_and_back_and_an_org_that_comes_and_goes(site):
     site.add_org(1)
-    poll = poller(config(databaseUrl=site.env["DATABASE_URL"]).settings)
+    settings, hasher = config(databaseUrl=site.env["DATABASE_URL"]).settings, TopologyHasher()
+
+    def poll():
+        return hasher.hash(proca.read(settings.database), settings)
+
     first = poll()
 
     site.set_org(1, push="sqs")

@@ -1,1 +1,0 @@
-"""Code that only an old name needs. Nothing else in the project may import it."""
