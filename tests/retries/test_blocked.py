@@ -8,6 +8,7 @@ from unittest.mock import patch
 import pytest
 
 from orgpipes.broker.survey import survey
+from orgpipes.retries.unblock import Cleared, clear_fail_queue, is_blocked
 from tests.support.site import eventually
 
 
@@ -163,3 +164,17 @@ def test_an_overdue_queue_that_the_first_release_left_is_parked_and_deleted(site
     broker.retries("release", "--parked", "--apply")
     assert broker.drain("wrk.1.sqs", 1) == ["overdue"]
     assert broker.names("queues") == {"cus.1.deliver", "wrk.1.sqs", "org.1.fail", "org.1.parked"}
+
+
+def test_clearing_a_fail_queue_parks_the_old_and_retries_the_rest(site, broker):
+    broker.org(1)
+    broker.plant("cus.1.deliver", "old", days=8)
+    broker.plant("cus.1.deliver", "recent", days=6)
+    broker.plant("wrk.1.sqs", "its queue is gone")
+    eventually(lambda: is_blocked(broker.live(), 1))
+
+    assert clear_fail_queue(broker.config().amqp, broker.live(), 1) == Cleared(2, 1, "")
+
+    assert broker.drain("org.1.parked", 2) == ["old", "its queue is gone"]
+    assert broker.drain("cus.1.deliver", 1) == ["recent"]
+    assert site.depth("org.1.fail") == 0
