@@ -3,6 +3,7 @@
 import json
 import re
 import subprocess
+import sys
 
 import pytest
 
@@ -54,3 +55,14 @@ def test_compose_runs_the_watcher_with_its_stacks_variables_and_no_privileges(wr
     assert [(port["host_ip"], port["target"]) for port in service["ports"]] == [("127.0.0.1", 9464)]
     assert instructions(written, "USER") == ["65532:65532"] and "user" not in service
     assert (service["read_only"], service["cap_drop"]) == (True, ["ALL"])
+
+
+def test_the_image_drops_the_sandboxs_installer_and_the_watcher_loads_without_it(written):
+    assert instructions(written, "RUN")[-1].endswith("pip uninstall --yes py-rattler")
+    code = (
+        "import importlib, pkgutil, sys; sys.modules['rattler'] = None\n"
+        "import orgpipes.cli.app, orgpipes.watch as watch\n"
+        "for module in pkgutil.iter_modules(watch.__path__, 'orgpipes.watch.'):\n"
+        "    importlib.import_module(module.name)"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -7,6 +7,8 @@ WORKDIR /build
 COPY requirements.txt constraints.txt ./
 RUN python -m venv /opt/orgpipes
 RUN /opt/orgpipes/bin/pip install --no-cache-dir --requirement requirements.txt
+# Only the sandbox uses this large package, to install its servers.
+RUN /opt/orgpipes/bin/pip uninstall --yes py-rattler
 
 FROM python:3.13-slim
 COPY --from=build /opt/orgpipes /opt/orgpipes
