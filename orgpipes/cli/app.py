@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from orgpipes.cli import demo, deploy, doctor, init, prune, retries, sandbox, show, status, verify, watch
+from orgpipes.cli import deploy, doctor, prune, retries, sandbox, show, status, verify, watch
 from orgpipes.cli.help import use_plain_help
 from orgpipes.errors import Refusal
 from republisher_job import process
@@ -27,8 +27,8 @@ for command in (
     prune.prune,
     prune.leftovers,
     doctor.doctor,
-    init.init,
-    demo.demo,
+    sandbox.init,
+    sandbox.demo,
 ):
     app.command()(command)
 app.add_typer(retries.app, name="retries")

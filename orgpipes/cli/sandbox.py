@@ -1,4 +1,4 @@
-"""`orgpipes sandbox`: local servers for the project in the current folder."""
+"""The commands for getting started: `init`, `sandbox` and `demo`."""
 
 import shlex
 from pathlib import Path
@@ -48,3 +48,35 @@ def down() -> None:
     from orgpipes.sandbox.workspace import Sandbox
 
     typer.echo("The sandbox is down." if Sandbox(Path.cwd()).down() else "No sandbox is here.", err=True)
+
+
+Folder = Annotated[Path, typer.Argument(metavar="DIR", help="Created if it is missing.")]
+ExtraStacks = Annotated[
+    list[str] | None,
+    typer.Option(metavar="NAME", help="Also write workflows for this stack, such as staging. Repeatable."),
+]
+
+
+def init(folder: Folder, extra_stack: ExtraStacks = None) -> None:
+    """Write a Pulumi project, its GitHub workflows and the watcher's Dockerfile. Existing files are kept."""
+    from orgpipes.templates import scaffold
+
+    requirement = scaffold.installed_requirement()
+    for name, outcome in scaffold.write(folder, requirement, extra_stack or ()).items():
+        typer.echo(f"{outcome:<9} {name}")
+    if not requirement or "file://" in requirement:
+        typer.echo(
+            "note: this orgpipes came from a source that CI cannot reach. "
+            "For the workflows and the Dockerfile, put its git URL in requirements.txt.",
+            err=True,
+        )
+    typer.echo("Next, in that folder: orgpipes sandbox up", err=True)
+
+
+def demo() -> None:
+    """Deploy a few orgs to local servers, retry a message, flip a flag, replay, and clean up."""
+    from orgpipes.sandbox import demo as tour
+    from orgpipes.sandbox.processes import exit_on_signals
+
+    exit_on_signals()
+    tour.run()

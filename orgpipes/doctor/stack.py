@@ -14,7 +14,7 @@ from orgpipes.engine import state
 from orgpipes.engine.command import Engine
 from orgpipes.errors import Refusal
 from orgpipes.settings.stack import Settings
-from orgpipes.templates.pins import CONSTRAINTS_FILE, ENGINE_FILE
+from orgpipes.templates.scaffold import CONSTRAINTS_FILE, ENGINE_FILE
 
 OLDEST_ENGINE = (3, 125)
 BACKEND_FIX = (

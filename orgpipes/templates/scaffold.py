@@ -3,12 +3,14 @@
 import json
 import re
 from collections.abc import Sequence
-from importlib.metadata import distribution
+from importlib.metadata import PackageNotFoundError, distribution, requires, version
 from pathlib import Path
 from typing import Any
 
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
 from orgpipes.errors import Refusal
-from orgpipes.templates import pins
 
 TEMPLATES = Path(__file__).parent
 COPIES = {
@@ -22,6 +24,11 @@ COPIES = {
     "__main__.py": "main.py.txt",
     ".gitignore": "gitignore",
 }
+CONSTRAINTS_FILE = "constraints.txt"
+ENGINE_FILE = ".pulumi.version"
+_CONSTRAINTS_HEADER = (
+    "# Pinned by `orgpipes init`. A provider's version decides what a deploy does, so review each change.\n"
+)
 UNKNOWN_SOURCE = "# Say where orgpipes comes from, as: orgpipes @ git+URL@COMMIT"
 # In the workflows: the environments, the event that starts a deploy, and the branch for the image's digest.
 _NAMES_OF_ONE_STACK = re.compile(r"environment: orgpipes-\w+|orgs-changed|republisher-image")
@@ -72,10 +79,10 @@ def write(folder: Path, requirement: str | None, extra_stacks: Sequence[str] = (
     contents = {name: (TEMPLATES / source).read_bytes() for name, source in copies.items()}
     for stack in extra_stacks:
         contents |= _extra_workflows(stack)
-    requirements = f"{requirement or UNKNOWN_SOURCE}\n--constraint {pins.CONSTRAINTS_FILE}\n"
+    requirements = f"{requirement or UNKNOWN_SOURCE}\n--constraint {CONSTRAINTS_FILE}\n"
     contents["requirements.txt"] = requirements.encode()
-    contents[pins.CONSTRAINTS_FILE] = pins.constraints().encode()
-    contents[pins.ENGINE_FILE] = f"{pins.engine_version()}\n".encode()
+    contents[CONSTRAINTS_FILE] = constraints().encode()
+    contents[ENGINE_FILE] = f"{engine_version()}\n".encode()
     try:
         return {name: _create(folder / name, content) for name, content in contents.items()}
     except OSError as error:
@@ -90,3 +97,37 @@ def _create(path: Path, content: bytes) -> str:
     except FileExistsError:
         return "unchanged" if path.is_file() and path.read_bytes() == content else "kept"
     return "wrote"
+
+
+def constraints() -> str:
+    """Pin everything that orgpipes needs, directly or not, to the versions installed beside it."""
+    versions: dict[str, str] = {}
+    seen: set[tuple[str, frozenset[str]]] = set()
+    waiting = _dependencies(Requirement("orgpipes"))
+    while waiting:
+        requirement = waiting.pop()
+        name = canonicalize_name(requirement.name)
+        if (name, frozenset(requirement.extras)) in seen:
+            continue
+        seen.add((name, frozenset(requirement.extras)))
+        try:
+            versions[name] = version(name)
+        except PackageNotFoundError:  # it was left out of the installation
+            continue
+        waiting += _dependencies(requirement)
+    return _CONSTRAINTS_HEADER + "".join(f"{name}=={versions[name]}\n" for name in sorted(versions))
+
+
+def engine_version() -> str:
+    """Name the engine to install. Pulumi releases it together with the Python SDK, under one version."""
+    return version("pulumi")
+
+
+def _dependencies(package: Requirement) -> list[Requirement]:
+    """List what a package needs on this Python, with the extras that were asked of it."""
+    extras = ("", *package.extras)
+    return [
+        dependency
+        for dependency in map(Requirement, requires(package.name) or ())
+        if not dependency.marker or any(dependency.marker.evaluate({"extra": extra}) for extra in extras)
+    ]

@@ -6,7 +6,7 @@ import httpx
 import pytest
 
 from orgpipes.errors import Refusal
-from orgpipes.sandbox.plugins.management import LoopbackApi
+from orgpipes.sandbox.plugins.rabbitmq import LoopbackApi
 
 PROGRAM = """
 import json, pathlib, pulumi, pulumi_rabbitmq
