@@ -1,29 +1,33 @@
 """Carries a plan out on the broker. `deploy`, `pulumi up` and `watch --apply` change it through nothing else.
 
-    add(plan)                                   the add phase
-    before_record(plan), Pulumi, after_record   the record phase; the command itself runs Pulumi
-    remove(config, values)                      the remove phase
+    add(plan)                                      the add phase
+    unblock(plan), before_record(plan), Pulumi     the record phase; the command itself runs Pulumi
+    remove(config, values)                         the remove phase
 
 What the broker refuses becomes a finding of a new plan, which does without it. Raising Refusal is left for a
 broker that does not answer, and for a route that cannot be put back.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from orgpipes.broker import writer
+from orgpipes.broker.amqp import AmqpConnection
 from orgpipes.broker.management import Management
 from orgpipes.broker.migration import migrate_records
+from orgpipes.broker.survey import survey
 from orgpipes.checks.finding import Finding
 from orgpipes.errors import Refusal
 from orgpipes.planning.gather import last_look, wanted_again
 from orgpipes.planning.planner import plan_for
-from orgpipes.planning.steps import Add, DropLine, DropPolicy, MigrateRecords, Plan, Record, Step, StoreLine
+from orgpipes.planning.steps import Add, DropLine, DropPolicy, MigrateRecords, Plan, Step, StoreLine, Unblock
+from orgpipes.retries.unblock import clear_fail_queue
 from orgpipes.settings.config import Config
 from orgpipes.text import some
 from orgpipes.topology import names
 from orgpipes.topology.fleet import password_of
-from orgpipes.topology.records import unbinding_lines
+from orgpipes.topology.live import Live
+from orgpipes.topology.records import blocked_fail_queues, blocked_line, unbinding_lines
 from orgpipes.topology.values import Binding, Policy, Removable, Value, is_safeguard
 
 
@@ -46,31 +50,65 @@ def add(plan: Plan) -> AddOutcome:
         _create(api, outcome, [step for step in additions if not _is_delay_or_route(step.value)])
         # After a refused shared object, the routes that do not need it are still added.
         if not any(finding.level == "stop" for finding in outcome.findings):
+            # What the lines say must be on the broker before the delays and routes that they are about.
+            lines = outcome.plan.each(StoreLine, ["add"])
+            trouble = _tidy(api, lines)
+            outcome.done += [] if trouble else lines
+            outcome.findings += trouble
             # The policies are the newest plan's: without a safeguard, an org may have to lose its delay.
             policies = [step for step in outcome.plan.each(Add, ["add"]) if isinstance(step.value, Policy)]
             bindings = [step for step in additions if isinstance(step.value, Binding)]
             _create(api, outcome, [step for step in policies + bindings if _is_delay_or_route(step.value)])
         if not outcome.plan.stops(["add"]):
-            rest: list[Step] = [
-                *outcome.plan.each(DropPolicy, ["add"]),
-                *outcome.plan.each(StoreLine, ["add"]),
-            ]
-            trouble = _tidy(api, rest)
-            outcome.done += [step for step in rest if not (trouble and isinstance(step, StoreLine))]
-            outcome.findings += trouble
+            spent = outcome.plan.each(DropPolicy, ["add"])
+            writer.remove(api, [step.policy for step in spent])
+            outcome.done += spent
     return outcome
 
 
+def unblock(plan: Plan, say: Callable[[str], None] = lambda _: None) -> str:
+    """Clear the fail queues that the plan lists, after its add phase. Gives what is left undone, or ""."""
+    config, orgs = plan.snapshot.config, [step.org for step in plan.each(Unblock)]
+    if not orgs:
+        return ""
+    problems = {}
+    try:
+        live = survey(config.management)
+        for org in _holding_messages(orgs, live, config):
+            cleared = clear_fail_queue(config.amqp, live, org)
+            say(f"{names.fail(org)}: {cleared.parked:,} parked, {cleared.retried:,} retried.")
+            if cleared.problem:
+                problems[org] = (
+                    f"{names.fail(org)} is still blocked, so its org has no retries: {cleared.problem}"
+                )
+    except Refusal as refusal:
+        blocked = some(map(names.fail, plan.blocked_fail_queues or orgs))
+        return f"{blocked} is still blocked by old rejections. {refusal} Deploy again."
+    cleared_orgs = blocked_fail_queues(live.records).intersection(orgs).difference(problems)
+    _perform(config, [DropLine(blocked_line(org)) for org in cleared_orgs])
+    return "\n".join(problems.values())
+
+
+def _holding_messages(orgs: list[int], live: Live, config: Config) -> list[int]:
+    """Count over AMQP if there is a URL, since statistics lag. A run with nothing to move needs none."""
+    orgs = [org for org in orgs if names.fail(org) in live.queues]
+    if not config.amqp.url:
+        return [org for org in orgs if live.queues[names.fail(org)].messages]
+    with AmqpConnection(config.amqp) as connection:
+        return [org for org in orgs if connection.count(names.fail(org))[0]]
+
+
 def before_record(plan: Plan) -> list[Finding]:
-    """Do what Pulumi cannot: keep the records, and repair the logins that its state takes for present."""
-    return _perform(
-        plan.snapshot.config, [s for s in plan.steps[: _place_of_record(plan)] if s.phase == "record"]
-    )
+    """Do what Pulumi cannot: keep the records, repair logins, and shut out a password that is replaced."""
+    return _perform(plan.snapshot.config, [step for step in plan.steps if step.phase == "record"])
 
 
-def after_record(plan: Plan) -> list[Finding]:
-    """Do what had to wait until Pulumi had set the passwords."""
-    return _perform(plan.snapshot.config, plan.steps[_place_of_record(plan) :])
+def close_connections(plan: Plan) -> None:
+    """Shut out the old passwords after a run that has left it to Pulumi to change them."""
+    if logins := plan.record.new_passwords:
+        with Management(plan.snapshot.config.management) as api:
+            for login in logins:
+                writer.close_connections(api, login)
 
 
 def announce_unbinds(plan: Plan) -> list[Finding]:
@@ -89,6 +127,8 @@ def withdraw_announcements(plan: Plan, others: Iterable[str]) -> None:
 
 def remove(config: Config, values: list[Removable]) -> None:
     """Remove these, but not a route that the last look keeps: Proca binds one as soon as its flag is on."""
+    if not values:
+        return
     routes = [value for value in values if isinstance(value, Binding)]
     staying = last_look(config, routes)
     try:
@@ -145,10 +185,6 @@ def _create(api: Management, outcome: AddOutcome, steps: list[Add]) -> None:
 
 def _is_delay_or_route(value: Value) -> bool:
     return isinstance(value, Binding | Policy) and not is_safeguard(value)
-
-
-def _place_of_record(plan: Plan) -> int:
-    return next((place for place, step in enumerate(plan.steps) if isinstance(step, Record)), len(plan.steps))
 
 
 def _perform(config: Config, steps: Sequence[Step]) -> list[Finding]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import pulumi
 
-from orgpipes.checks.finding import Finding, Phase
+from orgpipes.checks.finding import Finding
 from orgpipes.engine.command import Engine
 from orgpipes.engine.handover import Declaration, WholeFleet, read_handover
 from orgpipes.engine.process import EngineProcess, find_engine
@@ -22,11 +22,12 @@ from orgpipes.planning.steps import Plan
 from orgpipes.pulumi_private import all_config, encrypted_keys
 from orgpipes.report.findings import lines
 from orgpipes.settings.config import Config, parse
+from orgpipes.text import printable, some
+from orgpipes.topology.values import describe
 from republisher_job import process
 from stacks.declare import declare, refusals_fail_the_run, refuse_if_wanted
 
-# Not the remove phase: a plain `pulumi up` removes nothing that its own preview did not list.
-PHASES: tuple[Phase, ...] = ("add", "record")
+SHOWN_REMOVALS = 100
 
 
 def run() -> None:
@@ -55,11 +56,16 @@ def run_whole_fleet(config: Config, handover: WholeFleet | None = None) -> None:
     plan = plan_for(read(config, lambda: _read_state(engine)))
     if reason := why_not_the_reviewed_plan(plan, has_begun=handover is not None):
         raise Refusal(reason)
-    _refuse_or_warn(plan.findings_for(PHASES))
+    _refuse_or_warn(plan.findings_for())
+    failure = plan.failure
+    if handover is None:
+        _announce(plan, is_whole)
     if is_update and is_whole:
         outcome = executor.add(plan)
         plan = outcome.plan
         _refuse_or_warn(outcome.findings)
+        still_blocked = "" if handover else executor.unblock(plan, pulumi.log.info)
+        failure = " ".join(filter(None, (plan.failure, still_blocked)))
         _refuse_or_warn(executor.before_record(plan))
     if is_update:
         # The next run withdraws this, as the unbinds come after the program has ended.
@@ -67,14 +73,14 @@ def run_whole_fleet(config: Config, handover: WholeFleet | None = None) -> None:
 
     @refusals_fail_the_run()
     def before_deletes(_: object) -> None:
-        if is_whole:
-            _refuse_or_warn(executor.after_record(plan))
-        if not plan.failure or handover:  # a deploy reports the failure itself
-            refuse_if_wanted(config, plan.leaving)
-            return
-        if is_whole:  # Pulumi deletes nothing in a run that fails, so the other orgs' removals are made here
-            executor.remove(config, plan.removals(["record"]))
-        raise Refusal(plan.failure)
+        if not is_whole:
+            executor.close_connections(plan)
+        elif handover is None:  # a deploy makes these removals itself, and reports the failure
+            # Pulumi deletes nothing in a run that fails, so its own removals are then made here too.
+            executor.remove(config, plan.removals() if failure else plan.removals(["remove"]))
+        if failure and handover is None:
+            raise Refusal(failure)
+        refuse_if_wanted(config, plan.leaving)
 
     declared = plan.record.declared
     orgs = {org: topology for org, topology in declared.items() if org is not None}
@@ -84,6 +90,22 @@ def run_whole_fleet(config: Config, handover: WholeFleet | None = None) -> None:
         done.apply(before_deletes)
     elif plan.failure:
         pulumi.log.warn(f"The update will fail. {plan.failure}")
+
+
+def _announce(plan: Plan, is_whole: bool) -> None:
+    """Name what the run does on the broker that Pulumi's own list of steps lacks."""
+    unlisted = some(map(describe, plan.removals(["remove"])), SHOWN_REMOVALS)
+    if not is_whole:
+        if unlisted or plan.blocked_fail_queues:
+            pulumi.log.warn(
+                "This run may cover only a part of the stack, so it clears no fail queue and removes only "
+                "what Pulumi's state lists. For the rest, run: orgpipes deploy"
+            )
+        return
+    if unlisted:
+        pulumi.log.warn(printable(f"This run also removes what Pulumi's state does not list: {unlisted}."))
+    if plan.unblocking_notice:
+        pulumi.log.warn(plan.unblocking_notice)
 
 
 def _refuse_or_warn(findings: list[Finding]) -> None:

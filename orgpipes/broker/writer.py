@@ -69,16 +69,23 @@ def add(api: Management, values: Iterable[Value], absent: Iterable[Value] = ()) 
 
 
 def restore(api: Management, values: Sequence[Value], password_of: Callable[[Login], str]) -> None:
-    """Put these objects back, logins included. Raises Refusal if the broker refuses one."""
+    """Put these objects back. Raises Refusal if the broker refuses one.
+
+    Logins come first, so that no old password can read what a new route brings.
+    """
+    for login in (value for value in values if isinstance(value, Login)):
+        api.call("PUT", "users", login.name, json={"password": password_of(login), "tags": names.LOGIN_TAG})
+        api.call("PUT", "permissions", api.vhost, login.name, json=body(login))
+        close_connections(api, login)
     if refused := add(api, values):
         raise Refusal(refused[0].reason)
-    for login in (value for value in values if isinstance(value, Login)):
-        restore_login(api, login, password_of(login))
 
 
-def restore_login(api: Management, login: Login, password: str) -> None:
-    api.call("PUT", "users", login.name, json={"password": password, "tags": names.LOGIN_TAG})
-    api.call("PUT", "permissions", api.vhost, login.name, json=body(login))
+def close_connections(api: Management, login: Login) -> None:
+    """The broker checks a password only when a client connects. Unacked messages return to their queue."""
+    api.call(
+        "DELETE", "connections", "username", login.name, headers={"X-Reason": "The password has changed"}
+    )
 
 
 def remove(api: Management, values: Iterable[Removable]) -> None:

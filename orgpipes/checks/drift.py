@@ -7,10 +7,11 @@ from orgpipes.settings.stack import Settings
 from orgpipes.topology import names
 from orgpipes.topology.fleet import Fleet, password_of
 from orgpipes.topology.live import Live
+from orgpipes.topology.records import org_titles
 from orgpipes.topology.routes import is_table_queue, is_table_route, system_route
 from orgpipes.topology.values import Binding, Login, Policy, Removable, Topology, Value, describe
 
-_DEPLOY = "Run: orgpipes deploy"
+FIRST_RESOLVE = "A deploy leaves this org as it is: first resolve its error."
 
 
 def missing(topology: Topology, org: int | None, live: Live, settings: Settings) -> list[Value]:
@@ -65,38 +66,18 @@ def unlisted_routes(
         yield Finding("unlisted-route", route.name, fact, remedy, fed[route.destination])
 
 
-def differences(
-    fleet: Fleet,
-    live: Live,
-    settings: Settings,
-    blocked: Collection[int] = (),
-    leaving: Collection[Binding] = (),
+def missing_objects(
+    fleet: Fleet, live: Live, settings: Settings, blocked: Collection[int]
 ) -> Iterator[Finding]:
-    """Report what is missing and what is extra. `leaving` has routes that the state shows to be ours."""
-
-    def remedy(org: int | None) -> str:
-        return "A deploy leaves this org as it is: first resolve its error." if org in blocked else _DEPLOY
-
     for org, topology in ((None, fleet.shared), *fleet.orgs.items()):
+        remedy = FIRST_RESOLVE if org in blocked else "Run: orgpipes deploy"
         for value in missing(topology, org, live, settings):
             if isinstance(value, Binding) and value.is_route:
-                yield Finding(
-                    "missing-route",
-                    value.name,
-                    f"is wanted ({value.reason}) and not bound.",
-                    remedy(org),
-                    org,
-                )
+                fact = f"is wanted ({value.reason}) and not bound."
+                yield Finding("missing-route", value.name, fact, remedy, org)
             else:
                 fact = "is not as wanted." if _altered(value, live) else "is missing."
-                yield Finding("missing-object", describe(value), fact, remedy(org), org)
-    extra = unwanted(fleet, live, settings)
-    extra |= {route: names.org_of(route.source) for route in leaving if live.has(route)}
-    for value, org in extra.items():
-        if isinstance(value, Binding):
-            yield Finding("extra-route", value.name, "is bound, and no flag asks for it.", remedy(org), org)
-        else:
-            yield Finding("extra-object", describe(value), "is no longer wanted.", _DEPLOY, org)
+                yield Finding("missing-object", describe(value), fact, remedy, org)
 
 
 def _altered(value: Value, live: Live) -> bool:
@@ -106,19 +87,19 @@ def _altered(value: Value, live: Live) -> bool:
 
 
 def retired_queues(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Finding]:
-    wanted = fleet.queue_names()
-    for name, queue in live.queues.items():
+    wanted, retired = fleet.queue_names(), {}
+    for name in live.queues:
         if name in wanted or (org := names.org_of(name)) is None:
             continue
-        if is_table_queue(name) or (
-            org not in fleet.orgs and name in (*names.failed_queues(org), names.dead(org))
-        ):
-            fact = f"is retired, with {contents(queue)}."
-            yield Finding(
-                "retired-queue",
-                name,
-                fact,
-                "Once it is idle, run: orgpipes prune",
-                org,
-                size=queue.messages or 0,
-            )
+        is_deleted_orgs = org not in fleet.orgs and name in (*names.failed_queues(org), names.dead(org))
+        if is_table_queue(name) or is_deleted_orgs:
+            retired[name] = org
+    if not retired:
+        return
+    titles = org_titles(retired.values(), fleet.database, live.records)
+    for name, org in retired.items():
+        queue = live.queues[name]
+        whose = "" if org in fleet.orgs else f" It belongs to {titles[org]}."
+        fact = f"is retired, with {contents(queue)}.{whose}"
+        remedy = f"To see whether it can go, run: orgpipes prune --org {org}"
+        yield Finding("retired-queue", name, fact, remedy, org, size=queue.messages or 0)

@@ -47,7 +47,6 @@ LEVELS: dict[str, Level] = {
     "drift": "warning",
     "route-going": "warning",
     "login-going": "warning",
-    "leftover-routes": "warning",
     "unrouted-action-confirm": "warning",
     "unrouted-partner-confirm": "warning",
     "unrouted-supporter-confirm": "warning",
@@ -79,6 +78,7 @@ LEVELS: dict[str, Level] = {
     "messages-parked": "note",
     "rotation": "note",
     "logins-hidden": "note",
+    "leftover-routes": "note",
     "retired-queue": "note",
 }
 _BLOCKING = ("new-owner", "queue-limit", "object-refused", "conflict")

@@ -1,7 +1,9 @@
 """Routes that a run is about to take away."""
 
 from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
 
+from orgpipes.checks.drift import unwanted
 from orgpipes.checks.finding import Finding, contents
 from orgpipes.settings.config import Config
 from orgpipes.settings.stack import Settings
@@ -26,6 +28,18 @@ def too_many(orgs: Collection[int], fleet: Fleet, config: Config) -> bool:
     return is_large_share or len(orgs) > limit.max_orgs
 
 
+def deploy_command(orgs: Collection[int], fleet: Fleet, config: Config) -> str:
+    """Give the command that takes routes from these orgs, with the override if the guard would ask for it."""
+    needs_override = too_many(orgs, fleet, replace(config, allow_removal=0))
+    return f"ORGPIPES_ALLOW_REMOVAL={len(orgs)} orgpipes deploy" if needs_override else "orgpipes deploy"
+
+
+def unbind_command(fleet: Fleet, live: Live, config: Config) -> str:
+    """Give the command that unbinds every route that no flag asks for."""
+    routes = (value for value in unwanted(fleet, live, config.settings) if isinstance(value, Binding))
+    return deploy_command(orgs_losing_routes(routes, config.settings), fleet, config)
+
+
 def removals(routes: Collection[Binding], fleet: Fleet, live: Live, config: Config) -> Iterator[Finding]:
     orgs = orgs_losing_routes(routes, config.settings)
     if too_many(orgs, fleet, config):
@@ -34,7 +48,7 @@ def removals(routes: Collection[Binding], fleet: Fleet, live: Live, config: Conf
             "this run",
             f"would take live routes from {len(orgs):,} of {len(fleet.orgs.keys() | orgs):,} orgs "
             f"({some(sorted(orgs))}). A stale restore or the wrong database looks like this.",
-            f"If it is meant, run once with ORGPIPES_ALLOW_REMOVAL={len(orgs)}",
+            f"If it is meant, run: {deploy_command(orgs, fleet, config)}",
         )
     if not config.settings.system_deliver and (system := [r for r in routes if _is_system(r)]):
         fact = f"will lose its routes from {count(len(system), 'org')}, until Proca binds them again."

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from orgpipes.checks.finding import Finding, contents
-from orgpipes.deploy.wording import config_lines, org_titles, policy_lines
+from orgpipes.deploy.wording import config_lines, policy_lines, titles
 from orgpipes.planning.config_changes import ConfigChanges
 from orgpipes.planning.digest import digest_of
 from orgpipes.planning.runs import NOTHING, FullRun, OrgsRun, RepublisherRun, Run, TopologyRun
@@ -23,7 +23,7 @@ SHOWN_STEPS = 100
 SHOWN_ORGS_AT_FIRST = 3  # of those that only gain routes, in a stack's first deploy
 
 # Besides stops and errors, these findings tell what the run will do, or leave undone.
-_ABOUT_THE_RUN = WHAT_A_RUN_WILL_DO | {"stale-standby", "logins-hidden"}
+_ABOUT_THE_RUN = WHAT_A_RUN_WILL_DO | {"stale-standby", "logins-hidden", "leftover-routes"}
 # These come from an org's flags or its settings, so they are news when the run changes those.
 _FROM_FLAGS_OR_SETTINGS = frozenset(
     {"unrouted-action-confirm", "unrouted-partner-confirm", "unrouted-supporter-confirm", "retry-unrouted"}
@@ -159,7 +159,7 @@ def _rows(plan: Plan, changes: ConfigChanges) -> tuple[dict[str, _OrgRow], list[
     losing = sum(bool(row.removed) for row in rows.values())
     most = min(SHOWN_ORGS, losing + SHOWN_ORGS_AT_FIRST) if changes.is_first_deploy else SHOWN_ORGS
     more = [f"And {count(len(rows) - most, 'more org')}."] if len(rows) > most else []
-    return {title: rows[org] for org, title in org_titles(worst_first[:most], plan.fleet).items()}, more
+    return {title: rows[org] for org, title in titles(worst_first[:most], plan).items()}, more
 
 
 def _summary(
@@ -167,10 +167,10 @@ def _summary(
 ) -> Iterator[str]:
     config = plan.snapshot.config
     on_the_broker = [*plan.each(Add), *plan.each(DropPolicy), *plan.each(MigrateRecords), *plan.removals()]
-    if not (runs or on_the_broker):
+    if not (runs or on_the_broker or plan.blocked_fail_queues):
         yield "Nothing to change."
         return
-    yield from config_lines(changes, plan.fleet)
+    yield from config_lines(changes, plan)
     if plan.fleet:
         yield f"On the vhost {config.settings.vhost} at {config.management.endpoint}:"
         yield from _broker_changes(plan)
@@ -210,6 +210,8 @@ def _broker_changes(plan: Plan) -> Iterator[str]:
     for title, listed in lists.items():
         if listed:
             yield f"{title}: {some(listed, 10)}."
+    if plan.unblocking_notice:
+        yield plan.unblocking_notice
     if plan.each(MigrateRecords):
         yield f"The exchange {names.RECORDS} will be made anew, with all its records."
 

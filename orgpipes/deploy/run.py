@@ -55,24 +55,22 @@ def deploy(config: Config, engine: Engine, read_state: Callable[[], State], opti
     else:
         print(review.plan_as_text(plan, runs, causes, steps, changes, is_preview=options.preview), flush=True)
     _refuse_if_unfit(plan, options, has_begun=False)
-    if not options.preview:
-        plan = _carry_out(plan, runs, engine, options)
-    if plan.failure:
-        raise DeployFailedError(plan.failure)
+    failure = plan.failure if options.preview else _carry_out(plan, runs, engine, options)
+    if failure:
+        raise DeployFailedError(failure)
 
 
 def record_and_remove(plan: Plan, runs: list[Run], engine: Engine) -> bool:
     """Carry out the last two phases. Returns whether Pulumi succeeded."""
     config = plan.snapshot.config
-    _tell(executor.before_record(plan))
     engine.refuse_if_locked()
+    _tell(executor.before_record(plan))
     _tell(executor.announce_unbinds(plan))
     others: tuple[str, ...] = ()
     try:
         if not run_pulumi(runs, engine, config.expect):
             return False
         others = plan.record.contested  # that run has ended, as this one had the lock
-        _tell(executor.after_record(plan))
         if unrecorded := plan.removals(["remove"]):
             say(f"Removing {count(len(unrecorded), 'object')} that the state does not list.")
             executor.remove(config, unrecorded)
@@ -85,15 +83,18 @@ def record_and_remove(plan: Plan, runs: list[Run], engine: Engine) -> bool:
             executor.withdraw_announcements(plan, others)
 
 
-def _carry_out(plan: Plan, runs: list[Run], engine: Engine, options: DeployOptions) -> Plan:
-    """Carry the plan out, and return the last one.
+def _carry_out(plan: Plan, runs: list[Run], engine: Engine, options: DeployOptions) -> str:
+    """Carry the plan out, and say what is left undone.
 
     It plans again after a lock, after another run's unbind, and when a flag came back on.
     """
     config, rounds, deadline, has_recorded = plan.snapshot.config, 0, None, False
+    still_blocked = None
     while True:
         if (without_refused := _add(plan, options)) is not plan:
             plan, runs = without_refused, _runs(without_refused, engine, options)
+        if still_blocked is None:
+            still_blocked = executor.unblock(plan, say)
         try:
             succeeded = record_and_remove(plan, runs, engine)
         except StackLockedError as lock:
@@ -104,7 +105,7 @@ def _carry_out(plan: Plan, runs: list[Run], engine: Engine, options: DeployOptio
             if succeeded and not plan.record.contested:
                 if has_recorded:
                     say(f"Recorded after {time.monotonic() - options.started:.1f} s.")
-                return plan
+                return " ".join(filter(None, (plan.failure, still_blocked)))
             if not succeeded and not last_look(config, plan.leaving):
                 raise DeployFailedError("Pulumi failed. Put right what it reports and deploy again.")
             if rounds == MOST_ROUNDS:

@@ -9,9 +9,10 @@ from orgpipes.planning.steps import Add, DropPolicy, Plan
 from orgpipes.text import count, some
 from orgpipes.topology import names
 from orgpipes.topology.delays import WITHHELD_SECONDS
-from orgpipes.topology.fleet import Fleet
 from orgpipes.topology.live import Live
 from orgpipes.topology.matching import strongest
+from orgpipes.topology.orgs import Database
+from orgpipes.topology.records import org_titles
 from orgpipes.topology.values import Policy
 
 SHOWN_KEYS = 100
@@ -19,24 +20,25 @@ SHOWN_KEYS_AT_FIRST = 8  # in a stack's first deploy, where every key is new
 _DELAY_KEYS = ("retryDelaySeconds", "retryBackoff", "orgs")
 
 
-def org_titles(orgs: Collection[int], fleet: Fleet | None) -> dict[int, str]:
-    org_names = {org.id: org.name for org in fleet.database.orgs} if fleet else {}
-    return {org: f"org {org} ({org_names.get(org, 'deleted')})" for org in orgs}
+def titles(orgs: Collection[int], plan: Plan) -> dict[int, str]:
+    database, live = plan.snapshot.database, plan.snapshot.live
+    return org_titles(orgs, database or Database(orgs=()), live.records if live else ())
 
 
-def which_orgs(orgs: Collection[int], fleet: Fleet | None) -> str:
+def which_orgs(orgs: Collection[int], plan: Plan) -> str:
     """Name these orgs, or the rest of the fleet where that is shorter."""
+    fleet = plan.fleet
     others = sorted(fleet.orgs.keys() - set(orgs)) if fleet else []
     if len(orgs) > 1 and not others:
         return f"all {len(orgs):,} orgs"
     if len(orgs) > 5 and len(others) < len(orgs):
-        return f"{len(orgs):,} orgs: all but {some(org_titles(others, fleet).values())}"
-    return some(org_titles(sorted(orgs), fleet).values())
+        return f"{len(orgs):,} orgs: all but {some(titles(others, plan).values())}"
+    return some(titles(sorted(orgs), plan).values())
 
 
-def config_lines(changes: ConfigChanges, fleet: Fleet | None) -> Iterator[str]:
+def config_lines(changes: ConfigChanges, plan: Plan) -> Iterator[str]:
     most = SHOWN_KEYS_AT_FIRST if changes.is_first_deploy else SHOWN_KEYS
-    yield from (_key_line(change, fleet) for change in changes.keys[:most])
+    yield from (_key_line(change, plan) for change in changes.keys[:most])
     if len(changes.keys) > most:
         yield f"And {count(len(changes.keys) - most, 'more key')}."
     if changes.unknown is not None:
@@ -44,10 +46,10 @@ def config_lines(changes: ConfigChanges, fleet: Fleet | None) -> Iterator[str]:
         yield f"The last deploy kept no copy of its config, so other keys' old values are not known.{now_set}"
 
 
-def _key_line(change: KeyChange, fleet: Fleet | None) -> str:
+def _key_line(change: KeyChange, plan: Plan) -> str:
     what = " -> ".join(change.values) if change.values else "changed"
-    affected = [org for org in change.orgs if fleet and org in fleet.orgs]
-    return f"{change.path}: {what}" + (f", for {which_orgs(affected, fleet)}" if affected else "")
+    affected = [org for org in change.orgs if plan.fleet and org in plan.fleet.orgs]
+    return f"{change.path}: {what}" + (f", for {which_orgs(affected, plan)}" if affected else "")
 
 
 def policy_lines(plan: Plan, secret_keys: Collection[str]) -> Iterator[str]:
@@ -68,7 +70,7 @@ def policy_lines(plan: Plan, secret_keys: Collection[str]) -> Iterator[str]:
             is_secret = any(key in secret_keys for key in _DELAY_KEYS)
             orgs_by_change["changed" if is_secret else f"{old} -> {new}"].append(org)
     for change, orgs in sorted(orgs_by_change.items(), key=lambda entry: -len(entry[1])):
-        yield f"Retry delay {change} for {which_orgs(orgs, fleet)}."
+        yield f"Retry delay {change} for {which_orgs(orgs, plan)}."
 
     if created := [policy.name for policy in written if policy.name not in before]:
         yield f"Policies to create: {_policy_names(created)}."

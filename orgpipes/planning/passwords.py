@@ -5,7 +5,9 @@ from collections.abc import Mapping
 from orgpipes.checks import drift
 from orgpipes.engine.state import State
 from orgpipes.engine.urns import component_name
+from orgpipes.planning import records
 from orgpipes.planning.stamps import TOPOLOGY_STAMP, TopologyStamp, secret_stamp
+from orgpipes.planning.steps import Add
 from orgpipes.settings.stack import Settings
 from orgpipes.topology.fleet import Fleet
 from orgpipes.topology.live import Live
@@ -20,21 +22,24 @@ def login_changes(
     live: Live,
     state: State,
     settings: Settings,
-) -> tuple[tuple[Login, ...], tuple[Login, ...], list[Login]]:
-    """Give the logins that Pulumi creates, those whose password it changes, and those that need repair."""
+) -> tuple[tuple[Login, ...], tuple[Login, ...], list[Add]]:
+    """Give the logins that Pulumi creates, those that get a new password, and the steps that set logins.
+
+    Every password that replaces another is set by a step, since Pulumi would leave the connections open.
+    """
     new = (
         login for org, part in declared.items() for login in part.logins if login not in state.of(org).logins
     )
     rotated = new_passwords(declared, fleet, state, settings)
-    repairs = [
-        login
-        for org, part in deployable.items()
-        for login in part.logins
-        if login in state.of(org).logins
-        and drift.missing(Topology(logins=(login,)), org, live, settings)
-        and not (login in rotated and live.has(login))
-    ]
-    return tuple(new), tuple(rotated), repairs
+    changing_owner, steps = records.changing_owner(fleet, live), [Add(login, "record") for login in rotated]
+    for org, part in deployable.items():
+        for login in (login for login in part.logins if login not in rotated):
+            is_wrong = bool(drift.missing(Topology(logins=(login,)), org, live, settings))
+            if login in state.of(org).logins and is_wrong:
+                steps.append(Add(login, "record", is_repair=True))
+            elif login.name in live.users and (is_wrong or org in changing_owner):
+                steps.append(Add(login, "record"))
+    return tuple(new), tuple(rotated), steps
 
 
 def new_passwords(
@@ -44,7 +49,6 @@ def new_passwords(
         org: logins
         for org, topology in declared.items()
         if org is not None
-        and org in fleet.records
         and (logins := [login for login in topology.logins if login in state.of(org).logins])
     }
     if not existing:
@@ -54,9 +58,11 @@ def new_passwords(
     last_records = latest_records(state.client_records)
 
     def is_changing(org: int) -> bool:
-        record = fleet.records[org]
+        record = fleet.records.get(org)
+        if is_new_secret or record is None:  # a stale database may lack the org
+            return is_new_secret
         last_version = state.outputs.get(component_name(org), {}).get("clientPasswordVersion")
         last_owner = last_records[org].owner if org in last_records else 1
-        return is_new_secret or (last_version, last_owner) != (record.password_version, record.owner)
+        return (last_version, last_owner) != (record.password_version, record.owner)
 
     return [login for org, logins in existing.items() if is_changing(org) for login in logins]

@@ -10,15 +10,26 @@ from orgpipes.engine.state import State
 from orgpipes.planning import records, removals, wanted
 from orgpipes.planning.passwords import login_changes
 from orgpipes.planning.snapshot import Snapshot
-from orgpipes.planning.steps import Add, DropPolicy, Plan, Record, Step, blocked_by
+from orgpipes.planning.steps import (
+    Add,
+    DropLine,
+    DropPolicy,
+    Plan,
+    Record,
+    Step,
+    StoreLine,
+    Unblock,
+    blocked_by,
+)
 from orgpipes.settings.stack import Settings
 from orgpipes.text import count, some
 from orgpipes.topology import names
-from orgpipes.topology.delays import growing_first
+from orgpipes.topology.delays import WITHHELD_SECONDS, growing_first
 from orgpipes.topology.fleet import Fleet
 from orgpipes.topology.live import Live
+from orgpipes.topology.matching import imposed_keys
 from orgpipes.topology.orgs import Database
-from orgpipes.topology.records import latest_records, managing_stack
+from orgpipes.topology.records import blocked_fail_queues, blocked_line, latest_records, managing_stack
 from orgpipes.topology.values import Binding, Policy, Topology, describe, is_safeguard, org_of_value
 
 MOST_ORGS_PLANNED_ALONE = 100  # for more, it is quicker to plan the whole fleet
@@ -55,25 +66,22 @@ def plan_fleet(snapshot: Snapshot, fleet: Fleet, live: Live, errors: Sequence[Fi
 
     steps: list[Step] = [*additions]
     steps += (DropPolicy(policy) for policy in spent_policies if not is_safeguard(policy))
-    steps += (step for step in lines.before_pulumi if step.phase == "add")
-    leaving: list[Binding] = []
+    unblocking = _unblocking(fleet, live, additions, findings)
+    steps += (step for step in (*lines.steps, *unblocking) if step.phase == "add")
+    steps += (step for step in unblocking if step.phase == "record")
+    declared = wanted.declared(deployable, fleet, live, state, settings, findings) if state else {}
+    going, about_going = removals.plan_removals(declared, blocked, fleet, live, state, config)
+    leaving = [step.value for step in going if step.phase == "record" and isinstance(step.value, Binding)]
     if state is not None:  # the other two phases need it
-        declared = wanted.declared(deployable, fleet, live, state, settings, findings)
-        going, about_going = removals.plan_removals(declared, blocked, fleet, live, state, config)
-        leaving = [step.value for step in going if step.phase == "record" and isinstance(step.value, Binding)]
         spent, contested = records.announcements(live, state, leaving)
-        new_logins, rotated, repairs = login_changes(declared, deployable, fleet, live, state, settings)
-        steps += [*(step for step in lines.before_pulumi if step.phase == "record"), *spent]
-        steps += (Add(login, "record", is_repair=True) for login in repairs)
-        steps += [Record(declared, new_logins, rotated, contested), *waiting_routes, *lines.after_pulumi]
-        steps += [
-            *(DropPolicy(policy, "record") for policy in spent_policies if is_safeguard(policy)),
-            *going,
-        ]
-        findings += [*about_going, *_drift(steps)]
+        new_logins, rotated, resets = login_changes(declared, deployable, fleet, live, state, settings)
+        # An id's old owner loses its password before the id gets its new owner's routes and record.
+        steps += [*resets, *waiting_routes, *(step for step in lines.steps if step.phase == "record"), *spent]
+        steps += (DropPolicy(policy, "record") for policy in spent_policies if is_safeguard(policy))
+        steps += [Record(declared, new_logins, rotated, contested), *going]
 
     steady = wanted.without_backoff_changes(fleet, live, settings)
-    findings += drift.differences(steady, live, settings, blocked, leaving)
+    findings += [*about_going, *_drift(steps), *drift.missing_objects(steady, live, settings, blocked)]
     findings += drift.unlisted_routes(fleet, live, settings, leaving)
     for rule in (dead_letters.dropped_rejections, drift.retired_queues, backlogs.failed_messages):
         findings += rule(fleet, live, settings)
@@ -104,6 +112,33 @@ def _additions(
         Add(_fail_binding(org)) for org in sorted(blocked) if dead_letters.is_fail_queue_unbound(org, live)
     )
     return at_once, waiting
+
+
+def _unblocking(fleet: Fleet, live: Live, additions: list[Add], findings: list[Finding]) -> list[Step]:
+    """Plan to clear each fail queue that is blocked, or that gets its first delay in this run.
+
+    A delay applies only to messages that arrive after it, and only the first in a queue can expire. A line on
+    the broker keeps the task for the next run, in case this one cannot do it.
+    """
+    noted = blocked_fail_queues(live.records)
+    blocked = noted | {finding.org for finding in findings if finding.code == "fail-queue-blocked"}
+    writes_delay = any(names.is_our_policy(step.value.name) for step in additions)
+    held_back = blocked_by(findings)
+    steps: list[Step] = [DropLine(blocked_line(org)) for org in sorted(noted - fleet.orgs.keys())]
+    for org in fleet.orgs:
+        queue = live.queues.get(names.fail(org))
+        if queue is None or org in fleet.spared:
+            continue
+        gains_delay = writes_delay and not _has_delay(org, live)
+        if gains_delay and queue.messages and org not in noted:
+            steps.append(StoreLine(blocked_line(org), "add"))
+        if (gains_delay or org in blocked) and org not in held_back:
+            steps.append(Unblock(org, queue.messages or 0))
+    return steps
+
+
+def _has_delay(org: int, live: Live) -> bool:
+    return imposed_keys(names.fail(org), live).get("message-ttl") not in (None, str(WITHHELD_SECONDS * 1000))
 
 
 def _fail_binding(org: int) -> Binding:

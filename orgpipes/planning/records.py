@@ -16,8 +16,7 @@ from orgpipes.topology.values import Binding
 
 @dataclass
 class RecordSteps:
-    before_pulumi: list[Step] = field(default_factory=list)
-    after_pulumi: list[Step] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)
     claim: str = ""
 
 
@@ -27,28 +26,26 @@ def lines_for(snapshot: Snapshot, fleet: Fleet, live: Live) -> RecordSteps:
     The add phase says only whom a new id stands for. Its config may not have been deployed, so it retires no
     password. A new name or a lost record waits for a run that has warned of it.
     """
-    steps = _claim(snapshot, live)
+    lines = _claim(snapshot, live)
     if stack.needs_migration(live):
-        steps.before_pulumi.append(MigrateRecords())
+        lines.steps.append(MigrateRecords())
     known, waiting_for_password = latest_records(live.records), changing_owner(fleet, live)
     lost = owners.without_record(fleet.orgs, live, snapshot.state.urns if snapshot.state else ())
     for org, record in fleet.records.items():
         if record == known.get(org):
             continue
-        if org in waiting_for_password:
-            steps.after_pulumi.append(StoreLine(record.line, "record"))
-        elif org in lost or (org in known and record.owner == known[org].owner):
-            steps.before_pulumi.append(StoreLine(record.line, "record"))
+        if org in waiting_for_password or org in lost or (org in known and record.owner == known[org].owner):
+            lines.steps.append(StoreLine(record.line, "record"))
         else:
             owner_alone = replace(record, password_version=1, first_login=1)
-            steps.before_pulumi.append(StoreLine(owner_alone.line, "add"))
+            lines.steps.append(StoreLine(owner_alone.line, "add"))
             if owner_alone != record:
-                steps.before_pulumi += [StoreLine(record.line, "record"), DropLine(owner_alone.line)]
-    return steps
+                lines.steps += [StoreLine(record.line, "record"), DropLine(owner_alone.line)]
+    return lines
 
 
 def changing_owner(fleet: Fleet, live: Live) -> set[int]:
-    """Find the orgs whose old owner has a password that works until Pulumi has changed it."""
+    """Find the orgs whose old owner has a password that works until the record phase."""
     known = latest_records(live.records)
     with_logins = (org for org, topology in fleet.orgs.items() if topology.logins and org in known)
     return {org for org in with_logins if fleet.records[org].owner > known[org].owner}

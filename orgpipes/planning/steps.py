@@ -7,7 +7,7 @@ from typing import TypeVar
 from orgpipes.checks.finding import PHASES, Finding, Phase
 from orgpipes.engine.state import State
 from orgpipes.planning.snapshot import Snapshot
-from orgpipes.text import some
+from orgpipes.text import count, some
 from orgpipes.topology import names
 from orgpipes.topology.fleet import Fleet
 from orgpipes.topology.values import (
@@ -26,7 +26,7 @@ HOW_THINGS_STAND = frozenset(
     {"missing-route", "missing-object", "extra-route", "extra-object", "rejections-dropped"}
     | {"retired-queue", "messages-waiting", "messages-parked"}
 )
-WHAT_A_RUN_WILL_DO = frozenset({"drift", "route-going", "login-going", "leftover-routes"})
+WHAT_A_RUN_WILL_DO = frozenset({"drift", "route-going", "login-going"})
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +65,15 @@ class MigrateRecords:
     phase: Phase = "record"
 
 
+@dataclass(frozen=True, slots=True)
+class Unblock:
+    """Clear a fail queue of the messages that no delay will send back: park the old, and retry the rest."""
+
+    org: int
+    messages: int  # by the statistics, which lag
+    phase: Phase = "record"
+
+
 @dataclass(frozen=True)
 class Record:
     """Have Pulumi bring its state in line. `declared` goes by org id, with None for the shared part."""
@@ -89,7 +98,7 @@ class Remove:
     is_live: bool = True  # otherwise it only leaves the state
 
 
-Step = Add | DropPolicy | StoreLine | DropLine | MigrateRecords | Record | Remove
+Step = Add | DropPolicy | StoreLine | DropLine | MigrateRecords | Unblock | Record | Remove
 _Kind = TypeVar("_Kind", bound=Step)
 
 
@@ -142,6 +151,26 @@ class Plan:
     def blocked_orgs(self) -> frozenset[int]:
         """Give the orgs that an error keeps as the state has them."""
         return blocked_by(self.findings)
+
+    @property
+    def blocked_fail_queues(self) -> dict[int, int]:
+        """Give the number of messages in each fail queue that is to be cleared, by org id."""
+        return {step.org: step.messages for step in self.each(Unblock) if step.messages}
+
+    @property
+    def unblocking_notice(self) -> str:
+        """Say what a run does about blocked fail queues, for both kinds of preview."""
+        depths = self.blocked_fail_queues
+        if not depths:
+            return ""
+        queues = some((f"{names.fail(org)} ({count(depths[org], 'message')})" for org in depths), 10)
+        lacks = (
+            "" if self.snapshot.config.amqp.url else " That needs amqpUrl or AMQP_URL, which is not set here."
+        )
+        return (
+            f"Blocked fail queues to clear: {queues}. "
+            f"Messages that failed over 7 days ago are parked, and the rest are retried.{lacks}"
+        )
 
     @property
     def failure(self) -> str:

@@ -14,7 +14,7 @@ from functools import cache
 from orgpipes.errors import Refusal
 from orgpipes.settings.stack import OrgSettings
 from orgpipes.text import printable
-from orgpipes.topology.orgs import Org
+from orgpipes.topology.orgs import Database, Org
 from orgpipes.topology.routes import is_table_route
 from orgpipes.topology.values import EVERYTHING, Binding
 
@@ -26,6 +26,7 @@ _ORG = re.compile(
 )
 _STACK = re.compile(r"v1 stack serial=(\d+) claim=(\S+) name=(\S+)")
 _UNBINDING = re.compile(r"v1 unbinding run=\w+ (\S+) -> (\S+)")
+_BLOCKED = re.compile(r"v1 blocked org=(\d+) .*")
 _LATER_VERSION = re.compile(r"v(?!1 )\d+ ")
 
 
@@ -82,7 +83,7 @@ def managing_stack(lines: Iterable[str]) -> StackRecord | None:
 
 def lines_about(orgs: Collection[int], lines: Iterable[str]) -> frozenset[str]:
     """Keep these orgs' records and the stack's."""
-    starts = ("v1 stack ", *(f"v1 org={org} " for org in orgs))
+    starts = ("v1 stack ", *(f"v1 {kind}={org} " for org in orgs for kind in ("org", "blocked org")))
     return frozenset(line for line in lines if line.startswith(starts))
 
 
@@ -158,6 +159,22 @@ def record_for(org: Org, own: OrgSettings, known: OrgRecord | None, accept_new_o
 
 def recorded_name(org: Org) -> str:
     return printable(org.name).encode()[:NAME_BYTES].decode(errors="ignore")
+
+
+def org_titles(orgs: Iterable[int], database: Database, lines: Iterable[str]) -> dict[int, str]:
+    """Name orgs for people. A deleted one has the name that was recorded, if any was."""
+    names = {org: f"{record.name}, deleted" for org, record in latest_records(lines).items() if record.name}
+    names |= {org.id: org.name for org in database.orgs}
+    return {org: f"org {org} ({names.get(org, 'deleted')})" for org in orgs}
+
+
+def blocked_line(org: int) -> str:
+    """Note that the fail queue held messages when it got its delay. Statistics take a minute to show that."""
+    return f"v1 blocked org={org} until=cleared"
+
+
+def blocked_fail_queues(lines: Iterable[str]) -> set[int]:
+    return {int(match[1]) for match in map(_BLOCKED.fullmatch, lines) if match}
 
 
 def unbinding_lines(routes: Iterable[Binding]) -> list[str]:

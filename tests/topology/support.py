@@ -11,7 +11,7 @@ from orgpipes.engine.urns import urns
 from orgpipes.planning.gather import read
 from orgpipes.planning.planner import plan_fleet, plan_for
 from orgpipes.planning.snapshot import Snapshot
-from orgpipes.planning.steps import Add, Record, StoreLine
+from orgpipes.planning.steps import Add, StoreLine
 from orgpipes.settings.config import parse
 from orgpipes.topology.fleet import fleet_for
 from orgpipes.topology.live import Live, LiveExchange, LiveQueue
@@ -71,13 +71,9 @@ def added(plan, *phases):
 
 
 def stored_lines(plan):
-    """The lines of the add phase, of the record phase before Pulumi, and those after it."""
-    lines, has_recorded = {"add": [], "before": [], "after": []}, False
-    for step in plan.steps:
-        has_recorded |= isinstance(step, Record)
-        if isinstance(step, StoreLine):
-            lines["add" if step.phase == "add" else "after" if has_recorded else "before"].append(step.line)
-    return {when: found for when, found in lines.items() if found}
+    """The lines that each phase stores."""
+    lines = {phase: [step.line for step in plan.each(StoreLine, [phase])] for phase in ("add", "record")}
+    return {phase: found for phase, found in lines.items() if found}
 
 
 def verified(wanted, live, configured):

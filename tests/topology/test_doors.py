@@ -93,6 +93,7 @@ def world(snapshot):
         patch.setattr("republisher_job.process.never_collect_garbage", lambda: None)
         patch.setattr(executor, "add", lambda plan: seen.added.append(plan) or executor.AddOutcome(plan))
         patch.setattr(executor, "before_record", lambda plan: seen.recorded.append(plan) or [])
+        patch.setattr(executor, "unblock", lambda *_: "")
         patch.setattr(executor, "announce_unbinds", lambda plan: [])
         patch.setattr(deploying, "record_and_remove", lambda plan, *_: seen.recorded.append(plan) or True)
         patch.setattr(program, "_read_state", lambda _: snapshot.state)
@@ -129,9 +130,11 @@ def test_every_door_gives_the_same_findings_and_steps(snapshot):
 
     with world(snapshot) as updated, contextlib.suppress(Refusal):
         program.run_whole_fleet(snapshot.config)
-    assert updated.added == updated.recorded == ([] if plan.stops(program.PHASES) else [plan])
-    if not plan.stops(program.PHASES):
-        assert updated.warnings == worded(plan.findings_for(program.PHASES))
+    assert updated.added == updated.recorded == ([] if plan.stops() else [plan])
+    if not plan.stops():
+        found = worded(plan.findings_for())
+        assert updated.warnings[: len(found)] == found
+        assert all(value.name in updated.warnings[len(found)] for value in plan.removals(["remove"]))
 
 
 @SEEDED

@@ -87,16 +87,13 @@ def test_an_accepted_owner_gets_a_new_password_before_any_new_route():
 
     assert (codes(plan), subjects(plan)) == ([], ["proca/7/1/owner-2"])
     assert stored_lines(plan) == {
-        "after": [f"v1 org=7 owner=2 serial=1 password=1 login=1 inserted={NOW} name=second"]
+        "record": [f"v1 org=7 owner=2 serial=1 password=1 login=1 inserted={NOW} name=second"]
     }
     assert [value.name for value in added(plan) if ".7." in value.name] == [
         "wrk.7.sqs",
         "org.7.retry -> wrk.7.sqs",
     ]
-    after_pulumi = plan.steps[plan.steps.index(plan.record) :]
-    assert [step.value.name for step in after_pulumi if isinstance(step, Add)] == [
-        "org.7.deliver -> wrk.7.sqs"
-    ]
+    assert [value.name for value in added(plan, "record")] == ["proca-org-7", "org.7.deliver -> wrk.7.sqs"]
 
 
 def test_an_id_of_which_nothing_is_left_passes_on_unasked():
@@ -128,7 +125,7 @@ def test_a_new_name_is_a_warning_only_without_both_times_of_creation(before, aft
     plan = planned([org(7, "new", after)], live_of(known), state_of(known), config())
     assert [finding.code for finding in plan.findings] == expected
     assert stored_lines(plan) == {
-        "before": [f"v1 org=7 owner=1 serial=2 password=1 login=1 inserted={inserted} name=new"]
+        "record": [f"v1 org=7 owner=1 serial=2 password=1 login=1 inserted={inserted} name=new"]
     }
 
 
@@ -208,7 +205,7 @@ def test_a_lost_record_is_a_finding_and_is_written_only_by_a_run_that_records(st
     assert [(f.code, f.org) for f in plan.findings_for(["add"])] == [
         ("owner-unrecorded", id) for id in (1, 2, 7)
     ]
-    assert list(stored_lines(plan)) == (["before"] if state else [])
+    assert list(stored_lines(plan)) == (["record"] if state else [])
 
 
 def test_without_its_record_an_id_with_another_name_does_not_get_the_old_messages():
@@ -216,7 +213,7 @@ def test_without_its_record_an_id_with_another_name_does_not_get_the_old_message
     assert (codes(plan), plan.blocked_orgs) == (["new-owner"], {7})
     assert (
         "v1 org=7 owner=1 serial=1 password=1 login=1 inserted=unknown name=first"
-        in stored_lines(plan)["before"]
+        in stored_lines(plan)["record"]
     )
 
     assert codes(planned(AFTER, forgotten(0), state_of(BEFORE, NAMES), config())) == []

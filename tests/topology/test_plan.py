@@ -25,8 +25,6 @@ from tests.topology.support import (
     state_of,
 )
 
-PLAIN_UP = ("add", "record")
-
 
 def plan_for(wanted, live, state, configured, **more):
     return planned(wanted.database, live, state, configured, **more)
@@ -57,7 +55,7 @@ def test_the_mass_removal_guard(size, gone, allowed, expected):
     deleted = fleet(delivering(range(gone, size)))
     switched_off = fleet([*(Org(id=id) for id in range(gone)), *delivering(range(gone, size))])
     for after in (deleted, switched_off):
-        assert stops(plan_for(after, live_of(before), state_of(before), configured), PLAIN_UP) == expected
+        assert stops(plan_for(after, live_of(before), state_of(before), configured)) == expected
 
 
 def test_turning_system_deliver_off_warns_once_and_is_no_mass_removal():
@@ -76,12 +74,14 @@ def test_routes_that_are_already_unbound_do_not_count():
 def test_leftovers_of_long_deleted_orgs_are_left_alone_until_allowed():
     wanted, live = fleet(delivering([0])), live_of(fleet(delivering(range(31))))
 
-    assert plan_for(wanted, live, state_of(wanted), config()).findings_for(PLAIN_UP) == []
-    plan = plan_for(wanted, live, state_of(wanted), config())
-    assert ([finding.code for finding in plan.findings_for()], plan.removals(["remove"])) == (
-        ["leftover-routes"],
-        [],
-    )
+    for state, broker in ((state_of(wanted), live), (None, replace(live, records=live_of(wanted).records))):
+        plan = plan_for(wanted, broker, state, config())
+        assert {(finding.code, finding.level) for finding in plan.verify_findings} == {
+            ("leftover-routes", "note"),
+            ("retired-queue", "note"),
+        }
+        assert plan.verify_findings[0].remedy.endswith("run: ORGPIPES_ALLOW_REMOVAL=30 orgpipes deploy")
+        assert plan.removals() == []
     allowed = config({"ORGPIPES_ALLOW_REMOVAL": "30"})
     assert len(plan_for(wanted, live, state_of(wanted), allowed).removals(["remove"])) == 60
 
@@ -89,7 +89,18 @@ def test_leftovers_of_long_deleted_orgs_are_left_alone_until_allowed():
 def test_stray_routes_of_living_orgs_are_under_the_guard():
     wanted, live = fleet([Org(id=id) for id in range(10)]), live_of(fleet(delivering(range(10))))
     assert stops(plan_for(wanted, live, State(), config())) == ["mass-removal"]
-    assert stops(plan_for(wanted, live, State(), config()), PLAIN_UP) == [], "it would not remove them"
+    for state in (State(), None):
+        found = plan_for(wanted, live, state, config()).verify_findings
+        remedies = {finding.remedy for finding in found if finding.code == "extra-route"}
+        assert remedies == {"Run: ORGPIPES_ALLOW_REMOVAL=10 orgpipes deploy"}
+
+
+def test_a_deleted_org_is_shown_with_its_recorded_name():
+    before = fleet([Org(id=1), Org(id=2, name="clean-rivers", custom_action_deliver=True)])
+    plan = planned([Org(id=1)], live_of(before), settled(before), config())
+
+    assert "org 2 (clean-rivers, deleted)" in plan_as_text(plan, runs_for(plan)).splitlines()
+    assert all("org 2 (clean-rivers, deleted)" in finding.fact for finding in plan.verify_findings)
 
 
 def settled(wanted, configured=None):
