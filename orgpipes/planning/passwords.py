@@ -11,6 +11,7 @@ from orgpipes.planning.steps import Add
 from orgpipes.settings.stack import Settings
 from orgpipes.topology.fleet import Fleet
 from orgpipes.topology.live import Live
+from orgpipes.topology.names import LOGIN_TAG
 from orgpipes.topology.records import latest_records
 from orgpipes.topology.values import Login, Topology
 
@@ -31,13 +32,15 @@ def login_changes(
         login for org, part in declared.items() for login in part.logins if login not in state.of(org).logins
     )
     rotated = new_passwords(declared, fleet, state, settings)
-    changing_owner, steps = records.changing_owner(fleet, live), [Add(login, "record") for login in rotated]
+    ours = {name for name, user in live.users.items() if LOGIN_TAG in user.tags}
+    replaced = [login for login in rotated if login.name in ours]
+    changing_owner, steps = records.changing_owner(fleet, live), [Add(login, "record") for login in replaced]
     for org, part in deployable.items():
-        for login in (login for login in part.logins if login not in rotated):
+        for login in (login for login in part.logins if login not in replaced):
             is_wrong = bool(drift.missing(Topology(logins=(login,)), org, live, settings))
             if login in state.of(org).logins and is_wrong:
                 steps.append(Add(login, "record", is_repair=True))
-            elif login.name in live.users and (is_wrong or org in changing_owner):
+            elif login.name in ours and (is_wrong or org in changing_owner):
                 steps.append(Add(login, "record"))
     return tuple(new), tuple(rotated), steps
 

@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 import pika
 import pytest
-from pika.exceptions import ChannelClosedByBroker, ProbableAuthenticationError
+from pika.exceptions import AMQPConnectionError, ChannelClosedByBroker, ProbableAuthenticationError
 
 from tests.support.site import eventually
 from tests.topology.support import SECRET, counted, drain, monitor, publish, reject, text
@@ -16,10 +16,19 @@ from tests.topology.support import SECRET, counted, drain, monitor, publish, rej
 def login(site, name, password):
     port = urlsplit(site.env["AMQP_URL"]).port
     parameters = pika.ConnectionParameters(
-        "127.0.0.1", port, site.vhost, pika.PlainCredentials(name, password)
+        "127.0.0.1", port, site.vhost, pika.PlainCredentials(name, password), heartbeat=0
     )
     with pika.BlockingConnection(parameters) as connection:
         yield connection
+
+
+@contextmanager
+def revoked_while_connected(site, name, password):
+    with pytest.raises(AMQPConnectionError), login(site, name, password) as connection:
+        channel = connection.channel()
+        yield
+        publish(site.channel(), "org.1.deliver", "a later signature")
+        pytest.fail(f"The old password still reads: {channel.basic_get('cus.1.deliver')}")
 
 
 def test_a_client_reads_only_its_orgs_custom_queues_and_goes_with_its_org(site):
@@ -54,15 +63,22 @@ def test_a_client_reads_only_its_orgs_custom_queues_and_goes_with_its_org(site):
     assert "Nothing to change." in preview and "note: [logins-hidden]" in preview
 
     site.pulumi("config", "set", "--path", "orgs.1.clientPasswordVersion", "2")
-    site.orgpipes("deploy")
+    with revoked_while_connected(site, name, password):
+        site.orgpipes("deploy")
     site.up("--expect-no-changes")
     with login(site, name, site.outputs()["clientPasswords"][name]) as connection:
         assert connection.is_open
     with pytest.raises(ProbableAuthenticationError), login(site, name, password):
         pass
 
+    site.pulumi("config", "set", "--secret", "clientSecret", SECRET[::-1])
+    with revoked_while_connected(site, name, site.outputs()["clientPasswords"][name]):
+        site.up()
+
     ((created,),) = site.sql("DELETE FROM orgs WHERE id = 1 RETURNING inserted_at")
-    site.orgpipes("deploy")
+    with revoked_while_connected(site, name, site.outputs()["clientPasswords"][name]):
+        site.orgpipes("deploy")
+    site.pulumi("config", "set", "--secret", "clientSecret", SECRET)
     assert site.api.get(f"users/{name}").status_code == 404
     assert "clientPasswords" not in site.outputs()
 

@@ -1,0 +1,83 @@
+"""A broker that Proca has used for years, with old rejections and deleted orgs, meets its first deploy."""
+
+import json
+import time
+
+import pika
+
+from tests.support import proca
+from tests.topology.support import counted, drain, reject, text
+
+DAY = 86_400
+DELETED = range(11, 16)
+
+
+def rejected_days_ago(channel, org, days, body):
+    properties = pika.BasicProperties(delivery_mode=2, timestamp=int(time.time()) - days * DAY)
+    channel.basic_publish(f"org.{org}.deliver", "petition.old", body, properties)
+    reject(channel, f"cus.{org}.deliver")
+
+
+def old_broker(site):
+    """Org 1 has two rejections, and org 2 has a route whose flag is off."""
+    channel = site.channel()
+    site.add_org(1, "one", custom_action_deliver=True)
+    site.add_org(2, "two")
+    for org in (1, 2, *DELETED):
+        proca.declare(channel, org, proca.DELIVER)
+    rejected_days_ago(channel, 1, 400, "last year's")
+    rejected_days_ago(channel, 1, 1, "yesterday's")
+    rejected_days_ago(channel, 11, 400, "of a deleted org")
+    counted(site, "org.1.fail", 2)
+    return channel
+
+
+def verified(site):
+    return json.loads(site.orgpipes("verify", "--format", "json").stdout)["findings"]
+
+
+def test_three_commands_lead_to_a_clean_verify_and_the_remedies_work_as_printed(site):
+    channel = old_broker(site)
+
+    site.orgpipes("doctor")
+    preview = site.orgpipes("deploy", "--preview").stdout
+    assert "Blocked fail queues to clear: org.1.fail (2 messages)." in preview
+    assert site.depth("org.1.fail") == 2
+    site.orgpipes("deploy", "--expect", preview.split()[-1])
+
+    assert drain(channel, "org.1.parked") == [b"last year's"]
+    assert drain(channel, "cus.1.deliver") == [b"yesterday's"]
+    assert site.depth("org.11.fail") == 1
+    counted(site, "cus.1.deliver", 0)
+    (remedy,) = {found["remedy"] for found in verified(site) if found["code"] == "leftover-routes"}
+    assert {source for source, _ in site.routes()} == {f"org.{org}.deliver" for org in (1, *DELETED)}
+
+    nothing = site.orgpipes("deploy", "--preview").stdout
+    assert nothing.startswith("Nothing to change.")
+    allow, *command = remedy.rpartition("run: ")[2].split()
+    assert (allow, command) == ("ORGPIPES_ALLOW_REMOVAL=5", ["orgpipes", "deploy"])
+    env = dict([allow.split("=")])
+    assert site.orgpipes("deploy", "--expect", nothing.split()[-1], env=env, check=False).returncode == 1
+    assert len(site.routes()) == 6, "the reviewed plan removed nothing"
+    site.orgpipes(*command[1:], env=env)
+    assert site.routes() == {("org.1.deliver", "cus.1.deliver")}
+    assert "leftover-routes" not in {found["code"] for found in verified(site)}
+
+
+def test_a_plain_up_does_the_same_and_fails_until_it_can(site):
+    channel = old_broker(site)
+
+    failed = site.pulumi("up", "--yes", check=False, env={"AMQP_URL": None})
+
+    preview, _, update = failed.stdout.partition("Updating")
+    assert "Blocked fail queues to clear: org.1.fail (2 messages)." in preview
+    assert "also removes what Pulumi's state does not list: binding org.2.deliver -> cus.2.deliver" in preview
+    assert failed.returncode and "org.1.fail is still blocked" in update and "AMQP_URL" in update
+    assert ("org.2.deliver", "cus.2.deliver") not in site.routes()
+
+    channel.queue_bind("cus.2.deliver", "org.2.deliver", "#")
+    assert "org.1.fail: 1 parked, 1 retried." in text(site.up())
+    assert {source for source, _ in site.routes()} == {f"org.{org}.deliver" for org in (1, *DELETED)}
+    assert drain(channel, "org.1.parked") == [b"last year's"]
+    assert drain(channel, "cus.1.deliver") == [b"yesterday's"]
+    assert "v1 blocked" not in site.api.get(f"bindings/{site.vhost}").text
