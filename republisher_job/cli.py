@@ -35,7 +35,8 @@ ContactsField = Annotated[str | None, _option("The request's key that lists the 
 IdField = Annotated[str | None, _option("The key of a contact's id, or a path such as contact.id.", "KEY")]
 FailuresField = Annotated[str | None, _option("The key under data that lists failed contacts.", "KEY")]
 LowercaseKeys = Annotated[bool | None, _option("Accept a log sink's rows, whose keys are lower-case.")]
-Strict = Annotated[bool | None, _option("Treat schema warnings as malformed.")]
+Strict = Annotated[bool | None, _option("Treat an input that would be held as malformed.")]
+SendAnyway = Annotated[bool | None, _option("Send inputs whose failures or attributes are in doubt.")]
 Template = Annotated[str | None, _option("Reshape each output.", "JSON")]
 OutputTopic = Annotated[str | None, _option("The output topic, or a {mode}.{group} template.", "NAME")]
 DryRun = Annotated[bool | None, _option("Report, and send nothing.")]
@@ -83,6 +84,7 @@ def run(
     ignore_ordering: Annotated[bool | None, _option("The subscription has no message ordering.")] = None,
     request_field: RequestField = None,
     contacts_field: ContactsField = None,
+    send_anyway: SendAnyway = None,
     accept_lowercase_keys: LowercaseKeys = None,
 ) -> None:
     """Replay the files, or else drain the subscription, then exit."""
@@ -112,6 +114,7 @@ def inspect(
     output_template: Template = None,
     request_field: RequestField = None,
     contacts_field: ContactsField = None,
+    send_anyway: SendAnyway = None,
     accept_lowercase_keys: LowercaseKeys = None,
 ) -> None:
     """Print what the job would send for these files. Sends nothing."""
@@ -134,6 +137,7 @@ def submit(
     strict: Strict = None,
     request_field: RequestField = None,
     contacts_field: ContactsField = None,
+    send_anyway: SendAnyway = None,
     accept_lowercase_keys: LowercaseKeys = None,
 ) -> None:
     """Publish the messages in these files to the republisher's topic, if all are good."""

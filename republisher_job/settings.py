@@ -56,7 +56,9 @@ class JobSettings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     request_field: Text = "originalRequest"
     contacts_field: Text = "data"  # the request's list of contacts
     contact_id_field: Text = "contactId"  # a key, or a path such as contact.id
-    failures_field: Text = "failures"  # a key or path under data, or /PATH from the top of the message
+    # A key or path under data, or /PATH from the top of the message. Unset, `failures` is read.
+    # Giving it confirms that an input's other lists and maps are not failures, so it has no default.
+    failures_field: Text | None = None
     strict: bool = False
     output_template: Text | None = None
     dedup_attribute: Text | None = None
@@ -79,6 +81,7 @@ class JobSettings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     show_outputs: bool = False  # a dry run logs what its first input becomes, bodies included
     resend: bool = False  # send the contacts that the ledger has, too
     ignore_ordering: bool = False  # the subscription has no message ordering, and the job may not read that
+    send_anyway: bool = False  # send the inputs that the message contract holds
     accept_lowercase_keys: bool = False  # send what a log sink stored, although it changed the keys' case
 
     @field_validator("allowed_topics", "where", mode="before")

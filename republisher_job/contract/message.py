@@ -11,6 +11,8 @@ MAX_KEY_BYTES = 256
 MAX_VALUE_BYTES = 1024
 ERROR_ATTRIBUTE = "republisher_error"
 MESSAGE_ID_ATTRIBUTE = "republisher_message_id"
+FIRST_PUBLISHED_ATTRIBUTE = "CloudPubSubDeadLetterSourceTopicPublishTime"
+_ALWAYS_FITS_BYTES = MAX_REQUEST_BYTES - 200_000  # this much data leaves room for the most attributes
 
 Attributes = Mapping[str, str]
 Output = tuple[bytes, Attributes]
@@ -22,6 +24,18 @@ class PubSubMessage:
     attributes: Attributes = field(default_factory=dict)
     ordering_key: str = ""
     publish_time: datetime | None = field(default=None, compare=False)  # from a file that records it
+    id: str = field(default="", compare=False)  # from a file: the same each time that its record is read
+
+
+def first_published(attributes: Attributes, publish_time: datetime | None) -> datetime | None:
+    """Say when a message was first published. A dead letter's own time is when it was dead-lettered."""
+    if FIRST_PUBLISHED_ATTRIBUTE not in attributes:
+        return publish_time
+    try:
+        time = datetime.fromisoformat(attributes[FIRST_PUBLISHED_ATTRIBUTE])
+    except ValueError:
+        return None
+    return time if time.tzinfo else None
 
 
 def original(attributes: Attributes) -> dict[str, str]:
@@ -39,13 +53,14 @@ def refusal(message: PubSubMessage, topic_path: str) -> str | None:
     """Say why Pub/Sub would refuse this message, if it would."""
     if len(message.attributes) > MAX_ATTRIBUTES:
         return f"more than {MAX_ATTRIBUTES} attributes"
-    if not all(0 < len(key.encode()) <= MAX_KEY_BYTES for key in message.attributes):
-        return f"an attribute name that is empty or over {MAX_KEY_BYTES} bytes"
-    if any(len(value.encode()) > MAX_VALUE_BYTES for value in message.attributes.values()):
-        return f"an attribute value over {MAX_VALUE_BYTES:,} bytes"
+    for key, value in message.attributes.items():
+        if not 0 < len(key.encode()) <= MAX_KEY_BYTES:
+            return f"an attribute name that is empty or over {MAX_KEY_BYTES} bytes"
+        if len(value.encode()) > MAX_VALUE_BYTES:
+            return f"an attribute value over {MAX_VALUE_BYTES:,} bytes"
     if len(message.ordering_key.encode()) > MAX_VALUE_BYTES:
         return f"an ordering key over {MAX_VALUE_BYTES:,} bytes"
-    if _spare_bytes(message, topic_path) < 0:
+    if len(message.data) > _ALWAYS_FITS_BYTES and _spare_bytes(message, topic_path) < 0:
         return f"more than {MAX_REQUEST_BYTES:,} bytes"
     return None
 

@@ -1,115 +1,259 @@
-"""Finds a message's parts by the names in the settings, and suggests a setting when one is missing.
+"""Reads a message's request, contacts and failures by the names in the settings, and says what is in doubt.
 
 What is said here reaches logs, so it names keys and never values.
 """
 
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from difflib import get_close_matches
+from operator import itemgetter
+from typing import NamedTuple
 
 import msgspec
 from msgspec import Raw
 
-from republisher_job.contract.rawjson import Fields, fields, fold, items, spelling, starts_with
+from republisher_job.contract.rawjson import (
+    Fields,
+    Malformed,
+    encode_lines,
+    fields,
+    fields_of_lines,
+    find,
+    fold,
+    has_members,
+    is_null,
+    items,
+    spelling,
+    starts_with,
+)
+from republisher_job.settings import JobSettings
 
+DEFAULT_FAILURES_FIELD = "failures"
+CONTACTS_IN_A_CHUNK = 1000  # an object for each contact at once would take many times the input's size
 MAX_KEYS_SHOWN = 20
-_PLAIN_KEY = re.compile(r"[A-Za-z_][A-Za-z_.-]{0,60}\d{0,2}")  # any other may be someone's address or id
-_FAILURE = re.compile(r"fail|error|reject|bounce|invalid|unsuccess|unsent|undeliver")
-_NOT_CONTACTS = re.compile(r"code|(?<!ac)count|reason|message|status")
-_CONTACTS = re.compile(r"contact|recipient|user|(ed|failure|invalid|unsent)ids$")
+_PLAIN_KEY = re.compile(r"/?[A-Za-z_][A-Za-z_.-]{0,60}\d{0,2}")  # any other may be someone's address or id
+
+NamedValues = Sequence[tuple[str, Raw]]
 
 
-def find(found: Fields, name: str) -> Raw | None:
-    """Find the value of a key, or else of a dotted path such as contact.id. A null is returned as it is."""
-    if (key := spelling(found, name)) is not None:
-        return found[key]
-    first, dot, rest = name.partition(".")
-    if not dot:
+class Results(NamedTuple):
+    """The parts of one input."""
+
+    request: Raw
+    shared: Fields  # the request without its contacts
+    contacts: list[Raw]
+    chunks: list[bytes]  # the contacts again, one a line
+    ids: list[bytes]
+    overrides_shared: bool  # some contact has a key that the request has too
+    failures: Raw | None  # None if the key is missing
+    failed: set[bytes]
+    outside: Fields  # all that is outside the request, each under the failures field that would name it
+
+
+def read_results(data: bytes, settings: JobSettings) -> Results:
+    message = fields(data, "the message")
+    request = _pop_request(message, settings)
+    shared = fields(request, settings.request_field)
+    contacts = _pop_contacts(shared, settings)
+    name = failures_field(settings)
+    outside = _outside_the_request(message, name)
+    failures = find(outside, name)
+    chunks = in_chunks(contacts)
+    ids, overrides_shared = _read_contacts(chunks, shared, settings.contact_id_field)
+    failed = _failed_ids(items(failures, _shown(name)), settings.contact_id_field)
+    return Results(request, shared, contacts, chunks, ids, overrides_shared, failures, failed, outside)
+
+
+def failures_field(settings: JobSettings) -> str:
+    return settings.failures_field or DEFAULT_FAILURES_FIELD
+
+
+def in_chunks(contacts: list[Raw]) -> list[bytes]:
+    starts = range(0, len(contacts), CONTACTS_IN_A_CHUNK)
+    return [encode_lines(contacts[start : start + CONTACTS_IN_A_CHUNK]) for start in starts]
+
+
+def _pop_request(message: Fields, settings: JobSettings) -> Raw:
+    key = spelling(message, settings.request_field)
+    if key is None or is_null(message[key]):
+        hint = _hint(message, "--request-field", likeliest_request(message))
+        raise Malformed(f"no {settings.request_field}{hint}")
+    return message.pop(key)
+
+
+def _pop_contacts(request: Fields, settings: JobSettings) -> list[Raw]:
+    name = settings.contacts_field
+    key = spelling(request, name)
+    if key is not None and (starts_with(request[key], b"[") or is_null(request[key])):
+        return items(request.pop(key), name)
+    problem = f" has no contact list named {name}" if key is None else f".{name} is not a list"
+    hint = _hint(request, "--contacts-field", _likeliest_contacts(request))
+    raise Malformed(f"{settings.request_field}{problem}{hint}")
+
+
+def _outside_the_request(message: Fields, failures_name: str) -> Fields:
+    """Name each member of `data` by its key, and each other member of the message by /KEY."""
+    outside: Fields = {}
+    if not failures_name.startswith("/") and (key := spelling(message, "data")) is not None:
+        data = message.pop(key)
+        outside = {} if is_null(data) else fields(data, "data")
+    for key, raw in message.items():
+        outside[f"/{key}"] = raw
+    return outside
+
+
+def _read_contacts(chunks: list[bytes], shared: Fields, id_field: str) -> tuple[list[bytes], bool]:
+    """Return each contact's id, and whether any contact overrides a shared field."""
+    ids: list[bytes] = []
+    overrides_shared = False
+    for chunk in chunks:
+        contacts = fields_of_lines(chunk, "a contact")
+        keys = set().union(*contacts)
+        overrides_shared = overrides_shared or not keys.isdisjoint(shared)
+        found = _ids(contacts, keys, id_field)
+        if not all(found):
+            position = found.index(b"")
+            hint = _hint(contacts[position], "--contact-id-field", _likeliest_id(contacts[position]))
+            number = len(ids) + position + 1
+            raise Malformed(f"contact {number} has no {id_field} that is a whole number or a string{hint}")
+        ids += found
+    return ids, overrides_shared
+
+
+def _ids(contacts: list[Fields], keys: set[str], id_field: str) -> list[bytes]:
+    try:  # usually all have the id under one spelling, which is several times quicker to read
+        texts = encode_lines(map(itemgetter(spelling(keys, id_field) or id_field), contacts)).splitlines()
+    except (KeyError, Malformed):
+        texts = [bytes(find(contact, id_field) or b"") for contact in contacts]
+    return texts if b"".join(texts).isdigit() else list(map(_as_id, texts))
+
+
+def _as_id(text: bytes) -> bytes:
+    """Read JSON as an id, so that 2 equals "2". It is empty unless it is a whole number or a string."""
+    if text.startswith(b'"'):
+        return msgspec.json.decode(text, type=str).encode() if b"\\" in text else text[1:-1]
+    return text if text.removeprefix(b"-").isdigit() else b""
+
+
+def _failed_ids(failures: list[Raw], id_field: str) -> set[bytes]:
+    failed = set()
+    for number, failure in enumerate(failures, 1):
+        entry = fields(failure, f"failure {number}") if starts_with(failure, b"{") else None
+        found = failure if entry is None else find(entry, id_field)
+        if not (contact_id := _as_id(bytes(found or b""))):
+            hint = "" if entry is None else _hint(entry)
+            raise Malformed(f"failure {number} is neither an id nor an object with {id_field}{hint}")
+        failed.add(contact_id)
+    return failed
+
+
+def doubt_about_failures(results: Results, beside: NamedValues, settings: JobSettings) -> str | None:
+    """Say why a failed contact might be sent, if one might. `beside` is what a file holds next to the input.
+
+    The rule looks at structure, since no list of words covers every schema.
+    """
+    if results.failed and (unmatched := results.failed.difference(results.ids)):
+        return f"{len(unmatched)} of {len(results.failed)} failures match no contact"
+    unread = _unread(results, settings.contact_id_field)
+    if not (unread or beside):
         return None
-    if (key := spelling(found, first)) is not None and starts_with(found[key], b"{"):
-        return find(fields(found[key], f"the {first} of {name}"), rest)
-    return find(found, name.replace(".", ""))  # a failure may hold contact.id as contactId
+    name = failures_field(settings)
+    if settings.failures_field or results.failed:  # either shows where the failures are
+        unread, beside = _named_like(name, unread, results), _named_like(name, beside, results)
+    if beside:
+        keys = list_keys([key for key, _ in beside], results.ids)
+        way_out = f"if it does, put them in the payload's {_shown(name)}"
+        return f"what the record holds beside its payload ({keys}) may name failed contacts; {way_out}"
+    if unread:
+        keys = list_keys([key for key, _ in unread], results.ids)
+        lists = [path for path, raw in _leaves(unread) if has_members(raw) and starts_with(raw, b"[")]
+        way_out = "say where the failures are with --failures-field"
+        if lists == [list_keys(lists, results.ids)]:  # there is one, and its name is safe to log
+            way_out = f"if {lists[0]} lists them, pass --failures-field={lists[0]}"
+        return f"what is not read ({keys}) may name failed contacts; {way_out}"
+    return None
 
 
-def contact_id(text: bytes) -> bytes | None:
-    """Read JSON as an id, so that 2 equals "2". None if it is neither a whole number nor a string."""
-    if text.isdigit() or text.removeprefix(b"-").isdigit():
-        return text
-    return (text.startswith(b'"') and msgspec.json.decode(text, type=str).encode()) or None
+def _unread(results: Results, id_field: str) -> NamedValues:
+    """List the other lists and maps outside the request, and plain values that are about one contact."""
+    others = {key: raw for key, raw in results.outside.items() if raw is not results.failures}
+    if not others:
+        return ()
+    keys = {key.removeprefix("/").encode() for key in others}
+    ids_as_keys = keys.intersection(results.ids)
+    return [
+        (key, raw)
+        for key, raw in others.items()
+        if has_members(raw) or key.removeprefix("/").encode() in ids_as_keys or fold(key) == fold(id_field)
+    ]
 
 
-def hint(found: Fields, flag: str = "", guess: str | None = None) -> str:
-    """List an object's keys, and the setting that would fit it, as the end of an error."""
-    shown = [key for key in found if _PLAIN_KEY.fullmatch(key)][:MAX_KEYS_SHOWN]
-    if hidden := len(found) - len(shown):
+def _named_like(name: str, values: NamedValues, results: Results) -> NamedValues:
+    """Find another list with the failures' name. If theirs is missing, find one that `name` may mistype."""
+    wanted = _last_name(name)
+
+    def is_alike(path: str) -> bool:
+        found = _last_name(path)
+        if results.failures is not None:
+            return found == wanted
+        return found == DEFAULT_FAILURES_FIELD or bool(get_close_matches(found, [wanted], cutoff=0.85))
+
+    leaves = _leaves(values)
+    return [
+        (path, raw) for path, raw in leaves if has_members(raw) and raw != results.failures and is_alike(path)
+    ]
+
+
+def _last_name(path: str) -> str:
+    return fold(path.removeprefix("/").rpartition(".")[2])
+
+
+def _shown(failures_name: str) -> str:
+    return failures_name[1:] if failures_name.startswith("/") else f"data.{failures_name}"
+
+
+def _leaves(values: Iterable[tuple[str, Raw]], depth: int = 3) -> Iterator[tuple[str, Raw]]:
+    """Yield each value with its dotted path, and after an object its members."""
+    for key, raw in values:
+        yield key, raw
+        if depth > 1 and starts_with(raw, b"{"):
+            for path, leaf in _leaves(fields(raw, "a part of the message").items(), depth - 1):
+                yield f"{key}.{path}", leaf
+
+
+def list_keys(keys: Collection[str], ids: Iterable[bytes] = ()) -> str:
+    """List the keys that are safe to log."""
+    private = set(ids)
+    plain = (key for key in keys if _PLAIN_KEY.fullmatch(key))
+    shown = [key for key in plain if private.isdisjoint([key.encode(), *re.split(rb"[/.]", key.encode())])]
+    shown = shown[:MAX_KEYS_SHOWN]
+    if hidden := len(keys) - len(shown):
         shown.append(f"{hidden} not shown")
-    return f"; keys found: {', '.join(shown) or 'none'}" + (f"; try {flag}={guess}" if guess else "")
+    return ", ".join(shown) or "none"
 
 
-def likeliest_request(results: Fields) -> str | None:
+def _hint(found: Fields, flag: str = "", guess: str | None = None) -> str:
+    """List an object's keys, and the setting that would fit it, as the end of an error."""
+    return f"; keys found: {list_keys(found)}" + (f"; try {flag}={guess}" if guess else "")
+
+
+def likeliest_request(message: Fields) -> str | None:
     """Choose an object that holds a list of objects."""
-    objects = {
-        key: fields(raw, "a part of the message") for key, raw in results.items() if starts_with(raw, b"{")
-    }
-    holders = [key for key, found in objects.items() if likeliest_contacts(found)]
+    objects = ((key, raw) for key, raw in message.items() if starts_with(raw, b"{") and fold(key) != "data")
+    holders = [key for key, raw in objects if _likeliest_contacts(fields(raw, "a part of the message"))]
     return _prefer(holders, "request")
 
 
-def likeliest_contacts(request: Fields) -> str | None:
-    lists = [key for key, raw in request.items() if starts_with(raw, b"[{")]
-    return _prefer([key for key in lists if not _FAILURE.search(fold(key))], "contact|recipient")
+def _likeliest_contacts(request: Fields) -> str | None:
+    lists = [key for key, raw in request.items() if starts_with(raw, b"[{") and "fail" not in fold(key)]
+    return _prefer(lists, "contact|recipient")
 
 
-def likeliest_id(contact: Fields) -> str | None:
-    return _prefer((path for path, _ in _ids_within(contact)), "contact")
-
-
-def misplaced_failures(results: Fields, ids: Collection[bytes | None], id_field: str) -> str | None:
-    """Find a list that plainly names failed contacts, and return the failures setting that would read it.
-
-    Its name must speak of failure. Then it must hold a contact's id, or its name must speak of contacts too.
-    Of several, the one that holds the most ids is taken.
-    """
-    matches: dict[str, int] = {}
-    for path, raw in _leaves(results):
-        name = fold(path)
-        if not starts_with(raw, b"[") or not _FAILURE.search(name):
-            continue
-        entries, last_name = items(raw, "a list"), name.rpartition(".")[2]
-        speaks_of_contacts = _CONTACTS.search(last_name)
-        if _NOT_CONTACTS.search(last_name) and not speaks_of_contacts:  # a bare 2 is then a code, not an id
-            entries = [entry for entry in entries if starts_with(entry, b"{")]
-        named = set(_ids_named(entries, id_field)).intersection(ids)
-        if named or (entries and speaks_of_contacts):
-            matches[path[5:] if name.startswith("data.") else f"/{path}"] = len(named)
-    return max(matches, key=lambda setting: matches[setting], default=None)
-
-
-def _ids_named(entries: list[Raw], id_field: str) -> Iterator[bytes | None]:
-    for entry in entries:
-        if starts_with(entry, b"{"):
-            found = fields(entry, "a failure")
-            yield from (each for _, each in _ids_within(found))
-            yield contact_id(bytes(find(found, id_field) or b""))
-        else:
-            yield contact_id(bytes(entry))
-
-
-def _ids_within(found: Fields) -> Iterator[tuple[str, bytes]]:
-    for path, raw in _leaves(found):
-        if fold(path).endswith("id") and (text := contact_id(bytes(raw))):
-            yield path, text
-
-
-def _leaves(found: Fields, depth: int = 3) -> Iterator[tuple[str, Raw]]:
-    """Yield each value that is no object, with its dotted path."""
-    for key, raw in found.items():
-        if not _PLAIN_KEY.fullmatch(key):
-            continue
-        if not starts_with(raw, b"{"):
-            yield key, raw
-        elif depth > 1:
-            for path, leaf in _leaves(fields(raw, "a part of the message"), depth - 1):
-                yield f"{key}.{path}", leaf
+def _likeliest_id(contact: Fields) -> str | None:
+    paths = (
+        path for path, raw in _leaves(contact.items()) if fold(path).endswith("id") and _as_id(bytes(raw))
+    )
+    return _prefer(paths, "contact")
 
 
 def _prefer(keys: Iterable[str], words: str) -> str | None:

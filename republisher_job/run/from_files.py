@@ -1,14 +1,12 @@
 """Files as a source of inputs. Nothing is acked, and a malformed input stays in its file."""
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import replace
 
 from republisher_job.contract.decision import (
     BadRecord,
     Republish,
     decide_record,
-    ledger_key,
-    unordered_identity,
+    ledger_keys,
 )
 from republisher_job.contract.message import MAX_REQUEST_BYTES, Attributes, PubSubMessage
 from republisher_job.contract.rawjson import Malformed
@@ -26,12 +24,9 @@ def read_inputs(
 ) -> Iterator[JobInput]:
     for place, found in files.read(names, max_bad, settings):
         if isinstance(found, Malformed):
-            yield JobInput(place, PubSubMessage(b""), BadRecord(b"", str(found)))
+            yield JobInput(place, PubSubMessage(b""), BadRecord(str(found)))
             continue
         message, decision = decide_record(found, supplied, settings)
-        if isinstance(decision, Republish):
-            # A log holds a payload once for each attempt, and keeps no order among its keys.
-            decision = replace(decision, identity=unordered_identity(message))
         yield JobInput(place, message, decision)
 
 
@@ -60,7 +55,7 @@ class FileSource:
     def _is_ours(self, taken: JobInput) -> bool:
         """Share the inputs out by request, so that no two tasks meet the same contact."""
         if self._share.tasks > 1 and isinstance(taken.decision, Republish):
-            number = int(ledger_key(taken.decision, self._settings), 16)
+            number = int(ledger_keys(taken.decision, self._settings).request, 16)
         else:
             number = self._records_read
         return number % self._share.tasks == self._share.index

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from hashlib import sha256
 from itertools import compress
 from typing import Literal, NamedTuple
 
-from republisher_job.contract.decision import BadRecord, Reject, Republish, Skip, WrongSchema, ledger_key
-from republisher_job.contract.message import ERROR_ATTRIBUTE, Output, PubSubMessage, with_reason
+from republisher_job.contract.decision import BadRecord, Decision, Hold, Reject, Republish, Skip, ledger_keys
+from republisher_job.contract.message import ERROR_ATTRIBUTE, Output, PubSubMessage, original, with_reason
 from republisher_job.run.ledger.contacts import ContactLedger
 from republisher_job.run.ledger.records import bits_of, positions_of
 from republisher_job.run.plan import selected
@@ -26,7 +27,7 @@ class JobInput:
 
     id: str  # Pub/Sub's message id, or FILE:LINE
     message: PubSubMessage
-    decision: Republish | Skip | Reject
+    decision: Decision
     delivery_attempt: int = 0  # 0 on a subscription with no dead-letter policy
     is_backlog: bool = True  # False if it arrived after the run began
 
@@ -111,7 +112,7 @@ class Triage:
 
     def _can_preview(self, plan: InputPlan) -> bool:
         """Say whether a dry run reports this as a preview. A fault that stays put is reported as it is."""
-        if isinstance(plan.input.decision, WrongSchema):
+        if isinstance(plan.input.decision, Hold):
             return True
         is_bad_record = self._from_files and plan.result.outcome == "malformed"
         return plan.result.outcome in ACKED_OUTCOMES and not is_bad_record
@@ -119,9 +120,9 @@ class Triage:
     def _plan_real_run(self, taken: JobInput) -> InputPlan:
         match decision := taken.decision:
             case Skip():
-                result = InputResult("no_work", dropped=decision.dropped, warnings=decision.warnings)
+                result = InputResult("no_work", dropped=decision.dropped)
                 return InputPlan(taken, result)
-            case WrongSchema():
+            case Hold():
                 advice = f"Input {taken.id} was not sent: {decision.reason}."
                 result = InputResult("released", reason=decision.reason)
                 return InputPlan(taken, result, stop=("wrong_schema", advice))
@@ -130,13 +131,22 @@ class Triage:
             case Reject() if ERROR_ATTRIBUTE in taken.message.attributes:
                 # It came from the errors topic, so sending it there again could loop for ever.
                 return InputPlan(taken, InputResult("still_malformed", reason=decision.reason))
-        if decision.identity in self._seen:
-            return InputPlan(taken, InputResult("duplicate"), identity=decision.identity)
-        self._seen.add(decision.identity)
+        if self._identity(taken) in self._seen:
+            return InputPlan(taken, InputResult("duplicate"), identity=self._identity(taken))
+        self._seen.add(self._identity(taken))
         if isinstance(decision, Reject):
             return self._plan_error_copy(taken, decision)
         self._malformed_in_a_row = 0
         return self._plan_contacts(taken, decision)
+
+    def _identity(self, taken: JobInput) -> bytes:
+        if isinstance(decision := taken.decision, Republish):
+            keys = ledger_keys(decision, self._settings)
+            return keys.with_attributes + b"%x" % bits_of(decision.positions)
+        message = taken.message
+        return sha256(
+            repr((original(message.attributes), message.ordering_key)).encode() + message.data
+        ).digest()
 
     def _plan_error_copy(self, taken: JobInput, decision: Reject) -> InputPlan:
         self._malformed_in_a_row += 1
@@ -151,14 +161,14 @@ class Triage:
         topic = self._settings.errors_topic
         copy = with_reason(taken.message, decision.reason, self._settings.path("topics", topic), taken.id)
         result = InputResult("malformed", topic, reason=decision.reason)
-        return InputPlan(taken, result, lambda: [(copy.data, copy.attributes)], decision.identity)
+        return InputPlan(taken, result, lambda: [(copy.data, copy.attributes)], self._identity(taken))
 
     def _plan_contacts(self, taken: JobInput, decision: Republish) -> InputPlan:
         """Plan to send the contacts that did not fail, less those that the ledger has."""
         key, positions = b"", decision.positions
         outputs: Callable[[], Iterable[Output]] = decision.outputs
         if self._ledger:
-            key = ledger_key(decision, self._settings)
+            key = ledger_keys(decision, self._settings).request
             unsent = self._ledger.claim(key, bits_of(positions))
             if unsent.bit_count() < decision.kept:
                 positions = positions_of(unsent)
@@ -169,9 +179,8 @@ class Triage:
             kept=len(positions),
             dropped=decision.dropped,
             already_sent=decision.kept - len(positions),
-            warnings=decision.warnings,
         )
-        return InputPlan(taken, result, outputs if positions else None, decision.identity, key, positions)
+        return InputPlan(taken, result, outputs if positions else None, self._identity(taken), key, positions)
 
 
 def _only(positions: Sequence[int], decision: Republish) -> Callable[[], Iterable[Output]]:

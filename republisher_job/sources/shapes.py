@@ -21,7 +21,6 @@ from republisher_job.contract.rawjson import (
     fold,
     has_no_break_spaces,
     items,
-    pick,
     spelling,
     starts_with,
 )
@@ -190,7 +189,7 @@ class MessageFinder:
             if isinstance(each, PubSubMessage)
         ]
         broken = [each.text for each in found if isinstance(each, CutShort)]
-        if any(map(has_no_break_spaces, broken)):
+        if any(has_no_break_spaces(text.encode()) for text in broken):
             results.append(Malformed(NO_BREAK_SPACES))
         elif broken:
             holds = "also holds" if results else "holds"
@@ -199,6 +198,11 @@ class MessageFinder:
 
     def _no_payload(self) -> Malformed:
         return Malformed(f"the log entry holds no complete JSON with an {self._request}; {_OTHER_KEY}")
+
+
+def pick(found: Fields, name: str) -> Raw | None:
+    key = spelling(found, name)
+    return None if key is None or bytes(found[key]) == b"null" else found[key]
 
 
 def _object(found: Fields, name: str) -> Raw | None:

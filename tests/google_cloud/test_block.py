@@ -51,10 +51,10 @@ def test_the_schemas_names_reach_the_job_and_an_older_image_gets_no_variable_tha
         "REPUBLISHER_REQUEST_FIELD": "request",
         "REPUBLISHER_CONTACTS_FIELD": "recipients",
         "REPUBLISHER_CONTACT_ID_FIELD": "contact.id",
-        "REPUBLISHER_FAILURES_FIELD": "failures",
     }
-    released = {"REPUBLISHER_CONTACT_ID_FIELD": "contactId", "REPUBLISHER_FAILURES_FIELD": "failures"}
+    released = {"REPUBLISHER_CONTACT_ID_FIELD": "contactId"}
     assert variables() == variables(requestField="originalRequest", contactsField="data") == released
+    assert variables(failuresField="failures") == released | {"REPUBLISHER_FAILURES_FIELD": "failures"}
 
 
 @pytest.mark.parametrize(

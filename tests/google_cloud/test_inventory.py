@@ -215,7 +215,6 @@ def test_the_job_never_retries_and_no_deploy_starts_it():
         "REPUBLISHER_ALLOWED_TOPICS": "push.tx.default,push.bulk.eu",
         "REPUBLISHER_ERRORS_TOPIC": "event-pers.errors",
         "REPUBLISHER_CONTACT_ID_FIELD": "contactId",
-        "REPUBLISHER_FAILURES_FIELD": "failures",
         "REPUBLISHER_STRICT": "false",
         "REPUBLISHER_MAX_OUTSTANDING_MESSAGES": "10",
         "REPUBLISHER_SUBSCRIPTION_NUM_GOROUTINES": "10",

@@ -1,4 +1,6 @@
 import json
+import tracemalloc
+from hashlib import sha256
 from pathlib import Path
 
 import pytest
@@ -6,7 +8,7 @@ from google.pubsub_v1 import types
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from republisher_job.contract.decision import Reject, Republish, Skip, WrongSchema, decide, ledger_key
+from republisher_job.contract.decision import Hold, Reject, Republish, Skip, decide, ledger_keys
 from republisher_job.contract.message import PubSubMessage, refusal, with_reason
 from republisher_job.run.pubsub import publish_requests
 from republisher_job.settings import JobSettings
@@ -92,74 +94,136 @@ def test_an_escaped_id_is_the_same_contact_and_a_padded_one_is_not():
     assert bodies(judge(data)) == ['{"contactId":"007"}']
 
 
+def with_two_contacts(**rest):
+    return json.dumps({"originalRequest": {"data": [{"contactId": 11}, {"contactId": 12}]}, **rest})
+
+
+FIRST, BOTH = ['{"contactId":11}'], ['{"contactId":11}', '{"contactId":12}']
+
+
 @pytest.mark.parametrize(
-    ("data", "warning"),
+    ("rest", "cause"),
     [
-        ({"failures": [9]}, "1 of 1 failures match no contact"),
-        ({"sent": [1]}, "data has no failures key, so failed contacts may be let through; keys found: sent"),
+        ({"data": {"failures": ["012"]}}, "1 of 1 failures match no contact"),
+        ({"data": {"failures": [11, 99]}}, "1 of 2 failures match no contact"),
+        ({"data": {"skipped": [12]}}, "(skipped)"),
+        ({"data": {"outcomes": {"11": "ok", "12": "no"}}}, "(outcomes)"),
+        ({"data": {"11": "ok", "12": "no"}}, "(2 not shown)"),
+        ({"data": {"contactId": 12, "error": "full"}}, "(contactId)"),
+        ({"data": {"failures": [], "errors": [{"contactId": 12}]}}, "(errors)"),
+        ({"data": {"failures": None, "x": [12], "y": [11]}}, "(x, y)"),
+        ({"data": None, "failures": [12]}, "(/failures)"),
+        ({"data": {"failures": [11]}, "result": {"failures": [12]}}, "(/result.failures)"),
     ],
 )
-def test_signs_of_a_wrong_schema_warn_and_strict_rejects_them(data, warning):
-    message = json.dumps({"originalRequest": {"data": [{"contactId": 1}]}, "data": data})
-    assert judge(message).warnings == (warning,)
-    assert judge(message, strict=True).reason == warning
-
-
-def with_two_contacts(**rest):
-    return json.dumps({"originalRequest": {"data": [{"contactId": 1}, {"contactId": 2}]}, **rest})
+def test_an_input_that_might_let_a_failed_contact_through_is_held(rest, cause):
+    message = with_two_contacts(**rest)
+    decision = judge(message)
+    assert (type(decision), cause in decision.reason) == (Hold, True)
+    assert decision.reason.endswith("pass --send-anyway")
+    assert bodies(judge(message, send_anyway=True))[-1] == '{"contactId":12}'
+    assert type(judge(message, strict=True)) is Reject
 
 
 @pytest.mark.parametrize(
     ("rest", "setting"),
     [
-        ({"data": {"failed_contacts": [2]}}, "failed_contacts"),
-        ({"data": {"sent": [1], "errors": [{"contactId": "2", "why": "full"}]}}, "errors"),
-        ({"data": {"result": {"bounced": [2]}}}, "result.bounced"),
-        ({"data": {"failedMessages": [{"contactId": 2}]}}, "failedMessages"),
-        ({"data": {"rejectedIds": ["E17"], "failed_contacts": [2]}}, "failed_contacts"),
-        ({"Failures": [2]}, "/Failures"),
-        ({"result": {"failures": [2]}, "data": None}, "/result.failures"),
+        ({"data": {"failed_contacts": [12]}}, "failed_contacts"),
+        ({"data": {"sent": [], "errors": [{"contactId": "12", "why": "full"}]}}, "errors"),
+        ({"data": {"result": {"bounced": [12]}}}, "result.bounced"),
+        ({"data": {"failures": [], "skipped": [12]}}, "skipped"),
+        ({"Failures": [12]}, "/Failures"),
+        ({"result": {"failures": [12]}, "data": None}, "/result.failures"),
     ],
 )
-def test_a_list_that_plainly_names_failed_contacts_sends_nothing_until_its_flag_is_given(rest, setting):
+def test_the_flag_that_a_held_input_names_reads_its_failures(rest, setting):
     message = with_two_contacts(**rest)
-    decision = judge(message)
-    assert (type(decision), decision.reason.rpartition(" ")[2]) == (
-        WrongSchema,
-        f"--failures-field={setting}",
-    )
-    assert type(judge(message, strict=True)) is Reject
-    assert bodies(judge(message, failures_field=setting)) == ['{"contactId":1}']
+    assert f"pass --failures-field={setting};" in judge(message).reason
+    assert bodies(judge(message, failures_field=setting)) == FIRST
 
 
 @pytest.mark.parametrize(
-    "data",
+    "data", [None, {}, {"failed_contacts": []}, {"error": "timeout [2]", "tookMs": 12, "stats": {}}]
+)
+def test_an_input_with_only_plain_or_empty_values_is_sent(data):
+    assert bodies(judge(with_two_contacts(data=data, success=False))) == BOTH
+
+
+def test_naming_the_failures_or_a_failure_that_matches_confirms_the_other_lists():
+    others = {"successes": [11], "stats": {"ms": 3}}
+    assert bodies(judge(with_two_contacts(data=others), failures_field="failures")) == BOTH
+    assert bodies(judge(with_two_contacts(data=others | {"failures": [12]}))) == FIRST
+
+
+@pytest.mark.parametrize(
+    ("data", "name"),
     [
-        None,
-        {},
-        {"failed_contacts": []},
-        {"successes": [1, 2]},
-        {"errors": ["timeout"]},
-        {"errors": [{"code": 2}]},
-        {"errorCodes": [2]},
-        {"failedJobIds": ["j9"]},
-        {"error": {"traceIds": ["abc"]}},
-        {"failures": [], "failed_contacts": [2]},
+        ({"failures": [12]}, "failed"),
+        ({"failed_contacts": [12]}, "failed_contact"),
+        ({"result": {"bounced": [12]}}, "bounced"),
+        ({"failures": [99]}, "failures"),
     ],
 )
-def test_an_input_that_merely_has_no_failures_goes_out(data):
-    assert bodies(judge(with_two_contacts(data=data))) == ['{"contactId":1}', '{"contactId":2}']
+def test_a_mistyped_failures_field_confirms_nothing(data, name):
+    assert type(judge(with_two_contacts(data=data), failures_field=name)) is Hold
 
 
-def test_a_warning_names_no_key_that_is_a_contacts_id():
-    message = json.dumps({"originalRequest": {"data": [{"contactId": "ada"}]}, "data": {"ada": 1, "took": 2}})
-    assert judge(message).warnings[0].endswith("keys found: took")
+def test_a_reason_names_no_key_that_is_a_contacts_id():
+    for data in {"ada": 1}, {"ada": [1]}, {"by": {"ada": [1]}}:
+        message = json.dumps({"originalRequest": {"data": [{"contactId": "ada"}]}, "data": data})
+        assert "ada" not in judge(message).reason
+
+
+def keys_of(data, attributes=None, ordering_key=""):
+    job = JobSettings(project="p", topic_name="out")
+    return ledger_keys(decide(PubSubMessage(data, attributes or {}, ordering_key), job), job)
+
+
+def test_only_what_is_passed_on_makes_one_request_another_input():
+    first = keys_of(results([1]), {"customerId": "100", "mode": "tx"})
+    assert first == keys_of(results([1]), {"mode": "tx", "customerId": "100", "googclient_x": "1"})
+    others = [
+        keys_of(results([1]), {"customerId": "200", "mode": "tx"}),
+        keys_of(results([1]), {"customerId": "100", "mode": "tx"}, "k"),
+    ]
+    assert {keys.request for keys in others} == {first.request}
+    assert len({keys.with_attributes for keys in [first, *others]}) == 3
+    # (printf 'projects/p/topics/out\n{"data":[{"contactId":1}]}' | sha256sum | xxd -r -p;
+    #  printf '[{"customerId":"100","mode":"tx"},""]') | sha256sum
+    assert first.with_attributes == b"cf4cedacb407073eafc7f5bd9fe942dd"
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        {f"k{number:06}": number for number in (*range(1, 90_000), 0)},
+        [{"é": 1.5, "z": [], "a": "x" * (20_000 if number == 700 else 9)} for number in range(3000)],
+        {"b": "x" * 20_000, "😀": {"y": 1, "x": None}, "\uffff": [[], "x" * 20_000], "a\n": 1},
+    ],
+    ids=["90,000 nearly sorted keys", "a long list", "long strings"],
+)
+def test_a_large_request_has_the_key_of_its_sorted_text(value):
+    request = {"value": value, "data": [{"contactId": 1}]}
+    text = json.dumps(request, sort_keys=True, ensure_ascii=False, separators=(",", ":"))
+    expected = sha256(f"projects/p/topics/out\n{text}".encode()).hexdigest()[:32]
+    assert keys_of(json.dumps({"originalRequest": request}).encode()).request == expected.encode()
+
+
+def test_a_decision_keeps_no_object_for_each_contact():
+    data = results(range(50_000), [7], campaign=1)
+    tracemalloc.start()
+    decision = judge(data)
+    kept_bytes, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert kept_bytes < 3 * len(data)
+    assert [json.loads(body)["contactId"] for body in bodies(decision)] == [*range(7), *range(8, 50_000)]
+    assert list(decision.positions) == [*range(7), *range(8, 50_000)]
 
 
 def test_the_ledger_keeps_two_contact_lists_of_one_request_apart():
     message = json.dumps({"originalRequest": {"cc": [{"contactId": 1}], "to": [{"contactId": 2}]}})
     keys = {
-        ledger_key(judge(message, contacts_field=name), JobSettings(project="p", contacts_field=name))
+        ledger_keys(judge(message, contacts_field=name), JobSettings(project="p", contacts_field=name))
         for name in ("cc", "to")
     }
     assert len(keys) == 2

@@ -190,7 +190,7 @@ def test_folders_are_read_in_order_and_the_summary_adds_up(command):
     Path("in/deeper").mkdir(parents=True)
     Path("in/.DS_Store").write_bytes(b"\0")
     Path("in/a").write_bytes(b"\n".join([results([1, 2], [2]), results([3], [3]), b'{"errors":[]}']))
-    Path("in/deeper/b").write_bytes(results([1, 2], [2]) + results([4], [5]))
+    Path("in/deeper/b").write_bytes(results([1, 2], [2]) + results([4]))
     done = command("inspect", "in", "--attribute=a=b")
     assert done.code == 1
     assert [json.loads(text)["data"] for text in done.out.splitlines()] == [
@@ -199,7 +199,6 @@ def test_folders_are_read_in_order_and_the_summary_adds_up(command):
     ]
     assert done.err.splitlines() == [
         "in/a:3: no originalRequest; keys found: errors",
-        "in/deeper/b:1: warning: 1 of 1 failures match no contact",
         "Inputs: 5 read (2 to republish, 1 no work, 1 duplicate, 1 malformed)."
         " Contacts: 2 kept, 2 dropped as failed.",
     ]
@@ -369,14 +368,6 @@ def test_only_what_is_logged_beside_a_payload_travels_with_it(command, logged, r
 def test_a_log_entry_full_of_broken_json_is_refused_without_trying_every_brace(command):
     done = command("inspect", "-", stdin=json.dumps({"textPayload": '{"originalRequest":' * 2000}).encode())
     assert "stdin:1: the log entry has over 500 pieces of broken JSON" in done.err
-
-
-@pytest.mark.parametrize("elsewhere", [{"Failures": []}, {"result": {"failures": [9]}, "data": None}])
-def test_failures_outside_data_are_a_warning_and_strict_refuses_them(command, elsewhere):
-    body = json.dumps({"originalRequest": {"data": [{"contactId": 1}]}, **elsewhere}).encode()
-    assert "warning: failures is outside data" in command("inspect", "-", stdin=body).err
-    done = command("inspect", "-", "--strict", stdin=body)
-    assert (done.code, done.out) == (1, "")
 
 
 @pytest.mark.parametrize(

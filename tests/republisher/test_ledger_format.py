@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from republisher_job.contract.decision import decide, ledger_key
+from republisher_job.contract.decision import decide, ledger_keys
 from republisher_job.contract.message import PubSubMessage
 from republisher_job.errors import CannotRunError
 from republisher_job.run.ledger import records
@@ -19,7 +19,7 @@ SENT = [(b"aa", 0b101), (b"bb", 1 << 1000), (b"aa", 0b10)]
 
 def key(request):
     job = JobSettings(project="p", topic_name="out")
-    return ledger_key(decide(PubSubMessage(b'{"originalRequest":%s}' % request.encode()), job), job)
+    return ledger_keys(decide(PubSubMessage(b'{"originalRequest":%s}' % request.encode()), job), job).request
 
 
 def parse(content):
