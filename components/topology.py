@@ -158,8 +158,12 @@ class _Children:
         if policy.name == names.DEFAULT_POLICY:
             # `destroy` runs no program. This policy always exists, so protecting it stops one at its preview.
             opts = opts.merge(pulumi.ResourceOptions(retain_on_delete=True, protect=protect))
-        elif is_safeguard(policy):
-            # The delay outlives the stack, so what keeps the messages that it would drop must too.
+        elif (
+            names.is_default_policy(policy.name)
+            or policy.name == names.NO_DELAY_POLICY
+            or is_safeguard(policy)
+        ):
+            # The default delay outlives the stack, so what keeps the messages that it would drop must too.
             opts = self._retained(needs)
         return rabbitmq.Policy(
             self._name(policy),

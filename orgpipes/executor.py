@@ -20,7 +20,17 @@ from orgpipes.checks.finding import Finding
 from orgpipes.errors import Refusal
 from orgpipes.planning.gather import last_look, wanted_again
 from orgpipes.planning.planner import plan_for
-from orgpipes.planning.steps import Add, DropLine, DropPolicy, MigrateRecords, Plan, Step, StoreLine, Unblock
+from orgpipes.planning.steps import (
+    Add,
+    DropLine,
+    DropOldExchange,
+    DropPolicy,
+    MigrateRecords,
+    Plan,
+    Step,
+    StoreLine,
+    Unblock,
+)
 from orgpipes.retries.unblock import clear_fail_queue
 from orgpipes.settings.config import Config
 from orgpipes.text import some
@@ -63,6 +73,8 @@ def add(plan: Plan) -> AddOutcome:
             spent = outcome.plan.each(DropPolicy, ["add"])
             writer.remove(api, [step.policy for step in spent])
             outcome.done += spent
+            for old in outcome.plan.each(DropOldExchange):
+                api.call("DELETE", "exchanges", api.vhost, old.name, allow=(404,))
     return outcome
 
 

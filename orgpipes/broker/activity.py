@@ -8,7 +8,7 @@ from typing import Any
 from orgpipes.broker.history import MAX_FILTER_LENGTH
 from orgpipes.broker.management import Management
 from orgpipes.topology import names
-from orgpipes.topology.values import Binding, pairs
+from orgpipes.topology.values import Binding, keeps_dead_letters, pairs
 
 Row = dict[str, Any]
 
@@ -74,7 +74,7 @@ def bindings_from(api: Management, exchanges: Collection[str]) -> Iterator[Bindi
     An exchange that one leads to is followed in turn, unless it is orgpipes's own.
     """
     unread = list(exchanges)
-    seen = {*exchanges, names.DEAD_FILTER, names.UNROUTED}
+    seen = {*exchanges, names.UNROUTED}
     while unread:
         path = "exchanges", api.vhost, unread.pop(0), "bindings", "source"
         for row in api.call("GET", *path, allow=(404,)) or ():
@@ -86,7 +86,7 @@ def bindings_from(api: Management, exchanges: Collection[str]) -> Iterator[Bindi
                 arguments=pairs(row.get("arguments") or {}),
             )
             yield binding
-            if binding.to_exchange and binding.destination not in seen:
+            if binding.to_exchange and binding.destination not in seen and not keeps_dead_letters(binding):
                 seen.add(binding.destination)
                 unread.append(binding.destination)
 

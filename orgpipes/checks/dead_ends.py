@@ -12,11 +12,14 @@ from orgpipes.checks.dead_letters import delays_that_would_drop
 from orgpipes.checks.finding import Finding
 from orgpipes.settings.stack import Settings
 from orgpipes.topology import names
+from orgpipes.topology.dead_letters import are_kept, is_supported
 from orgpipes.topology.fleet import Fleet
 from orgpipes.topology.live import Live
 from orgpipes.topology.matching import catches_unrouted, effective_keys
 from orgpipes.topology.unrouted import rival_policy
 from orgpipes.topology.values import Binding
+
+_NO_FAIL_QUEUE = "it does not exist"  # the org's own error tells of that
 
 
 def stranded(queues: Iterable[str], live: Live) -> Iterator[tuple[str, int, str | None]]:
@@ -57,32 +60,38 @@ def dead_ends(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Finding]
 
 
 def broken_loops(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Finding]:
-    """Report the orgs that get no delay: it would drop messages, or their loop is broken and stays so."""
+    for org, (cause, remedy) in withheld_delays(fleet, live, settings).items():
+        if cause != _NO_FAIL_QUEUE:
+            fact = f"is left out of the retry policy, which would lose or misroute its messages: {cause}."
+            yield Finding("retry-withheld", names.fail(org), fact, remedy, org)
+
+
+def withheld_delays(fleet: Fleet, live: Live, settings: Settings) -> dict[int, tuple[str, str]]:
+    """Find the orgs that get no delay, each with the cause and the remedy.
+
+    Either a delay would drop messages, or the org's loop is broken and this run leaves it so.
+    """
     errors = (finding for rule in (conflicts, queue_limit) for finding in rule(fleet, live, settings))
     blocked = {finding.org for finding in errors if finding.blocks_org}
-    deployable = fleet.orgs.keys() - blocked
-    on_broker = {
-        org for name in live.queues if names.is_fail_queue(name) and (org := names.org_of(name)) is not None
-    }
-    dropping = delays_that_would_drop(fleet.without_dead_letters(fleet.orgs.keys() & blocked), live)
-    for org in sorted(on_broker | deployable):
-        if org not in deployable and (cause := _why_broken(org, fleet, live)):
+    withheld = delays_that_would_drop(fleet.without_dead_letters(fleet.orgs.keys() & blocked), live)
+    for org in fleet.delays.keys() - (fleet.orgs.keys() - blocked):
+        if cause := _why_broken(org, fleet, live):
             remedy = "Resolve the org's error." if org in blocked else "Its org is gone: see orgpipes prune."
-        elif org in dropping:
-            cause, remedy = dropping[org]
-        else:
-            continue
-        fact = f"is left out of the retry policy, which would lose or misroute its messages: {cause}."
-        yield Finding("retry-withheld", names.fail(org), fact, remedy, org)
+            withheld[org] = cause, remedy
+    return dict(sorted(withheld.items()))
 
 
 def _why_broken(org: int, fleet: Fleet, live: Live) -> str | None:
     retry = names.retry(org)
+    if names.fail(org) not in live.queues:
+        return _NO_FAIL_QUEUE
     arguments = dict(live.queues[names.fail(org)].traits)  # not a policy's keys, which ours would displace
     if arguments.get("x-dead-letter-exchange") != retry or "x-dead-letter-routing-key" in arguments:
         return f"it does not dead-letter to {retry} with each message's own key"
     if retry not in live.exchanges or live.exchanges[retry].type != "direct":
         return f"{retry} is missing, or is not a direct exchange"
+    if is_supported(live.version) and not are_kept(org, live):
+        return f"the way to {names.dead(org)}, which keeps its dead letters, is missing"
     if _will_be_caught(org, fleet, live):
         return None
     queues = (queue.name for queue in fleet.orgs[org].queues) if org in fleet.orgs else ()

@@ -1,16 +1,16 @@
 """Messages that leave a work queue with neither an ack nor a rejection, and whether they are kept."""
 
-import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from orgpipes.checks.finding import Finding
 from orgpipes.settings.stack import Settings
 from orgpipes.text import count, some
 from orgpipes.topology import dead_letters, names
 from orgpipes.topology.fleet import Fleet
-from orgpipes.topology.live import Live, LiveQueue
+from orgpipes.topology.live import Live, LiveExchange, LiveQueue
 from orgpipes.topology.matching import imposed_keys
+from orgpipes.topology.routes import ROUTES
 from orgpipes.topology.values import Binding, is_safeguard
 
 # The keys with which a queue dead-letters a message by itself, each with RabbitMQ's name for the cause.
@@ -21,6 +21,11 @@ _CAUSES = {
     "message-ttl": "expired",
 }
 _DEFAULT_DELIVERY_LIMIT = "20"  # of quorum queues, since RabbitMQ 4
+_OUR_EXCHANGE = LiveExchange("headers")
+
+# A length limit is out of reach if it leaves room for twice what the org holds, and this many messages more.
+HEADROOM = 100_000
+MESSAGE_BYTES = 10_000  # a generous guess, as the survey has no sizes
 
 
 def kept_dead_letters(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Finding]:
@@ -53,7 +58,10 @@ def unkept_dead_letters(fleet: Fleet, live: Live, settings: Settings) -> Iterato
     for org, topology in fleet.orgs.items():
         name = names.dead(org)
         if is_somebody_elses(org, live):
-            fact, remedy = "has arguments, so it is somebody else's.", "Empty it, delete it, and deploy."
+            fact, remedy = (
+                "is not as we declare it, so it is somebody else's.",
+                "Empty it, delete it, and deploy.",
+            )
         elif live.max_queues is not None and name not in live.queues and not topology.dead_letters:
             fact = "has no room under max-queues, so a limit set on a work queue would lose messages."
             remedy = "Raise the limit, and deploy again."
@@ -85,29 +93,42 @@ def is_fail_queue_unbound(org: int, live: Live) -> bool:
 
 def is_somebody_elses(org: int, live: Live) -> bool:
     traits = live.queues.get(names.dead(org), LiveQueue()).traits
-    return any(key != "x-queue-type" for key, _ in traits)
+    exchange = live.exchanges.get(names.dead(org), _OUR_EXCHANGE)
+    return exchange != _OUR_EXCHANGE or any(key != "x-queue-type" for key, _ in traits)
 
 
 def delays_that_would_drop(fleet: Fleet, live: Live) -> dict[int, tuple[str, str]]:
     """Find the orgs for which a retry delay would lose messages. Give each one's cause and remedy."""
     found = {}
     for org, name, keys in _queues_with("overflow", fleet, live):
-        has_length_limit = "max-length" in keys or "max-length-bytes" in keys
         # A quorum queue takes a dead letter even when it is full.
-        if keys["overflow"] == "reject-publish" and has_length_limit and _type_of(name, live) == "classic":
+        refuses = keys["overflow"] == "reject-publish" and _type_of(name, live) == "classic"
+        if refuses and is_within_reach(keys, depth(name, live) + depth(names.fail(org), live)):
             cause = f"{name} has overflow=reject-publish, so it would refuse a retry while it is full"
-            found[org] = cause, "Remove that key from its policy."
-    orgs = {*fleet.orgs, *map(names.org_of, live.queues)}
-    unkept = {org for org in orgs if org is not None and not _will_be_kept(org, fleet, live)}
+            found[org] = cause, "Remove that key from its policy, or raise the length limit."
     if dead_letters.is_supported(live.version):
         remedy = "Mend what the org's other findings report, and deploy; or remove that limit."
     else:
         remedy = f"RabbitMQ {live.version} is too old to keep them. Upgrade to 3.13.3, or remove that limit."
-    for org, queues in work_queues(fleet, live).items() if unkept or not fleet.catches_unrouted else ():
-        exposed = (name for name in queues if org in unkept or _is_passed_over(name, org, fleet, live))
-        if causes := [cause for name in exposed for cause in _causes_in(name, live)]:
-            found[org] = f"{causes[0]}, and nothing keeps such dead letters", remedy
+    unkept = [org for org in fleet.delays if not _will_be_kept(org, fleet, live)]
+    queues = work_queues(fleet, live) if unkept else {}
+    for org in unkept:
+        # Proca declares another of its queues as soon as a flag is turned on.
+        possible = (*queues.get(org, ()), *(route.binding(org).destination for route in ROUTES))
+        if cause := next((cause for name in possible for cause in _causes_in(name, live)), None):
+            found[org] = f"{cause}, and nothing keeps such dead letters", remedy
     return found
+
+
+def is_within_reach(keys: Mapping[str, str], messages: int) -> bool:
+    """Tell whether a queue with these keys, which holds or awaits so many messages, may soon be full."""
+    sizes = {"max-length": 1, "max-length-bytes": MESSAGE_BYTES}
+    limits = (int(keys[key]) // size for key, size in sizes.items() if keys.get(key, "").isdecimal())
+    return any(limit < 2 * messages + HEADROOM for limit in limits)
+
+
+def depth(queue: str, live: Live) -> int:
+    return live.queues.get(queue, LiveQueue()).messages or 0
 
 
 def work_queues(fleet: Fleet, live: Live) -> dict[int, list[str]]:
@@ -127,13 +148,6 @@ def _will_be_kept(org: int, fleet: Fleet, live: Live) -> bool:
     return is_planned or dead_letters.are_kept(org, live)
 
 
-def _is_passed_over(queue: str, org: int, fleet: Fleet, live: Live) -> bool:
-    """A hand-made queue whose key does not name its org relies on the queue for unrouted messages."""
-    arguments = dict(live.queues[queue].traits) if queue in live.queues else {}
-    key = arguments.get("x-dead-letter-routing-key", queue)
-    return not fleet.catches_unrouted and not re.match(rf"[^.]*\.{org}\.", key)
-
-
 def _type_of(queue: str, live: Live) -> str:
     return live.queues[queue].type if queue in live.queues else live.default_queue_type
 
@@ -143,6 +157,8 @@ def _causes_in(queue: str, live: Live) -> list[str]:
     if _type_of(queue, live) == "quorum" and not live.version.startswith("3."):
         keys.setdefault("delivery-limit", _DEFAULT_DELIVERY_LIMIT)
     limits = {key: keys[key] for key in _CAUSES if key in keys and not keys[key].startswith("-")}
+    if not is_within_reach(keys, depth(queue, live)):
+        limits = {key: text for key, text in limits.items() if _CAUSES[key] != "maxlen"}
     return [f"{queue} has {key}={text} ({_CAUSES[key]})" for key, text in limits.items()]
 
 

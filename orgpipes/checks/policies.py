@@ -4,6 +4,7 @@ import shlex
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
+from orgpipes.checks.dead_letters import depth, is_within_reach
 from orgpipes.checks.finding import Finding
 from orgpipes.settings.stack import DISCARDING_KEYS, Settings
 from orgpipes.text import some
@@ -48,7 +49,8 @@ def rival_policies(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Fin
                 "so rejected messages may never return.",
                 f"Narrow its pattern, or run: {_SET} retryPolicy.priority {policy.priority + 1}",
             )
-        lost = {key: text for key, text in policy.definition if key not in (*ours.carry, *ours.shadow)}
+        keys = _keys_that_matter(policy, max(depth(names.fail(org), live) for org in orgs))
+        lost = {key: text for key, text in keys.items() if key not in (*ours.carry, *ours.shadow)}
         delay = lost.pop("message-ttl", None)
         if lost:
             steps = [
@@ -83,20 +85,29 @@ def operator_policies(fleet: Fleet, live: Live, settings: Settings) -> Iterator[
     own = (name for name in live.queues if name == names.UNROUTED or name.endswith((".dead", ".parked")))
     harmful |= dict.fromkeys(own, DISCARDING_KEYS | {"message-ttl"})
     for policy in live.operator_policies:
-        given = dict(policy.definition).keys()
-        queues = [
-            name
+        hurting = {
+            name: _keys_that_matter(policy, depth(name, live)).keys() & harmful[name]
             for name in harmful
-            if given & harmful[name] and policy in strongest(live.operator_policies, name, live)
-        ]
-        if queues:
-            keys = sorted({key for name in queues for key in given & harmful[name]})
+            if policy in strongest(live.operator_policies, name, live)
+        }
+        if queues := [name for name in hurting if hurting[name]]:
+            keys = sorted({key for name in queues for key in hurting[name]})
             yield Finding(
                 "operator-policy",
                 f"operator policy {policy.name}",
                 f"sets {', '.join(keys)} on {some(queues, 3)}, which can lose messages.",
                 "Ask whoever runs the broker to leave those queues out of it.",
             )
+
+
+def _keys_that_matter(policy: Policy, messages: int) -> dict[str, str]:
+    """Leave out a length limit that is out of reach, as hosts set by default."""
+    keys = dict(policy.definition)
+    if is_within_reach(keys, messages):
+        return keys
+    return {
+        key: text for key, text in keys.items() if key not in ("max-length", "max-length-bytes", "overflow")
+    }
 
 
 def _by_policy(policies: Iterable[Policy], fleet: Fleet, live: Live) -> dict[Policy, list[int]]:

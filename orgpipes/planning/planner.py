@@ -13,6 +13,7 @@ from orgpipes.planning.snapshot import Snapshot
 from orgpipes.planning.steps import (
     Add,
     DropLine,
+    DropOldExchange,
     DropPolicy,
     Plan,
     Record,
@@ -24,7 +25,7 @@ from orgpipes.planning.steps import (
 from orgpipes.settings.stack import Settings
 from orgpipes.text import count, some
 from orgpipes.topology import names
-from orgpipes.topology.delays import WITHHELD_SECONDS, growing_first
+from orgpipes.topology.delays import WITHHELD_SECONDS, delayed_orgs, growing_first
 from orgpipes.topology.fleet import Fleet
 from orgpipes.topology.live import Live
 from orgpipes.topology.matching import imposed_keys
@@ -46,8 +47,7 @@ def plan_for(snapshot: Snapshot, only: Collection[int] | None = None) -> Plan:
     if live is None or database is None:
         return _from_what_is_known(snapshot)
     # A plan for some orgs holds no policy, and no route may come before the delay.
-    has_delay = any(policy.name == names.DEFAULT_POLICY for policy in live.policies)
-    if only is not None and has_delay and len(only) <= MOST_ORGS_PLANNED_ALONE:
+    if only is not None and len(only) <= MOST_ORGS_PLANNED_ALONE and delayed_orgs(live.policies) >= set(only):
         return _for_some_orgs(snapshot, database, live, frozenset(only))
     fleet = wanted.fleet_on(
         database, live, snapshot.state, config, slowed=snapshot.slowed, refused=snapshot.refused
@@ -66,6 +66,7 @@ def plan_fleet(snapshot: Snapshot, fleet: Fleet, live: Live, errors: Sequence[Fi
 
     steps: list[Step] = [*additions]
     steps += (DropPolicy(policy) for policy in spent_policies if not is_safeguard(policy))
+    steps += (DropOldExchange(name) for name in names.OLD_DEAD_EXCHANGES if name in live.exchanges)
     unblocking = _unblocking(fleet, live, additions, findings)
     steps += (step for step in (*lines.steps, *unblocking) if step.phase == "add")
     steps += (step for step in unblocking if step.phase == "record")
@@ -215,4 +216,4 @@ def _changes_a_policy(step: Step, live: Live) -> bool:
     """A policy's pattern follows from the whole fleet. Only a missing safeguard can be added."""
     if isinstance(step, Add) and isinstance(step.value, Policy):
         return not is_safeguard(step.value) or any(policy.name == step.value.name for policy in live.policies)
-    return isinstance(step, DropPolicy)
+    return isinstance(step, DropPolicy | DropOldExchange)

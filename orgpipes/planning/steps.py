@@ -47,6 +47,14 @@ class DropPolicy:
 
 
 @dataclass(frozen=True, slots=True)
+class DropOldExchange:
+    """Delete an exchange that all orgs' dead letters once passed. By now an org with a delay has its own."""
+
+    name: str
+    phase: Phase = "add"
+
+
+@dataclass(frozen=True, slots=True)
 class StoreLine:
     """Add a line to the broker's records."""
 
@@ -98,7 +106,7 @@ class Remove:
     is_live: bool = True  # otherwise it only leaves the state
 
 
-Step = Add | DropPolicy | StoreLine | DropLine | MigrateRecords | Unblock | Record | Remove
+Step = Add | DropPolicy | DropOldExchange | StoreLine | DropLine | MigrateRecords | Unblock | Record | Remove
 _Kind = TypeVar("_Kind", bound=Step)
 
 

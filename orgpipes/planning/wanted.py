@@ -6,7 +6,7 @@ from functools import partial
 
 from orgpipes.checks import owners
 from orgpipes.checks.capacity import share_out
-from orgpipes.checks.dead_ends import broken_loops
+from orgpipes.checks.dead_ends import withheld_delays
 from orgpipes.checks.dead_letters import is_somebody_elses
 from orgpipes.checks.finding import Finding
 from orgpipes.engine.state import State
@@ -17,7 +17,6 @@ from orgpipes.settings.config import Config
 from orgpipes.settings.stack import Settings
 from orgpipes.text import printable
 from orgpipes.topology import names
-from orgpipes.topology.delays import current_delays
 from orgpipes.topology.fleet import Fleet, delays_for, fleet_for, wanted_for
 from orgpipes.topology.live import Live
 from orgpipes.topology.orgs import Database, Org
@@ -78,10 +77,7 @@ def fleet_on(
             if org in troubled or names.dead(org) in no_room or is_somebody_elses(org, live)
         ]
     )
-    if database.stale_reason:  # an org that it lacks keeps its own delay
-        fleet = replace(fleet, delays=current_delays(live.policies) | fleet.delays)
-    broken = [finding.org for finding in broken_loops(fleet, live, settings) if finding.org is not None]
-    return fleet.with_policies(broken, settings, live.policies)
+    return fleet.with_policies(withheld_delays(fleet, live, settings), settings, live.policies)
 
 
 def without_backoff_changes(fleet: Fleet, live: Live, settings: Settings) -> Fleet:

@@ -34,7 +34,7 @@ class AnyBinding(NamedTuple):
         if kind != "queue" or org is None:
             return False
         if queue == names.dead(org):
-            return self.source == names.DEAD
+            return names.is_for_dead_letters(self.source)
         if queue in names.failed_queues(org) and self.source == queue:
             return True
         return self.source == names.retry(org) and self.key == queue
@@ -42,7 +42,8 @@ class AnyBinding(NamedTuple):
     @property
     def is_dead_letter_binding(self) -> bool:
         """Whether it is our own, from an org's fail exchange, and so may go with that exchange."""
-        return names.is_fail_queue(self.source) and self.destination == ("exchange", names.DEAD_FILTER)
+        kind, name = self.destination
+        return names.is_fail_queue(self.source) and kind == "exchange" and names.is_for_dead_letters(name)
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,7 @@ def retired(live: Live, fleet: Fleet, extra_queues: bool = False) -> dict[int, l
             queues += [*extra.get(org, ()), names.parked(org), names.fail(org)]
             queues += [] if is_somebody_elses(org, live) else [names.dead(org)]
             exchanges = [exchange.name for exchange in routes.exchanges(org)]
+            exchanges += [] if is_somebody_elses(org, live) else [names.dead(org)]
         found[org] = [BrokerObject("queue", name) for name in queues if name in live.queues]
         found[org] += [BrokerObject("exchange", name) for name in exchanges if name in live.exchanges]
     return found

@@ -3,7 +3,9 @@
 A delivery limit, a length limit and a time to live all send a message to the org's fail queue. When its
 delay ends there, RabbitMQ sees a cycle with no rejection in it, and drops the message. So we copy it first:
 
-    org.N.fail (exchange) -> orgpipes.dead.filter -> orgpipes.dead -> org.N.dead (queue)
+    org.N.fail (exchange) -> org.N.dead (exchange, which lets no rejection through) -> org.N.dead (queue)
+
+Each org has its own exchange, since neither a message's key nor its headers tell whose loop it is in.
 """
 
 import re
@@ -20,21 +22,7 @@ POLICY_PRIORITY = 2_000_000_000
 MOST_ID_CHARACTERS = 900  # RabbitMQ refuses a pattern over 1,024 bytes
 NO_DELIVERY_LIMIT = 1_000_000_000  # RabbitMQ 3.13 has no "unlimited"
 
-_EXCHANGES = (
-    Exchange(names.DEAD_FILTER, "headers"),
-    # A hand-made queue can have a name that tells no org.
-    Exchange(names.DEAD, "topic", (("alternate-exchange", names.UNROUTED),)),
-)
-_FILTERS = tuple(
-    Binding(
-        names.DEAD_FILTER,
-        names.DEAD,
-        "",
-        to_exchange=True,
-        arguments=pairs({"x-last-death-reason": cause, "x-match": "all-with-x"}),
-    )
-    for cause in CAUSES
-)
+_FILTERS = [pairs({"x-last-death-reason": cause, "x-match": "all-with-x"}) for cause in CAUSES]
 
 
 def shared_objects(settings: RetryPolicy, live: Live) -> tuple[Value, ...]:
@@ -48,8 +36,6 @@ def shared_objects(settings: RetryPolicy, live: Live) -> tuple[Value, ...]:
     return (
         Policy(names.DEAD_POLICY, pattern, POLICY_PRIORITY, pairs(dict(keys))),
         Policy(f"{names.DEAD_POLICY}-quorum", pattern, POLICY_PRIORITY + 1, pairs(dict(quorum_keys))),
-        *_EXCHANGES,
-        *_FILTERS,
     )
 
 
@@ -76,17 +62,18 @@ def _has_own_policy(queue: str, live: Live) -> bool:
 
 
 def objects_of(org: int) -> tuple[Value, ...]:
-    """Build one org's part. A dead letter's routing key is its queue's name, such as cus.7.deliver."""
+    dead = names.dead(org)
     return (
-        Queue(names.dead(org)),
-        Binding(names.DEAD, names.dead(org), f"*.{org}.*.#"),
-        Binding(names.fail(org), names.DEAD_FILTER, "", to_exchange=True),
+        Exchange(dead, "headers"),
+        Queue(dead),
+        *(Binding(dead, dead, "", arguments=arguments) for arguments in _FILTERS),
+        Binding(names.fail(org), dead, "", to_exchange=True),
     )
 
 
 def are_kept(org: int, live: Live) -> bool:
     """Tell whether the broker has the whole way to the org's queue today."""
-    return all(map(live.has, (*_FILTERS, *objects_of(org))))
+    return all(map(live.has, objects_of(org)))
 
 
 def is_supported(version: str) -> bool:

@@ -1,18 +1,24 @@
-"""How long each org's rejected messages wait, and the policies that say so."""
+"""How long each org's rejected messages wait, and the policies that say so.
+
+The policies list their orgs by id. A delay can drop a dead letter, so an org that only Proca has declared
+must not get one before a run has added what keeps those.
+"""
 
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
 from itertools import count
 
 from orgpipes.settings.stack import DISCARDING_KEYS, RetryPolicy, Tier
 from orgpipes.topology import names
+from orgpipes.topology.dead_letters import NO_DELIVERY_LIMIT
 from orgpipes.topology.matching import covers
 from orgpipes.topology.values import Policy, pairs
 
 # RabbitMQ refuses a pattern over 1,024 bytes. This leaves room for the text around the list of ids.
 IDS_BYTES = 960
-# Ten years. It stands for "no delay applies" for orgs that cannot be left out of the default policy.
+# Ten years, which is how an earlier release wrote "no delay".
 WITHHELD_SECONDS = 315_360_000
 
 
@@ -40,86 +46,122 @@ def policies_for(
     settings: RetryPolicy,
     spared: Collection[int] = (),
     current: Iterable[Policy] = (),
+    is_quorum: bool = False,
 ) -> tuple[Policy, ...]:
-    """Build the policies that set each fail queue's retry delay, except for the `spared` orgs.
+    """Build the policies that give each org in `delays` its retry delay, except for the `spared` ones.
 
-    RabbitMQ applies one policy to a queue, so an org with its own delay needs a higher priority. An org stays
-    in the `current` policy that lists it: moving it between two would leave it a moment in neither.
+    The default delay's policy lists them all. RabbitMQ applies one policy to a queue, so an org with its own
+    delay is also in one of higher priority. `is_quorum` says that every fail queue is a quorum queue.
     """
+    # Reading a queue counts as a delivery, and RabbitMQ 4.3 adds the count that the work queue reached.
+    keys = {**settings.carry, "delivery-limit": NO_DELIVERY_LIMIT} if is_quorum else settings.carry
 
-    def policy(name: str, orgs: str, priority: int, seconds: int) -> Policy:
-        definition = pairs({**settings.carry, "message-ttl": seconds * 1000})
-        return Policy(name, rf"^org\.{orgs}\.fail$", priority, definition)
+    def parts(name: str, orgs: set[int], priority: int, seconds: int) -> list[Policy]:
+        definition = pairs({**keys, "message-ttl": seconds * 1000})
+        return [
+            Policy(part, _pattern(ids), priority, definition)
+            for part, ids in _split(name, orgs, current).items()
+            if ids or names.is_default_policy(part)  # Pulumi retains those, so they are never dropped
+        ]
 
     current = list(current)
-    listed = {policy.name: _listed_orgs(policy) for policy in current if names.is_our_policy(policy.name)}
+    delayed = delays.keys() - set(spared)
     by_delay: dict[int, set[int]] = defaultdict(set)
-    for org, seconds in delays.items():
-        if seconds != default and org not in spared:
-            by_delay[seconds].add(org)
-    # An org that is left out of ours gets the next policy in line, which must not be one that drops messages.
-    limits = [policy for policy in current if _is_foreign_limit(policy)]
-    exposed = {org for org in spared if any(covers(policy, names.fail(org)) for policy in limits)}
-    left_out, rest = _split_spared(set(spared) - exposed, listed)
-    by_delay[WITHHELD_SECONDS] = rest | exposed
+    for org in delayed:
+        by_delay[delays[org]].add(org)
+    policies = parts(names.DEFAULT_POLICY, delayed, settings.priority, default)
+    for seconds in sorted(by_delay.keys() - {default}):
+        policies += parts(
+            f"{names.DEFAULT_POLICY}-{seconds}s", by_delay[seconds], settings.priority + 1, seconds
+        )
 
-    unless = rf"(?!({_ids(left_out)})\.)" if left_out else ""
-    policies = [policy(names.DEFAULT_POLICY, f"{unless}[0-9]+", settings.priority, default)]
-    for seconds, orgs in sorted(by_delay.items()):
-        for name, part in _split(seconds, orgs, listed).items():
-            policies.append(policy(name, f"({_ids(part)})", settings.priority + 1, seconds))
+    # A fail queue with no delay gets the next policy in line, which must not be one that drops messages.
+    theirs = [policy for policy in current if not names.is_our_policy(policy.name)]
+    undelayed = {*spared, max(delays, default=0) + 1}  # the last stands for an org that is yet to come
+    if is_quorum or _covered(undelayed, filter(_is_limit, theirs)):
+        own_loops = _as_many_as_fit(sorted(_covered(spared, filter(_is_retry_loop, theirs))))
+        unless = rf"(?!({_ids(own_loops)})\.)" if own_loops else ""
+        definition = pairs(
+            {**keys, "overflow": "reject-publish"}
+        )  # a policy needs a key, and this does nothing
+        policies.append(
+            Policy(names.NO_DELAY_POLICY, rf"^org\.{unless}[0-9]+\.fail$", settings.priority - 1, definition)
+        )
     return tuple(policies)
+
+
+def delayed_orgs(policies: Iterable[Policy]) -> set[int]:
+    """Read back from the policies which orgs they give a delay."""
+    return {
+        org for policy in policies if names.is_default_policy(policy.name) for org in _listed_orgs(policy)
+    }
 
 
 def current_delays(policies: Iterable[Policy]) -> dict[int, int]:
     """Read back from the policies the delays of the orgs that have one of their own."""
     delays: dict[int, int] = {}
     for policy in policies:
-        if names.is_our_policy(policy.name) and policy.name != names.DEFAULT_POLICY:
+        if names.is_our_policy(policy.name) and not names.is_default_policy(policy.name):
             seconds = int(dict(policy.definition).get("message-ttl", 0)) // 1000
             if seconds != WITHHELD_SECONDS:
                 delays |= dict.fromkeys(_listed_orgs(policy), seconds)
     return delays
 
 
+def without_orgs(policies: Iterable[Policy], orgs: Collection[int]) -> list[Policy]:
+    """Give the parts of the default policy that list any of these orgs, as they must be without them."""
+    return [
+        replace(policy, pattern=_pattern(_listed_orgs(policy).difference(orgs)))
+        for policy in policies
+        if names.is_default_policy(policy.name) and not _listed_orgs(policy).isdisjoint(orgs)
+    ]
+
+
 def growing_first(policies: Iterable[Policy], current: Iterable[Policy]) -> list[Policy]:
     """Order changed policies so that an org is in its new policy before it leaves its old one."""
-    listed = {policy.name: _listed_orgs(policy) for policy in current}
-    return sorted(policies, key=lambda policy: not listed.get(policy.name, set()) <= _listed_orgs(policy))
+    before = {policy.name: policy for policy in current}
+
+    def shrinks(policy: Policy) -> bool:
+        old = before.get(policy.name, policy)
+        if _is_catch_all(old):
+            return not _is_catch_all(policy)
+        return not _listed_orgs(old) <= _listed_orgs(policy)
+
+    return sorted(policies, key=shrinks)
 
 
-def _is_foreign_limit(policy: Policy) -> bool:
+def _is_retry_loop(policy: Policy) -> bool:
     """One with a dead-letter exchange is somebody's own retry loop, and is left to work."""
-    keys = dict(policy.definition).keys()
-    has_limit = bool(keys & {"message-ttl", *DISCARDING_KEYS})
-    return has_limit and "dead-letter-exchange" not in keys and not names.is_our_policy(policy.name)
+    return "dead-letter-exchange" in dict(policy.definition)
 
 
-def _split_spared(spared: set[int], listed: Mapping[str, set[int]]) -> tuple[set[int], set[int]]:
-    """Return the orgs that the default policy leaves out, and the rest."""
-    withheld_name = names.delay_policy(WITHHELD_SECONDS)
-    withheld = {org for name, orgs in listed.items() if name.startswith(withheld_name) for org in orgs}
-    staying = spared & listed.get(names.DEFAULT_POLICY, set())
-    left_out = _as_many_as_fit([*sorted(staying), *sorted(spared - staying - withheld)])
-    return left_out, spared - left_out
+def _is_limit(policy: Policy) -> bool:
+    return bool(dict(policy.definition).keys() & {"message-ttl", *DISCARDING_KEYS}) and not _is_retry_loop(
+        policy
+    )
 
 
-def _split(seconds: int, orgs: set[int], listed: Mapping[str, set[int]]) -> dict[str, set[int]]:
-    """Share one delay's orgs among as many policies as their ids need."""
-    first = names.delay_policy(seconds)
-    staying = {
-        name: _as_many_as_fit(sorted(orgs & part))
-        for name, part in listed.items()
-        if name == first or name.startswith(f"{first}-")
-    }
-    unplaced = orgs.difference(*staying.values())
-    for part in count(1):
+def _covered(orgs: Collection[int], policies: Iterable[Policy]) -> set[int]:
+    return {org for policy in policies for org in orgs if covers(policy, names.fail(org))}
+
+
+def _split(first: str, orgs: set[int], current: Iterable[Policy]) -> dict[str, set[int]]:
+    """Share one delay's orgs among as many policies as their ids need: NAME, NAME-2, and so on.
+
+    An org stays in the `current` part that lists it. Moving it would leave it a moment in neither.
+    """
+    parts: dict[str, set[int]] = {first: set()}
+    for policy in current:
+        if re.fullmatch(rf"{first}(-[0-9]+)?", policy.name):
+            parts[policy.name] = _as_many_as_fit(sorted(orgs & _listed_orgs(policy)))
+    unplaced = orgs.difference(*parts.values())
+    for number in count(1):
         if not unplaced:
             break
-        name = names.delay_policy(seconds, part)
-        staying[name] = _as_many_as_fit([*sorted(staying.get(name, ())), *sorted(unplaced)])
-        unplaced -= staying[name]
-    return {name: part for name, part in sorted(staying.items()) if part}
+        name = first if number == 1 else f"{first}-{number}"
+        parts[name] = _as_many_as_fit([*sorted(parts.get(name, ())), *sorted(unplaced)])
+        unplaced -= parts[name]
+    return dict(sorted(parts.items()))
 
 
 def _as_many_as_fit(orgs: Iterable[int]) -> set[int]:
@@ -136,5 +178,14 @@ def _ids(orgs: Iterable[int]) -> str:
     return "|".join(map(str, sorted(orgs)))
 
 
+def _pattern(orgs: Iterable[int]) -> str:
+    return rf"^org\.({_ids(orgs)})\.fail$"
+
+
+def _is_catch_all(policy: Policy) -> bool:
+    """Earlier releases wrote the default delay's policy so."""
+    return "[0-9]" in policy.pattern
+
+
 def _listed_orgs(policy: Policy) -> set[int]:
-    return {int(org) for org in re.findall("[0-9]+", policy.pattern.replace("[0-9]", ""))}
+    return set() if _is_catch_all(policy) else set(map(int, re.findall("[0-9]+", policy.pattern)))

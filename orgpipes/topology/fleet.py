@@ -20,12 +20,14 @@ class Fleet:
     database: Database
     shared: Topology
     orgs: dict[int, Topology]
-    delays: dict[int, int]
+    delays: dict[int, int]  # in seconds; also of deleted orgs, until they are pruned
     spared: frozenset[int] = frozenset()  # orgs whose rejected messages get no delay, and so stay put
     records: dict[int, OrgRecord] = field(default_factory=dict)
+    is_quorum: bool = False  # every fail queue is a quorum queue, or will be
 
     def with_policies(self, spared: Collection[int], settings: Settings, live: Iterable[Policy]) -> "Fleet":
-        retry = policies_for(settings.retry_delay_seconds, self.delays, settings.retry_policy, spared, live)
+        default = settings.retry_delay_seconds
+        retry = policies_for(default, self.delays, settings.retry_policy, spared, live, self.is_quorum)
         policies = (*retry, unrouted.POLICY) if self.catches_unrouted else retry
         return replace(self, shared=replace(self.shared, policies=policies), spared=frozenset(spared))
 
@@ -77,8 +79,20 @@ def fleet_for(
     shared = _shared(settings)
     if keeps_dead_letters:
         shared = replace(shared, dead_letters=dead_letters.shared_objects(settings.retry_policy, live))
-    delays = delays_for(orgs, settings, live, backoff=backoff, slowed=slowed)
-    return Fleet(database, shared, orgs, delays, records=records).with_policies((), settings, live.policies)
+    fail_queues = {name: queue for name, queue in live.queues.items() if names.is_fail_queue(name)}
+    is_quorum = {live.default_queue_type, *(queue.type for queue in fail_queues.values())} == {"quorum"}
+
+    # A deleted org's retry loop goes on. One that only a stale database lacks keeps its own delay, too.
+    on_broker = {org for name in fail_queues if (org := names.org_of(name)) is not None}
+    own_delays = current_delays(live.policies) if database.stale_reason else {}
+    delays = {
+        org: own_delays.get(org, settings.retry_delay_seconds)
+        for org in on_broker - orgs.keys()
+        if dead_letters.are_kept(org, live)
+    }
+    delays |= delays_for(orgs, settings, live, backoff=backoff, slowed=slowed)
+    fleet = Fleet(database, shared, orgs, delays, records=records, is_quorum=is_quorum)
+    return fleet.with_policies((), settings, live.policies)
 
 
 def delays_for(

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from orgpipes.topology.names import DEAD, SYSTEM_QUEUE, UNROUTED
+from orgpipes.topology.names import SYSTEM_QUEUE, UNROUTED
 from orgpipes.topology.records import lines_about
 from orgpipes.topology.values import Binding, Exchange, Login, Pairs, Policy, Queue, Value, Vhost
 
@@ -99,7 +99,7 @@ class Live:
             self,
             exchanges={name: exchange for name, exchange in self.exchanges.items() if name.startswith(kept)},
             queues=queues,
-            bindings=frozenset(b for b in bindings if b.source != DEAD or b.destination.startswith(own)),
+            bindings=frozenset(bindings),
             records=lines_about(orgs, self.records),
             max_queues=None if self.max_queues is None else self.max_queues - others,
         )

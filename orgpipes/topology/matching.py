@@ -26,6 +26,9 @@ _UNSUPPORTED = {
     "stream": _CLASSIC | _QUORUM | _CLASSIC_AND_QUORUM,
 }
 
+# Where an argument, a policy and an operator policy set one of these, the lowest value applies.
+_LIMITS = {"message-ttl", "expires", "max-length", "max-length-bytes", "delivery-limit"}
+
 
 @cache
 def unsupported_keys(kind: str, version: str) -> frozenset[str]:
@@ -81,13 +84,22 @@ def effective_keys(queue: str, live: Live) -> dict[str, str]:
     """Return what its policy and its own arguments set on a queue today, spelled as in a policy."""
     keys = dict(pair for policy in strongest(live.policies, queue, live) for pair in policy.definition)
     arguments = live.queues[queue].traits if queue in live.queues else ()
-    return keys | {key.removeprefix("x-"): value for key, value in arguments}
+    return _merged(keys, ((key.removeprefix("x-"), value) for key, value in arguments))
 
 
 def imposed_keys(queue: str, live: Live) -> dict[str, str]:
     """Return all that is set on a queue, an operator policy's keys included."""
     operators = strongest(live.operator_policies, queue, live)
-    return effective_keys(queue, live) | dict(pair for policy in operators for pair in policy.definition)
+    return _merged(effective_keys(queue, live), (pair for policy in operators for pair in policy.definition))
+
+
+def _merged(keys: dict[str, str], stronger: Iterable[tuple[str, str]]) -> dict[str, str]:
+    for key, text in stronger:
+        if key in _LIMITS and keys.get(key, "").isdecimal():  # a negative limit is none
+            keys[key] = min(keys[key], text, key=int) if text.isdecimal() else keys[key]
+        else:
+            keys[key] = text
+    return keys
 
 
 def _of_highest_priority(policies: list[Policy]) -> list[Policy]:

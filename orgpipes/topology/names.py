@@ -4,19 +4,21 @@ import re
 
 SYSTEM_QUEUE = "system.deliver"
 DEFAULT_POLICY = "orgpipes-retry"
+NO_DELAY_POLICY = "orgpipes-retry-none"
 LOGIN_TAG = "orgpipes"
 UNROUTED = "orgpipes.unrouted"  # both the alternate exchange and the queue behind it
 UNROUTED_POLICY = "orgpipes-unrouted"
 RECORDS = "orgpipes.records"  # an exchange whose binding keys hold what orgpipes must remember
 RECORDS_COPY = "orgpipes.records.copy"  # holds them while that exchange is made anew
-DEAD_FILTER = "orgpipes.dead.filter"  # an exchange that lets through the dead letters that nobody rejected
-DEAD = "orgpipes.dead"  # an exchange that hands each of those to its own org's queue
+# An earlier release passed all orgs' dead letters through these two, in this order.
+OLD_DEAD_EXCHANGES = ("orgpipes.dead.filter", "orgpipes.dead")
 DEAD_POLICY = "orgpipes-dead"
+LIMIT_MARKER = "orgpipes.retry-limit."  # begins the name of an empty queue that a limiting watcher holds
 
 STAGES = ("confirm.supporter", "confirm.action", "deliver", "event")
 
 _OWNED = re.compile(r"(?:org|wrk|cus)\.(0|[1-9][0-9]*)\.")
-_POLICY = re.compile(rf"{DEFAULT_POLICY}(-[0-9]+s(-[0-9]+)?)?")
+_POLICY = re.compile(rf"{DEFAULT_POLICY}(-none|(-[0-9]+s)?(-[0-9]+)?)")
 _LOGIN = re.compile(r"-org-(?P<org>[0-9]+)(-login-(?P<number>[0-9]+))?$")
 
 
@@ -38,12 +40,13 @@ def parked(org: int) -> str:
 
 
 def dead(org: int) -> str:
-    """Name the queue for what RabbitMQ took out of the org's work queues with no rejection."""
+    """Both the exchange and the queue for what RabbitMQ took out of a work queue with no rejection."""
     return f"org.{org}.dead"
 
 
 def is_for_dead_letters(name: str) -> bool:
-    return name.startswith((DEAD, DEAD_POLICY)) or (name.startswith("org.") and name.endswith(".dead"))
+    is_shared = name.startswith(DEAD_POLICY) or name in OLD_DEAD_EXCHANGES
+    return is_shared or (name.endswith(".dead") and name == dead(org_of(name) or 0))
 
 
 def failed_queues(org: int) -> tuple[str, str]:
@@ -66,10 +69,9 @@ def is_fail_queue(name: str) -> bool:
     return re.fullmatch(r"org\.[0-9]+\.fail", name) is not None
 
 
-def delay_policy(seconds: int, part: int = 1) -> str:
-    """Name a delay's policy. A delay has several parts when its orgs do not fit in one pattern."""
-    first = f"{DEFAULT_POLICY}-{seconds}s"
-    return first if part == 1 else f"{first}-{part}"
+def is_default_policy(name: str) -> bool:
+    """Tell whether this is a part of the default delay's policy."""
+    return re.fullmatch(rf"{DEFAULT_POLICY}(-[0-9]+)?", name) is not None
 
 
 def is_our_policy(name: str) -> bool:

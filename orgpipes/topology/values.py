@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from orgpipes.topology.names import (
-    DEAD,
     STAGES,
     SYSTEM_QUEUE,
     UNROUTED,
@@ -125,7 +124,7 @@ class Topology:
 
 def keeps_dead_letters(value: Value) -> bool:
     if isinstance(value, Binding):
-        return value.source.startswith(DEAD) or value.destination.startswith(DEAD)
+        return is_for_dead_letters(value.destination if value.to_exchange else value.source)
     return isinstance(value, Exchange | Queue | Policy) and is_for_dead_letters(value.name)
 
 
@@ -137,9 +136,7 @@ def is_safeguard(value: Value) -> bool:
 
 def org_of_value(value: Value) -> int | None:
     """Give the org that an exchange, queue or binding belongs to, or None for a shared one."""
-    if isinstance(value, Binding):
-        return org_of(value.destination if value.source == DEAD else value.source)
-    return org_of(value.name)
+    return org_of(value.source if isinstance(value, Binding) else value.name)
 
 
 def describe(value: Value) -> str:

@@ -85,8 +85,7 @@ def policy(**definition):
 
 
 def unbind_dead_queue_under_a_ttl(org):
-    dead = org.places["dead"]
-    org.channel.queue_unbind(dead, "orgpipes.dead", f"*.{org.id}.*.#")
+    org.channel.exchange_unbind(org.places["dead"], org.fail)
     org.policy({"message-ttl": 100})
 
 
@@ -170,9 +169,7 @@ FOR_CLASSIC = (
         "missing-object",
         breaks_the_loop=True,
     ),
-    Case(
-        "the binding of org.N.dead is gone", unbind_dead_queue_under_a_ttl, {"unrouted": 6}, "missing-object"
-    ),
+    Case("the binding of org.N.dead is gone", unbind_dead_queue_under_a_ttl, {}, "missing-object"),
 )
 OVER_THE_LIMIT = {"ends": {"dead": 6}, "finding": "dead-letters", "cause": "delivery_limit"}
 FOR_QUORUM = (

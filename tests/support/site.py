@@ -176,7 +176,8 @@ class Site(Project):
         """Without those of the default exchange and of orgpipes's own exchanges."""
 
         def theirs(source, destination):
-            return source and not source.startswith("orgpipes.") and destination != "orgpipes.dead.filter"
+            is_for_dead_letters = destination.endswith((".dead", ".dead.filter"))
+            return source and not source.startswith("orgpipes.") and not is_for_dead_letters
 
         live = self.api.get(f"bindings/{self.vhost}").raise_for_status().json()
         return {

@@ -94,7 +94,8 @@ def test_what_rabbitmqctl_exports_imports_whole(site, tmp_path):
 
 def test_at_a_limit_on_exchanges_the_routes_are_deployed_and_removed_without_ours(site):
     def limit(request, forward):
-        if request.method == "PUT" and request.path.startswith(f"/api/exchanges/{site.vhost}/orgpipes."):
+        is_ours = "/orgpipes." in request.path or request.path.endswith(".dead")
+        if request.method == "PUT" and request.path.startswith("/api/exchanges/") and is_ours:
             return httpx.Response(400, json={"reason": "exchange limit of 6 is reached"})
         return forward(request)
 
@@ -106,7 +107,7 @@ def test_at_a_limit_on_exchanges_the_routes_are_deployed_and_removed_without_our
         site.up(env=env)
 
     assert "[records-refused] orgpipes.records could not be written" in first
-    assert "[safeguard-refused] exchange orgpipes.dead was not created" in first
+    assert "[safeguard-refused] exchange org.1.dead was not created" in first
     assert site.routes() == {("org.1.deliver", "wrk.1.sqs")}
 
 

@@ -5,7 +5,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from orgpipes.topology.delays import current_delays, delay_for, growing_first, policies_for
+from orgpipes.topology.delays import (
+    current_delays,
+    delay_for,
+    delayed_orgs,
+    growing_first,
+    policies_for,
+    without_orgs,
+)
 from orgpipes.topology.values import Policy
 from tests.topology.support import config
 
@@ -35,9 +42,12 @@ def test_each_fail_queue_gets_its_own_delay_and_no_other_queue_gets_any(delays):
     assert current_delays(policies) == {org: delay for org, delay in delays.items() if delay != 30}
     for org in range(1, 121):
         matching = [policy for policy in policies if re.search(policy.pattern, f"org.{org}.fail")]
+        if org not in delays:
+            assert matching == []
+            continue
         winner = max(matching, key=lambda policy: policy.priority)
         assert len({policy.priority for policy in matching}) == len(matching)
-        assert winner.definition == (("message-ttl", f"{delays.get(org, 30)}000"),)
+        assert winner.definition == (("message-ttl", f"{delays[org]}000"),)
         for other in (f"org.{org}.mtt.fail", f"org.{org}.failed", f"my.org.{org}.fail", f"org.{org}.parked"):
             assert not any(re.search(policy.pattern, other) for policy in policies)
 
@@ -49,7 +59,7 @@ def delay_of(org, policies):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_patterns_stay_short_and_no_org_loses_its_delay_while_they_change(seed):
-    chance, never = random.Random(seed), (None, "315360000000")
+    chance, never = random.Random(seed), (None,)
     ids = [*range(1, 500), *range(2**40, 2**40 + 100)]
     # As 8e30fc9 left it on a broker with no limit.
     before, spared_before = dict.fromkeys(ids[:400], 60), set()
@@ -67,6 +77,26 @@ def test_patterns_stay_short_and_no_org_loses_its_delay_while_they_change(seed):
             assert all(delay_of(org, live.values()) in never for org in spared & spared_before)
         live, before, spared_before = {policy.name: policy for policy in wanted}, after, spared
         for org in ids:
-            expected = never if org in spared else ("60000" if org in after else "30000",)
+            expected = ("60000",) if org in after.keys() - spared else never
             assert delay_of(org, wanted) in expected
         assert policies_for(30, after, SETTINGS.retry_policy, spared, wanted) == wanted
+
+
+def test_no_org_is_without_its_delay_while_an_earlier_releases_catch_all_becomes_lists():
+    old = Policy("orgpipes-retry", r"^org\.(?!(5)\.)[0-9]+\.fail$", 10, (("message-ttl", "30000"),))
+    orgs, live = range(6, 1006), {old.name: old}
+    wanted = policies_for(30, dict.fromkeys(orgs, 30), SETTINGS.retry_policy, current=[old])
+
+    for policy in growing_first(wanted, [old]):
+        live[policy.name] = policy
+        assert {delay_of(org, live.values()) for org in orgs} == {"30000"}
+
+    assert sorted(live) == ["orgpipes-retry", *(f"orgpipes-retry-{part}" for part in (2, 3, 4, 5))]
+    assert (delayed_orgs(wanted), delay_of(1006, wanted)) == (set(orgs), None)
+    grown = policies_for(30, dict.fromkeys([*orgs, 1006], 30), SETTINGS.retry_policy, current=wanted)
+    assert len(set(grown) - set(wanted)) == 1
+
+
+def test_a_pruned_org_leaves_the_policy_as_the_next_run_wants_it():
+    before, after = (policies_for(30, dict.fromkeys(ids, 30), SETTINGS.retry_policy) for ids in ([1, 2], [1]))
+    assert (without_orgs(before, [2]), without_orgs(after, [2])) == (list(after), [])

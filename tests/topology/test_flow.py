@@ -113,13 +113,18 @@ def test_each_change_gives_the_smallest_diff(site):
             *((op, "Exchange", f"org.{org}.{stage}") for stage in stages),
             (op, "Queue", f"org.{org}.fail"),
             (op, "Queue", f"org.{org}.dead"),
-            (op, "Binding", f"orgpipes.dead -> org.{org}.dead"),
-            (op, "Binding", f"org.{org}.fail -> orgpipes.dead.filter"),
+            (op, "Exchange", f"org.{org}.dead"),
+            (op, "Binding", f"org.{org}.fail -> org.{org}.dead"),
+            *(
+                (op, "Binding", f"org.{org}.dead -> org.{org}.dead ({cause})")
+                for cause in ("delivery_limit", "expired", "maxlen")
+            ),
             (op, "Binding", f"org.{org}.fail -> org.{org}.fail"),
             (op, "Binding", f"org.{org}.event -> system.deliver"),
         }
 
     assert changes(site) == {
+        ("update", "Policy", "orgpipes-retry"),
         ("create", "Binding", "org.2.confirm.supporter -> wrk.2.email.supporter"),
         ("delete", "Binding", "org.3.deliver -> wrk.3.sqs"),
         ("create", "Queue", "wrk.3.webhook"),

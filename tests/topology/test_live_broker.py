@@ -164,12 +164,13 @@ def test_an_org_whose_loop_is_broken_gets_no_delay_and_keeps_its_rejected_messag
 
     assert [site.depth(f"org.{org}.fail") for org in broken] == [1, 1, 1, 1]
     assert {name for code, name in findings(site) if code == "retry-withheld"} == {
-        f"org.{org}.fail" for org in broken
+        f"org.{org}.fail"
+        for org in (1, 2, 3)  # org 9 is gone, and never had a delay
     }
     channel.exchange_delete("org.2.event")
     build(site)
     assert policies(site) == {
-        "orgpipes-retry": (r"^org\.(?!(1|3|9)\.)[0-9]+\.fail$", {"message-ttl": 1000}),
+        "orgpipes-retry": (r"^org\.(2|11)\.fail$", {"message-ttl": 1000}),
         "orgpipes-retry-2s": (r"^org\.(2)\.fail$", {"message-ttl": 2000}),
     }
 
@@ -239,12 +240,12 @@ def test_verify_reports_what_was_done_by_hand_and_one_run_repairs_it(site):
             ("missing-object", "exchange org.1.fail"),
             ("rejections-dropped", "org.1.fail"),
             ("missing-object", "binding org.1.fail -> org.1.fail"),
-            ("missing-object", "binding org.1.fail -> orgpipes.dead.filter"),
+            ("missing-object", "binding org.1.fail -> org.1.dead"),
             ("missing-object", "policy orgpipes-retry"),
         }
         assert "[drift] binding org.1.deliver -> cus.1.deliver" in text(repair())
         assert site.bindings() == bindings
-        assert policies(site) == {"orgpipes-retry": (r"^org\.[0-9]+\.fail$", {"message-ttl": 30_000})}
+        assert policies(site) == {"orgpipes-retry": (r"^org\.(1)\.fail$", {"message-ttl": 30_000})}
 
     site.set_org(1, push=None)
     report = site.orgpipes("verify", "--format", "json", check=False)

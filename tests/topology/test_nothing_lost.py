@@ -61,7 +61,7 @@ def test_a_new_delay_a_new_password_a_new_hostname_and_a_refresh(busy):
     busy.configure(retryDelaySeconds=7200, orgs={"2": {"retryDelaySeconds": 5400}})
     busy.up()
     assert policies(busy) == {
-        "orgpipes-retry": (r"^org\.[0-9]+\.fail$", {"message-ttl": 7_200_000}),
+        "orgpipes-retry": (r"^org\.(1|2)\.fail$", {"message-ttl": 7_200_000}),
         "orgpipes-retry-5400s": (r"^org\.(2)\.fail$", {"message-ttl": 5_400_000}),
     }
 

@@ -130,7 +130,7 @@ def test_a_run_targets_no_org_but_those_that_differ():
         "org.1.retry -> cus.1.deliver",
         "cus.1.deliver",
     ]
-    assert len(run.targets) == 3 + 16
+    assert len(run.targets) == 3 + 19
     assert sorted(run.declaration.outputs) == ["deployedConfig", "org.1", "org.11", "topologyStamp"]
 
 

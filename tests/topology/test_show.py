@@ -43,5 +43,5 @@ def test_rabbitmq_imports_the_definitions(site):
         ("org.1.fail", "org.1.fail", ""),
         ("org.1.retry", "cus.1.deliver", "cus.1.deliver"),
     }
-    assert policies(site) == {"orgpipes-retry": (r"^org\.[0-9]+\.fail$", {"message-ttl": 30_000})}
+    assert policies(site) == {"orgpipes-retry": (r"^org\.(1)\.fail$", {"message-ttl": 30_000})}
     assert findings(site) == {("owner-unrecorded", "org id 1")}  # only a deploy writes the records

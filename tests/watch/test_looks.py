@@ -44,7 +44,7 @@ def test_whatever_is_unbound_is_soon_back_unless_its_flag_has_gone_off(site, sta
 
     for damage in (
         lambda: channel.queue_unbind("org.1.fail", "org.1.fail", ""),
-        lambda: channel.exchange_unbind("orgpipes.dead", "orgpipes.dead.filter", "", expired),
+        lambda: channel.queue_unbind("org.1.dead", "org.1.dead", "", expired),
         lambda: site.api.delete(f"policies/{site.vhost}/orgpipes-retry"),
     ):
         logged = len(watch.audit())
