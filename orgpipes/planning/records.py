@@ -8,6 +8,7 @@ from orgpipes.checks import owners, stack
 from orgpipes.engine.state import State
 from orgpipes.planning.snapshot import Snapshot
 from orgpipes.planning.steps import DropLine, MigrateRecords, Step, StoreLine
+from orgpipes.topology.deployed_settings import lines_after_deploy, settings_lines
 from orgpipes.topology.fleet import Fleet
 from orgpipes.topology.live import Live
 from orgpipes.topology.records import StackRecord, announced_unbinds, latest_records, managing_stack
@@ -27,6 +28,8 @@ def lines_for(snapshot: Snapshot, fleet: Fleet, live: Live) -> RecordSteps:
     password. A new name or a lost record waits for a run that has warned of it.
     """
     lines = _claim(snapshot, live)
+    if snapshot.state is not None and lines.claim:  # a deploy, and never the watcher
+        lines.steps += _settings(snapshot, live, lines.claim)
     if stack.needs_migration(live):
         lines.steps.append(MigrateRecords())
     known, waiting_for_password = latest_records(live.records), changing_owner(fleet, live)
@@ -63,6 +66,15 @@ def announcements(
     return spent, tuple(
         line for line, route in announced.items() if route in recorded and route not in leaving
     )
+
+
+def _settings(snapshot: Snapshot, live: Live, claim: str) -> list[Step]:
+    """Tell watchers this run's settings before it acts on them, so that none undoes its work."""
+    found, wanted = settings_lines(live.records), lines_after_deploy(snapshot.config, claim, live.records)
+    return [
+        *(StoreLine(line, "add") for line in sorted(wanted - found)),
+        *map(DropLine, sorted(found - wanted)),
+    ]
 
 
 def _claim(snapshot: Snapshot, live: Live) -> RecordSteps:

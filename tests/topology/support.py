@@ -71,8 +71,9 @@ def added(plan, *phases):
 
 
 def stored_lines(plan):
-    """The lines that each phase stores."""
-    lines = {phase: [step.line for step in plan.each(StoreLine, [phase])] for phase in ("add", "record")}
+    """The lines that each phase stores, but for the settings, which every first deploy stores."""
+    steps = [step for step in plan.each(StoreLine) if not step.line.startswith("v1 settings ")]
+    lines = {phase: [step.line for step in steps if step.phase == phase] for phase in ("add", "record")}
     return {phase: found for phase, found in lines.items() if found}
 
 

@@ -88,7 +88,7 @@ def test_what_rabbitmqctl_exports_imports_whole(site, tmp_path):
     site.api.post("definitions", json=ours).raise_for_status()
 
     assert own_bindings(site) == before
-    assert sum(source == "orgpipes.records" for source, *_ in before) == 3
+    assert sum(key.startswith(("v1 org=", "v1 stack ")) for _, _, key, _ in before) == 3
     assert findings(site) == set()
 
 
