@@ -64,10 +64,13 @@ def _cell(value: Cell | str | float | None) -> Cell:
             return replace(value, text=printable(value.text))
         case str():
             return Cell(printable(value))
-        case None:
-            return Cell("?", is_number=True)
         case _:
-            return Cell(format(value, "," if isinstance(value, int) else ",.1f"), is_number=True)
+            return Cell(figure(value), is_number=True)
+
+
+def figure(number: float | None) -> str:
+    """Give a count or a rate, or a question mark for one that is unknown."""
+    return "?" if number is None else format(number, "," if isinstance(number, int) else ",.1f")
 
 
 def _plain_table(headings: Sequence[str], cells: list[list[Cell]], is_number: list[bool]) -> list[str]:

@@ -23,7 +23,7 @@ def with_health(api: Management, live: Live, vhost_states: dict[str, str]) -> Li
         unreadable.append("alarms")
     if not rows:
         unreadable.append("stopped nodes")
-    if not any("partitions" in row for row in rows.values()):
+    if not any("partitions" in row for row in rows.values()) and not live.statistics_off:  # one of them
         unreadable.append("network partitions")
     nodes = tuple(
         LiveNode(

@@ -1,6 +1,7 @@
 """Reads a whole vhost in a fixed number of GET requests, however many orgs it holds."""
 
 import time
+from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
@@ -16,14 +17,15 @@ from orgpipes.settings.connections import ManagementSettings
 from orgpipes.topology.live import Live, LiveExchange, LiveQueue
 from orgpipes.topology.names import RECORDS, RECORDS_COPY
 from orgpipes.topology.records import with_copies
-from orgpipes.topology.values import Pairs, Policy, pairs
+from orgpipes.topology.values import Binding, Pairs, Policy, is_safeguard, pairs
 
 Row = dict[str, Any]
 
 _USUAL_FLAGS = {"durable": True, "auto_delete": False, "internal": False, "exclusive": False}
 _QUEUE_COLUMNS = (
     "name,vhost,type,state,durable,auto_delete,exclusive,arguments,messages,consumers,idle_since,"
-    "messages_unacknowledged,message_stats.deliver,message_stats.get,message_stats.ack"
+    "messages_unacknowledged,message_stats.deliver,message_stats.get,message_stats.ack,"
+    "message_stats.deliver_get_details.rate,message_stats.ack_details.rate"
 )
 _EXCHANGE_COLUMNS = "name,vhost,type,durable,auto_delete,internal,arguments,message_stats.publish_in"
 _BINDING_COLUMNS = "source,destination,destination_type,routing_key,arguments"
@@ -57,8 +59,30 @@ def survey_wiring(api: Management, timeout: float) -> Live | None:
     return None
 
 
+def bindings_from(api: Management, exchanges: Collection[str]) -> Iterator[Binding]:
+    """List every binding of any kind that a message can follow from these exchanges, but for our own."""
+    unread, seen = list(exchanges), {*exchanges}
+    while unread:
+        path = "exchanges", api.vhost, unread.pop(0), "bindings", "source"
+        for row in api.call("GET", *path, allow=(404,)) or ():
+            binding = Binding(
+                row["source"],
+                row["destination"],
+                row["routing_key"],
+                to_exchange=row["destination_type"] == "exchange",
+                arguments=pairs(row.get("arguments") or {}),
+            )
+            if is_safeguard(binding):
+                continue
+            yield binding
+            if binding.to_exchange and binding.destination not in seen:
+                seen.add(binding.destination)
+                unread.append(binding.destination)
+
+
 def _survey(api: Management, settings: ManagementSettings) -> Live:
-    version = _version(api)
+    overview = _overview(api)
+    version = str(overview["rabbitmq_version"])
     vhosts = {row["name"]: row for row in api.call("GET", "vhosts", params={"disable_stats": "true"})}
     vhost = vhosts.get(api.vhost)
     if vhost is not None:
@@ -71,17 +95,24 @@ def _survey(api: Management, settings: ManagementSettings) -> Live:
             f"The broker has no vhost {api.vhost!r} that the user {api.username!r} can see. "
             "Correct `vhost`, or have it created: pulumi config set manageVhost true"
         )
+    live = replace(live, statistics_off=_statistics_off(overview))
     live = cluster.with_health(api, live, (vhost or {}).get("cluster_state") or {})
-    live = history.with_history(api, live)
+    live = history.with_history(api, live, history.queues_in_trouble(live))
     return users.with_users(api, live) if settings.has_logins else live
 
 
-def _version(api: Management) -> str:
-    params = {"columns": "rabbitmq_version", "disable_stats": "true"}
+def _overview(api: Management) -> Row:
+    params = {"columns": "rabbitmq_version,disable_stats,rates_mode"}
     overview = api.call("GET", "overview", params=params, allow=(404, 405), timeout=15)
     if not isinstance(overview, dict) or "rabbitmq_version" not in overview:
         raise Refusal(f"{api.endpoint} is not RabbitMQ's management API. {endpoint_form(api.endpoint)}")
-    return str(overview["rabbitmq_version"])
+    return overview
+
+
+def _statistics_off(overview: Row) -> str:
+    if overview.get("disable_stats"):  # either setting gives this
+        return "management_agent.disable_metrics_collector or management.disable_stats"
+    return "management.rates_mode" if overview.get("rates_mode") == "none" else ""
 
 
 def _refuse_mangled_paths(api: Management) -> None:
@@ -167,6 +198,10 @@ def _total(row: Row, counter: str) -> int:
     return int((row.get("message_stats") or {}).get(counter, 0))
 
 
+def _rate(row: Row, counter: str) -> float:
+    return float((row.get("message_stats") or {}).get(f"{counter}_details", {}).get("rate", 0))
+
+
 def _queue(row: Row, default_type: str) -> LiveQueue:
     # The broker adds the vhost's default type to the arguments by itself.
     implied = ("x-queue-type", default_type)
@@ -180,6 +215,7 @@ def _queue(row: Row, default_type: str) -> LiveQueue:
         unacked=row.get("messages_unacknowledged") or 0,
         delivered=_total(row, "deliver") + _total(row, "get"),
         acked=_total(row, "ack"),
+        is_short_of_acks=_rate(row, "deliver_get") > 2 * _rate(row, "ack"),
     )
 
 

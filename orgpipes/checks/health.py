@@ -1,4 +1,4 @@
-"""A broker that is sick: alarms, nodes and queues that are down, and partitions.
+"""A broker that is sick: alarms, nodes and queues that are down, partitions, and no statistics.
 
 No finding names an org, as none should keep a deploy from adding the routes that it can.
 """
@@ -18,6 +18,16 @@ def health(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Finding]:
     yield from _alarms(live)
     yield from _nodes(live, settings.vhost)
     yield from _queues(live)
+    if live.statistics_off:
+        fact = (
+            f"counts no deliveries, because of its setting {live.statistics_off}. "
+            "So failing consumers and backlogs can go unseen."
+        )
+        remedy = (
+            "Take that setting out of rabbitmq.conf and conf.d on every node, and restart each in turn. "
+            "RabbitMQ's Docker images turn the metrics collector off, but for those tagged -management."
+        )
+        yield Finding("statistics-off", "the broker", fact, remedy)
     if live.unreadable:
         fact = f"did not show {' or '.join(live.unreadable)}, so that is not checked."
         remedy = "Give the user the monitoring tag. If it has that, look at the broker's log and any proxy."

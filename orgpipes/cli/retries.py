@@ -291,7 +291,7 @@ class _Job:
         return [(org, names.fail(org)) for org in orgs]
 
     def notes(self, scanner: "QueueScanner", command: str, more_options: str = "") -> list[str]:
-        from orgpipes.retries.tally import dead_letters_left, failing_consumers, without_a_delay
+        from orgpipes.retries.tally import dead_letters_left, without_a_delay
 
         if self.place != "retrying":
             return []
@@ -299,7 +299,7 @@ class _Job:
             more_options = ""  # the command lacks the other options, so it must only report
         left = [note + more_options for note in dead_letters_left(scanner, self.selection.orgs, command)]
         orgs = self.selection.orgs
-        return failing_consumers(scanner, orgs) + without_a_delay(scanner, orgs) + left
+        return without_a_delay(scanner, orgs) + left
 
 
 def _place(**flags: bool) -> str:

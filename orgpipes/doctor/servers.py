@@ -72,6 +72,7 @@ def check_plan(snapshot: Snapshot, *, read_only: bool) -> Iterator[Diagnosis]:
     """Fail on whatever would stop a deploy. A preview is there to show removals, so those do not fail it."""
     plan = plan_for(snapshot)
     stops = plan.stops(["add"] if read_only else PHASES)
+    stops += (found for found in plan.findings if found.code == "statistics-off")  # blind is never healthy
     errors = [
         found for found in plan.findings_for() if found.level in ("stop", "error") and found not in stops
     ]

@@ -5,8 +5,9 @@ from collections import defaultdict
 from dataclasses import replace
 
 from orgpipes.broker.message import QueuedMessage
+from orgpipes.checks.backlogs import is_blocked
 from orgpipes.topology import names
-from orgpipes.topology.live import LAG_SECONDS, Live, LiveQueue
+from orgpipes.topology.live import Live, LiveQueue
 from orgpipes.topology.matching import effective_keys
 from orgpipes.topology.routes import ROUTES
 from orgpipes.topology.values import Binding
@@ -54,15 +55,7 @@ def delay_seconds(live: Live, name: str) -> float | None:
 
 def looks_blocked(live: Live, name: str) -> bool:
     """Say whether, by the statistics, its first message outstays the delay."""
-    queue, delay = live.queues[name], delay_seconds(live, name)
-    unshrunk_seconds = 0 if queue.is_circulating else queue.unshrunk_seconds
-    return delay is not None and max(queue.idle_seconds, unshrunk_seconds) > delay + LAG_SECONDS
-
-
-def is_too_early_to_tell(live: Live, name: str) -> bool:
-    """Say whether the first retries of a failing consumer may not be in the statistics yet."""
-    queue, one_round = live.queues[name], (delay_seconds(live, name) or 0) + LAG_SECONDS
-    return queue.idle_seconds <= one_round and queue.unshrunk_seconds <= one_round + 2 * LAG_SECONDS
+    return delay_seconds(live, name) is not None and is_blocked(name, live)
 
 
 def can_return(live: Live, org: int, origin: str) -> bool:

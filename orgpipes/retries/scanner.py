@@ -12,7 +12,6 @@ from orgpipes.audit import log_change
 from orgpipes.broker.amqp import NO_QUEUE, AlarmError, AmqpConnection, AmqpError, QueueBusyError
 from orgpipes.broker.message import QueuedMessage
 from orgpipes.broker.survey import survey
-from orgpipes.checks.backlogs import how_to_unblock
 from orgpipes.errors import Refusal
 from orgpipes.progress import say
 from orgpipes.retries import limits, places
@@ -321,10 +320,7 @@ class QueueScanner:
             return
         blocked = f"{fail} looks blocked, and reading it would send on any overdue messages"
         if not self._send_overdue:
-            remedy = how_to_unblock(org)
-            if limits.is_too_early_to_tell(self.live, fail):
-                remedy = "It may only be that its consumer has just begun to fail: try again in 15 s."
-            raise QueueBusyError(f"{blocked}. To allow that, add --send-overdue. {remedy}")
+            raise QueueBusyError(f"{blocked}. To allow that, add --send-overdue. Or run: orgpipes deploy")
         if catches_unrouted(retry, self.live):
             if setting := limits.discards(self.live, names.UNROUTED):
                 raise QueueBusyError(f"{blocked}, some perhaps to {names.UNROUTED}, which gets {setting}.")

@@ -7,7 +7,6 @@ from typing import Literal
 
 from orgpipes.broker.amqp import LARGE_HEADERS, NO_QUEUE, ChannelClosedError, QueueBusyError
 from orgpipes.broker.message import QueuedMessage
-from orgpipes.checks.backlogs import how_to_end_rejections
 from orgpipes.retries import limits, places
 from orgpipes.retries.archive import Archive
 from orgpipes.retries.scanner import NO_ORG, QueueScanner
@@ -156,18 +155,6 @@ def without_a_delay(scanner: QueueScanner, orgs: Sequence[int]) -> list[str]:
         if any(policy.name == names.DEFAULT_POLICY for policy in live.policies)
         and live.queues.get(names.fail(org), LiveQueue()).messages
         and limits.delay_seconds(live, names.fail(org)) in (None, WITHHELD_SECONDS)
-    ]
-
-
-def failing_consumers(scanner: QueueScanner, only: Sequence[int]) -> list[str]:
-    """Name the fail queues whose messages go round and round, the deepest first."""
-    orgs = only or places.orgs_in(scanner.live.queues)
-    queues = {org: scanner.live.queues.get(names.fail(org)) for org in orgs}
-    depths = {org: queue.messages or 0 for org, queue in queues.items() if queue and queue.is_circulating}
-    return [
-        f"{names.fail(org)} holds {count(depths[org], 'message')}. They are being retried, and the consumer "
-        f"rejects them again. {how_to_end_rejections(org)}"
-        for org in sorted(depths, key=lambda org: -depths[org])
     ]
 
 

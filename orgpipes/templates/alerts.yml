@@ -36,7 +36,7 @@ groups:
           severity: critical
         annotations:
           summary: "A consumer of org {{ $labels.org }} rejects nearly every message."
-          runbook: "orgpipes retries show --org {{ $labels.org }}"
+          runbook: "orgpipes status --org {{ $labels.org }}"
           org_name: *org_name
 
       - alert: OrgpipesFailQueueBlocked
@@ -46,21 +46,16 @@ groups:
           severity: critical
         annotations:
           summary: "Org {{ $labels.org }} has no retries: nothing can leave its fail queue."
-          runbook: "orgpipes retries list --org {{ $labels.org }} --detail"
+          runbook: "orgpipes deploy"
           org_name: *org_name
 
-      - alert: OrgpipesFailQueueStalled
-        expr: max without (instance) (max_over_time(orgpipes_org_findings{code="fail-queue-stalled"}[5m]))
-        for: 10m
-        labels:
-          severity: warning
-        annotations:
-          summary: "The fail queue of org {{ $labels.org }} is not getting shorter."
-          runbook: "orgpipes retries show --org {{ $labels.org }}"
-          org_name: *org_name
-
+      # Messages that failed over 7 days ago are old. They alone keep none of the next three firing.
       - alert: OrgpipesDeadLetters
-        expr: max without (instance) (max_over_time(orgpipes_org_findings{code="dead-letters"}[5m]))
+        expr: >-
+          max without (instance) (max_over_time(orgpipes_org_findings{code="dead-letters"}[5m]))
+          unless ignoring (code, level)
+          sum without (cause) (max without (instance) (last_over_time(orgpipes_dead_letters[5m])))
+          <= max without (instance, place) (last_over_time(orgpipes_old_messages{place="dead"}[5m]))
         for: 2m
         labels:
           severity: warning
@@ -69,11 +64,14 @@ groups:
             RabbitMQ has parked messages of org {{ $labels.org }} that nobody rejected.
             {{- range printf "max by (cause) (orgpipes_dead_letters{org='%s'})" $labels.org | query | sortByLabel "cause" }}
             {{ .Labels.cause }}: {{ .Value }}.{{ end }}
-          runbook: "orgpipes retries show --org {{ $labels.org }} --parked"
+          runbook: "orgpipes retries show --in org.{{ $labels.org }}.dead"
           org_name: *org_name
 
       - alert: OrgpipesMessagesParked
-        expr: max without (instance) (last_over_time(orgpipes_parked_messages[5m])) > 0
+        expr: >-
+          max without (instance) (last_over_time(orgpipes_parked_messages[5m])) > 0
+          unless max without (instance) (last_over_time(orgpipes_parked_messages[5m]))
+          <= sum without (place) (max without (instance) (last_over_time(orgpipes_old_messages{place=~"parked|dead"}[5m])))
         for: 2m
         labels:
           severity: warning
@@ -83,7 +81,10 @@ groups:
           org_name: *org_name
 
       - alert: OrgpipesMessagesUnrouted
-        expr: max without (instance) (last_over_time(orgpipes_unrouted_messages[5m])) > 0
+        expr: >-
+          max without (instance) (last_over_time(orgpipes_unrouted_messages[5m])) > 0
+          unless max without (instance) (last_over_time(orgpipes_unrouted_messages[5m]))
+          <= max without (instance, place) (last_over_time(orgpipes_old_messages{place="unrouted"}[5m]))
         for: 2m
         labels:
           severity: critical

@@ -6,12 +6,15 @@ from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from orgpipes.topology.history import History
 from orgpipes.topology.names import SYSTEM_QUEUE, UNROUTED
 from orgpipes.topology.records import lines_about
 from orgpipes.topology.values import Binding, Exchange, Login, Pairs, Policy, Queue, Value, Vhost
 
 NOTHING = "^$"  # the permission that matches no name
 LAG_SECONDS = 5  # how far the statistics may lag, or the clocks differ
+MANY = 10  # so many failing messages are no longer a few bad ones
+HISTORY = "the history of its queues"  # in `Live.unreadable`
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +22,7 @@ class LiveExchange:
     type: str
     traits: Pairs = ()  # whatever sets it apart from a plain durable exchange
     published: int = field(default=0, compare=False)  # routed or not, since the broker started
+    history: History | None = field(default=None, compare=False)  # read only for `status --org`
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,13 +32,12 @@ class LiveQueue:
     messages: int | None = 0  # ready and unacked; None until the broker has statistics
     consumers: int | None = 0
     idle_seconds: float = 0  # 0 when busy or unknown; quorum queues never report it
-    unshrunk_seconds: float = 0  # for a fail queue, how long it has held messages without getting shorter
     down_state: str = ""  # down, crashed, stopped or minority; empty for a queue that works
     unacked: int = 0
     delivered: int = 0  # to clients that must ack, since the broker started; a redelivery counts again
     acked: int = 0  # since the broker started
-    # For a fail queue that does not get shorter: whether its messages leave it and are rejected again.
-    is_circulating: bool | None = None  # None where the statistics cannot tell
+    is_short_of_acks: bool = False  # in the last seconds, under half of its deliveries were acked
+    history: History | None = None  # not read for a queue that shows no sign of trouble
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,6 +83,7 @@ class Live:
     alarms: tuple[str, ...] = ()  # such as "memory alarm on rabbit@a". Each blocks every publisher.
     nodes: tuple[LiveNode, ...] = ()
     unreadable: tuple[str, ...] = ()  # what the broker would not show, such as "network partitions"
+    statistics_off: str = ""  # the broker's setting that keeps it from counting messages, if there is one
 
     @cached_property
     def has_unrouted_queue(self) -> bool:

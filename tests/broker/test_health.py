@@ -6,10 +6,10 @@ from orgpipes.checks.health import health
 from orgpipes.topology.live import Live, LiveExchange, LiveNode, LiveQueue
 from orgpipes.topology.matching import catches_unrouted
 from orgpipes.topology.values import Binding, Policy
-from tests.broker.proxy import answering, editing
-from tests.broker.support import add_user, read
+from tests.broker.proxy import answering, editing, omitting
+from tests.broker.support import add_user, proxy_for, read
 from tests.support.site import eventually
-from tests.topology.support import config, delivering, fleet
+from tests.topology.support import build, config, delivering, fleet
 
 
 def found(live):
@@ -79,6 +79,20 @@ def test_a_healthy_broker_has_no_findings_and_a_partition_is_read_from_its_nodes
     assert found(read(site, **add_user(site, "monitor", "monitoring"))) == []
     partitioned = editing("/api/nodes", lambda row: row.update(partitions=["other@localhost"]))
     assert found(read(site, partitioned)) == [("error", "partition", "node sandbox@localhost")]
+
+
+def test_a_broker_that_keeps_no_statistics_fails_every_report_with_the_cause(site):
+    site.add_org(1, custom_action_deliver=True)
+    build(site)
+    rules = editing("/api/overview", lambda row: row.update(disable_stats=True)), omitting("partitions")
+
+    with proxy_for(site, *rules) as proxy:
+        for command in (["verify"], ["status"], ["doctor", "--read-only"]):
+            done = site.orgpipes(*command, env={"RABBITMQ_ENDPOINT": proxy.endpoint}, check=False)
+            assert (done.returncode, "disable_metrics_collector" in done.stdout) == (1, True)
+            assert "monitoring tag" not in done.stdout
+    no_rates = editing("/api/overview", lambda row: row.update(rates_mode="none"))
+    assert found(read(site, no_rates)) == [("warning", "statistics-off", "the broker")]
 
 
 def test_a_vhost_that_has_stopped_is_seen_with_its_queues_by_any_user(site):

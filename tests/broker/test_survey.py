@@ -38,26 +38,11 @@ def test_verify_only_reads_and_its_calls_do_not_grow_with_the_orgs(site):
     assert calls == [["GET"] * 11] * 2
 
 
-def test_many_full_fail_queues_fit_todays_filter_and_get_their_history(site):
+def test_many_full_fail_queues_fit_todays_filter_and_all_get_their_history(site):
     declare_fail_queues(site, range(10**11, 10**11 + 110))
 
     with proxy_for(site, todays_limits, every_queue_holds_a_message) as proxy:
-        assert "the history of the fail queues" not in read(site, endpoint=proxy.endpoint).unreadable
-
-    (history,) = (request for request in proxy.requests if "lengths_age" in request.params)
-    assert len(site.api.get(f"queues/{site.vhost}?{history.query}").json()["items"]) == 75
-
-
-def test_history_counts_back_to_the_last_time_that_the_queue_got_shorter(site):
-    declare_fail_queues(site, [1])
-
-    def seconds(*lengths):
-        samples = [{"sample": n, "timestamp": 10**6 - 5000 * age} for age, n in enumerate(lengths)]
-        items = [{"name": "org.1.fail", "messages_details": {"samples": samples}}]
-        live = read(site, answering("lengths_age", 200, json={"items": items}), every_queue_holds_a_message)
-        return live.queues["org.1.fail"].unshrunk_seconds
-
-    assert [seconds(3, 3, 2, 9, 1), seconds(3, 1, 0, 0), seconds(3), seconds()] == [10, 5, 0, 0]
+        eventually(lambda: all(q.history for q in read(site, endpoint=proxy.endpoint).queues.values()))
 
 
 def test_a_failure_to_read_history_stops_nothing(site):
@@ -65,7 +50,7 @@ def test_a_failure_to_read_history_stops_nothing(site):
     for status, body in ((400, {"reason": "no"}), (403, {}), (500, {}), (200, {}), (200, []), (200, None)):
         live = read(site, answering("lengths_age", status, json=body), every_queue_holds_a_message)
         assert live.queues["org.1.fail"].messages == 1
-        assert live.unreadable == ("the history of the fail queues",)
+        assert live.unreadable == ("the history of its queues",)
 
 
 def test_a_field_that_the_broker_omits_is_done_without_or_named(site):

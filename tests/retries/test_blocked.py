@@ -1,9 +1,6 @@
 """Reading a blocked fail queue makes the broker send on the overdue messages behind its first."""
 
-import threading
-import time
 from dataclasses import replace
-from unittest.mock import patch
 
 import pytest
 
@@ -27,7 +24,7 @@ def blocked_for_long(monkeypatch):
 
     def aged(settings):
         live = survey(settings)
-        queue = replace(live.queues["org.1.fail"], unshrunk_seconds=600)
+        queue = replace(live.queues["org.1.fail"], idle_seconds=600)
         return replace(live, queues=live.queues | {"org.1.fail": queue})
 
     monkeypatch.setattr("orgpipes.retries.scanner.survey", aged)
@@ -39,7 +36,7 @@ def test_a_report_leaves_a_blocked_queue_unread_unless_allowed(site, broker):
     block(broker)
     broker.fail("cus.1.deliver", "overdue too")
     broker.unroute(1)
-    eventually(lambda: broker.live().queues["org.1.fail"].unshrunk_seconds > 6, 120)
+    eventually(lambda: is_blocked(broker.live(), 1), 120)
 
     for report in (("list", "--detail"), ("show",), ("release",), ("park", "--org", 1)):
         assert "add --send-overdue" in broker.retries(*report, code=1)["unread"][0]
@@ -58,48 +55,6 @@ def test_a_report_leaves_a_blocked_queue_unread_unless_allowed(site, broker):
     assert broker.drain("cus.1.deliver", 1) == ["overdue too"]
     assert broker.drain("orgpipes.unrouted", 1) == ["overdue"]
     assert broker.drain("org.1.fail", 1) == ["before the policy"]
-
-
-def test_a_failing_consumer_is_told_from_a_blocked_queue(site, broker):
-    """Both orgs' consumers reject everything. Only org 2 has a message from before the delay."""
-    broker.org(1)
-    broker.org(2)
-    broker.fail("cus.2.deliver", "before the policy")
-    broker.policy(r"^org\.[12]\.fail$", {"message-ttl": 3000})
-    consumer, rejected, done = site.channel(), [], threading.Event()
-
-    def reject(channel, method, _, body):
-        rejected.append(body)
-        channel.basic_reject(method.delivery_tag, requeue=False)
-
-    def consume():
-        for org in (1, 2):
-            consumer.basic_consume(f"cus.{org}.deliver", reject)
-        while not done.is_set():
-            consumer.connection.sleep(0.1)
-
-    def show_when(org, is_circulating, code):
-        broker.put("cus.2.deliver", "stuck")
-        time.sleep(0.5)
-        live = broker.live()
-        assert live.queues[f"org.{org}.fail"].is_circulating is is_circulating
-        with patch("orgpipes.retries.scanner.survey", lambda _: live):
-            return broker.orgpipes("retries", "show", "--org", org, code=code).stdout
-
-    eventually(lambda: "message-ttl" in str(site.api.get(f"queues/{site.vhost}/org.1.fail").json()), 60)
-    broker.put("cus.1.deliver", *["going round"] * 77)
-    thread = threading.Thread(target=consume)
-    thread.start()
-    try:
-        failing = eventually(lambda: show_when(1, True, code=0), 180)
-        blocked = eventually(lambda: show_when(2, False, code=1), 180)
-    finally:
-        done.set()
-        thread.join()
-
-    assert "Fix the consumer" in failing and "blocked" not in failing
-    assert "org.2.fail looks blocked" in blocked and "0 messages" not in blocked
-    assert rejected.count(b"going round") > 77
 
 
 def test_an_overdue_message_whose_queue_is_gone_is_caught_and_can_go_back(broker, blocked_for_long):

@@ -1,16 +1,13 @@
 """What `status` makes of a plan, with no server."""
 
 import json
-from contextlib import nullcontext
 from dataclasses import replace
 from types import SimpleNamespace
 
-from typer.testing import CliRunner
-
-from orgpipes.broker.activity import Activity, of_orgs
-from orgpipes.cli.app import app
+from orgpipes.broker.history import with_history
 from orgpipes.errors import Refusal
 from orgpipes.report import findings, status
+from orgpipes.topology.history import History, Series
 from orgpipes.topology.live import LiveQueue
 from orgpipes.topology.orgs import Org
 from orgpipes.topology.values import Binding
@@ -49,32 +46,56 @@ def test_the_gravest_come_first_then_the_fullest_and_the_healthy_are_one_line():
     unbound = [Binding("org.6.deliver", "cus.6.deliver", "#")]
     plan = plan_with(counts, range(1, 9), unbound, alarms=("memory alarm on a",))
     trends = {"cus.2.deliver": 1200, "org.2.fail": 0, "cus.3.deliver": -50, "org.3.fail": 7, "org.1.fail": 0}
+    queues = plan.snapshot.live.queues
+    for name, growth in trends.items():
+        queues[name] = replace(queues[name], history=History(messages=Series((growth, 0))))
 
-    lines = status.as_text(listed(plan), Activity(trends), plan.verify_findings).splitlines()
+    lines = status.fleet_as_text(listed(plan), plan.verify_findings).splitlines()
 
     assert lines[:11] == [
-        "Id  Name       Queued  Consumers  Retrying  Parked   5 min  Findings",
-        "6   org-6           0          0         0       0       ?  missing-route",
-        "2   org-2       1,900          0         0       0  +1,200  backlog-unread",
-        "4   org-4           0          0         0       5       ?  dead-letters",
-        "1   org-1           4          0         0       0       ?  backlog-unread",
-        "3   org-3       5,000          2         7       0     -43",
-        "99  (deleted)       0          0         0       1       0  retired-queue",
-        "5   org-5           ?          ?         0       0       ?",
+        "Id  Name       Queued  Consumers  Retrying  Parked  Rejected/min   5 min  Findings",
+        "6   org-6           0          0         0       0             0       ?  missing-route",
+        "2   org-2       1,900          0         0       0             0  +1,200  backlog-unread",
+        "4   org-4           0          0         0       5             0       ?  dead-letters",
+        "1   org-1           4          0         0       0             0       ?  backlog-unread",
+        "3   org-3       5,000          2         7       0             0     -43",
+        "99  (deleted)       0          0         0       1             0       0  retired-queue",
+        "5   org-5           ?          ?         0       0             0       ?",
         "",
         "Healthy, with nothing queued, retrying or parked: 2 orgs.",
         "error: [broker-alarm] memory alarm on a blocks every publisher in the cluster, Proca included. "
         "Free that resource on the node, or raise its limit. Do not purge queues: they hold signatures.",
     ]
-    assert status.worth_a_trend(listed(plan))[:3] == [3, 2, 1]
+    worst = status.worth_a_trend(plan.fleet, plan.snapshot.live, plan.verify_findings)
+    assert worst[:4] == ["cus.6.deliver", "org.6.fail", "cus.2.deliver", "org.2.fail"]
+
+
+def test_an_orgs_counts_take_in_procas_loop_for_mail_whose_bindings_are_not_called_hand_made():
+    plan = plan_with({"org.1.fail": (2, 0), "org.1.parked": (1, 0)}, [1])
+    live = plan.snapshot.live
+    live.queues["wrk.1.mtt"] = LiveQueue((("x-dead-letter-exchange", "org.1.mtt.fail"),), messages=3)
+    live.queues["org.1.mtt.fail"] = LiveQueue((("x-dead-letter-exchange", "org.1.mtt.retry"),), messages=40)
+    bindings = [
+        *plan.fleet.orgs[1].routes,
+        *plan.fleet.orgs[1].retry_bindings,
+        Binding("org.1.mtt.fail", "org.1.mtt.fail", ""),
+        Binding("org.1.mtt.retry", "wrk.1.mtt", "wrk.1.mtt"),
+        Binding("org.1.parked", "org.1.parked", ""),
+        Binding("org.1.fail", "their-copy", ""),
+    ]
+
+    (org,) = listed(plan)
+    detail = status.detail_of(1, plan.fleet, live, [], bindings)
+
+    assert (org.queued, org.retrying, org.parked) == (3, 42, 1)
+    assert [route.binding.destination for route in detail.routes if not route.is_wanted] == ["their-copy"]
 
 
 def test_json_has_every_org_and_each_finding_of_verify_once():
     counts = {"cus.2.deliver": (None, None), "org.2.dead": (None, None), "cus.9.deliver": (3, 0)}
     plan = plan_with(counts, [1, 2], alarms=("memory alarm on a",))
 
-    orgs = [status.as_dict(org, Activity()) for org in listed(plan)]
-    report = json.loads(status.as_json(orgs, plan.verify_findings))
+    report = json.loads(status.fleet_as_json(listed(plan), plan.verify_findings))
 
     keys = "id", "name", "queued", "consumers", "retrying", "parked", "healthy"
     assert [[org[key] for key in keys] for org in report["orgs"]] == [
@@ -97,32 +118,12 @@ def test_verify_shows_the_largest_backlog_before_it_cuts_the_list():
     assert lines[5] == "warning: [backlog-unread] and 2 more like it: cus.2.deliver, cus.1.deliver."
 
 
-def test_the_counts_are_shown_when_the_broker_refuses_its_samples(monkeypatch):
+def test_the_counts_are_shown_when_the_broker_refuses_its_samples():
     def refuse(*_, **__):
         raise Refusal("The broker answered 500.")
 
     plan = plan_with({"cus.1.deliver": (3, 1)}, [1])
-    monkeypatch.setattr("orgpipes.cli.status.read_plan", lambda stack: plan)
-    monkeypatch.setattr(
-        "orgpipes.broker.management.Management",
-        lambda _: nullcontext(SimpleNamespace(vhost="proca", call=refuse)),
-    )
+    live = with_history(SimpleNamespace(vhost="proca", call=refuse), plan.snapshot.live, ["cus.1.deliver"])
 
-    result = CliRunner().invoke(app, ["status", "--format", "json"])
-
-    (org,) = json.loads(result.stdout)["orgs"]
-    assert (result.exit_code, org["queued"], org["trend"]) == (0, 3, None)
-    assert result.stderr == "Trends and rates are left out. The broker answered 500.\n"
-
-
-def test_the_trends_take_one_request_whose_filter_the_broker_accepts():
-    filters = []
-    api = SimpleNamespace(
-        vhost="proca", call=lambda *_, params, timeout: filters.append(params["name"]) or {"items": []}
-    )
-
-    of_orgs(api, range(10**18, 10**18 + 1000))
-
-    (pattern,) = filters
-    assert len(pattern) <= 1024
-    assert f"({10**18}|" in pattern
+    (org,) = status.worst_first(plan.fleet, live, [])
+    assert (org.queued, org.trend, org.rejected) == (3, None, None)

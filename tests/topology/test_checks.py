@@ -104,9 +104,8 @@ def test_versions_that_drop_retries(version, allowed, expected):
 @pytest.mark.parametrize(
     ("queue", "expected"),
     [
-        (LiveQueue(FAIL, messages=3, idle_seconds=29, unshrunk_seconds=60), []),
+        (LiveQueue(FAIL, messages=3, idle_seconds=29), []),
         (LiveQueue(FAIL, messages=3, idle_seconds=36), ["fail-queue-blocked"]),
-        (LiveQueue(FAIL, messages=3, unshrunk_seconds=75), ["fail-queue-stalled"]),
         (LiveQueue(FAIL, messages=0, idle_seconds=999), []),
         (LiveQueue(FAIL, messages=None, consumers=None), []),
     ],

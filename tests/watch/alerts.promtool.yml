@@ -70,10 +70,9 @@ tests:
     interval: 1m
     input_series:
       - {series: 'orgpipes_org_info{org="1",name="one"}', values: 1+0x250}
-      - {series: 'orgpipes_org_findings{org="1",code="endpoint-down"}', values: 1+0x240 stale}
+      - {series: 'orgpipes_org_findings{org="1",code="endpoint-down"}', values: 1+0x234 stale 1+0x4 stale}
       - {series: 'orgpipes_org_findings{org="1",code="fail-queue-blocked"}', values: 1+0x240 stale}
-      - {series: 'orgpipes_org_findings{org="1",code="fail-queue-stalled"}', values: 1+0x234 stale 1+0x4 stale}
-      - {series: 'orgpipes_org_findings{org="2",code="fail-queue-stalled"}', values: _x228 1+0x2 stale}
+      - {series: 'orgpipes_org_findings{org="2",code="endpoint-down"}', values: _x228 1+0x2 stale}
     alert_rule_test:
       - eval_time: 240m
         alertname: OrgpipesEndpointDown
@@ -81,7 +80,7 @@ tests:
           - exp_labels: {severity: critical, org: "1", code: endpoint-down}
             exp_annotations:
               summary: A consumer of org 1 rejects nearly every message.
-              runbook: orgpipes retries show --org 1
+              runbook: orgpipes status --org 1
               org_name: one
       - eval_time: 240m
         alertname: OrgpipesFailQueueBlocked
@@ -89,21 +88,12 @@ tests:
           - exp_labels: {severity: critical, org: "1", code: fail-queue-blocked}
             exp_annotations:
               summary: "Org 1 has no retries: nothing can leave its fail queue."
-              runbook: orgpipes retries list --org 1 --detail
-              org_name: one
-      - eval_time: 240m
-        alertname: OrgpipesFailQueueStalled
-        exp_alerts:
-          - exp_labels: {severity: warning, org: "1", code: fail-queue-stalled}
-            exp_annotations:
-              summary: The fail queue of org 1 is not getting shorter.
-              runbook: orgpipes retries show --org 1
+              runbook: orgpipes deploy
               org_name: one
       - {eval_time: 246m, alertname: OrgpipesEndpointDown}
       - {eval_time: 246m, alertname: OrgpipesFailQueueBlocked}
-      - {eval_time: 246m, alertname: OrgpipesFailQueueStalled}
 
-  - name: something is unrouted, parked or wrong, and a warning wakes nobody
+  - name: something is unrouted, parked or wrong, and neither a warning nor old messages wake anybody
     interval: 1m
     input_series:
       - {series: 'orgpipes_unrouted_messages{org="1"}', values: 2+0x5}
@@ -112,6 +102,17 @@ tests:
       - {series: 'orgpipes_parked_messages{org="2"}', values: 3+0x5}
       - {series: 'orgpipes_dead_letters{org="2",cause="maxlen"}', values: 3+0x2 stale}
       - {series: 'orgpipes_org_findings{org="2",code="dead-letters"}', values: 1+0x2 stale}
+      # Orgs 1 and 2 each have one recent message, and all of org 3's are old.
+      - {series: 'orgpipes_old_messages{org="1",place="unrouted"}', values: 1+0x5}
+      - {series: 'orgpipes_old_messages{org="2",place="dead"}', values: 2+0x2 stale}
+      - {series: 'orgpipes_unrouted_messages{org="3"}', values: 4+0x5}
+      - {series: 'orgpipes_parked_messages{org="3"}', values: 45+0x5}
+      - {series: 'orgpipes_dead_letters{org="3",cause="maxlen"}', values: 3+0x5}
+      - {series: 'orgpipes_dead_letters{org="3",cause="expired"}', values: 2+0x5}
+      - {series: 'orgpipes_org_findings{org="3",code="dead-letters",level="warning"}', values: 1+0x5}
+      - {series: 'orgpipes_old_messages{org="3",place="unrouted"}', values: 4+0x5}
+      - {series: 'orgpipes_old_messages{org="3",place="parked"}', values: 40+0x5}
+      - {series: 'orgpipes_old_messages{org="3",place="dead"}', values: 5+0x5}
       - {series: 'orgpipes_org_findings{org="2",code="new-owner",level="error"}', values: 1+0x7}
       - {series: 'orgpipes_org_findings{code="wrong-stack",level="stop"}', values: 1+0x7}
       - {series: 'orgpipes_org_findings{org="1",code="missing-route",level="error"}', values: 1+0x3 stale}
@@ -139,7 +140,7 @@ tests:
           - exp_labels: {severity: warning, org: "2", code: dead-letters}
             exp_annotations:
               summary: "RabbitMQ has parked messages of org 2 that nobody rejected. maxlen: 3."
-              runbook: orgpipes retries show --org 2 --parked
+              runbook: orgpipes retries show --in org.2.dead
               org_name: ""
       - {eval_time: 8m, alertname: OrgpipesDeadLetters}
       - eval_time: 7m

@@ -31,7 +31,6 @@ ALERTS = {
     ),
     ("OrgpipesDeadLetters", "one", "RabbitMQ has parked messages of org 1 that nobody rejected. expired: 1."),
     ("OrgpipesFailQueueBlocked", "two", "Org 2 has no retries: nothing can leave its fail queue."),
-    ("OrgpipesFailQueueStalled", "three", "The fail queue of org 3 is not getting shorter."),
     ("OrgpipesEndpointDown", "three", "A consumer of org 3 rejects nearly every message."),
     ("OrgpipesErrorFound", "four", "The finding conflict of org 4 has lasted. Routes may be missing."),
 }
