@@ -11,6 +11,7 @@ import pulumi
 import pulumi_rabbitmq as rabbitmq
 
 from orgpipes.engine import urns
+from orgpipes.errors import Refusal
 from orgpipes.topology import names
 from orgpipes.topology.live import NOTHING
 from orgpipes.topology.values import Binding, Exchange, Login, Policy, Queue, Topology, Value, is_safeguard
@@ -26,7 +27,7 @@ class SharedArgs:
     topology: Topology
     protect: bool
     prefix: str = ""  # of the resources' names; each vhost in one program needs its own
-    before_delete: pulumi.ResourceHook | None = None
+    before_delete: pulumi.ResourceHook | None = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -35,10 +36,17 @@ class OrgArgs:
     topology: Topology
     vhost: str
     ready: pulumi.Output[str]  # SharedTopology.ready
-    password: str = ""  # for any login that is not in `passwords`
-    passwords: Mapping[str, str] = field(default_factory=dict)
+    passwords: Mapping[str, str] = field(default_factory=dict, repr=False)  # by the login's name
     prefix: str = ""
-    before_delete: pulumi.ResourceHook | None = None
+    before_delete: pulumi.ResourceHook | None = field(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        for login in self.topology.logins:
+            if not (isinstance(self.passwords, Mapping) and self.passwords.get(login.name)):
+                raise Refusal(
+                    f"The login {login.name} has no password. Give OrgArgs "
+                    "passwords={login.name: password_of(login, settings) for login in topology.logins}"
+                )
 
 
 class SharedTopology(pulumi.ComponentResource):
@@ -55,6 +63,7 @@ class SharedTopology(pulumi.ComponentResource):
         policies = [children.policy(value, vhosts, args.protect) for value in topology.policies]
         self.resources = [*vhosts, *exchanges.values(), *queues.values(), *bindings, *policies]
         self.resources += children.dead_letters(topology.dead_letters, vhosts)
+        self.resources.append(children.protection(args.protect))
         # The vhost's name, once the shared objects exist. Orgs wait on this and not with `depends_on`,
         # because the engine refuses a run that targets a resource and leaves its dependents out.
         self.ready: pulumi.Output[str] = pulumi.Output.from_input(self._when_ready(args.vhost))
@@ -84,9 +93,7 @@ class OrgTopology(pulumi.ComponentResource):
         for route in topology.routes:
             ready = ways.get(route.destination) or queues.get(route.destination) or ways.get(fail)
             routes.append(children.binding(route, (exchanges.get(route.source), ready)))
-        logins = [
-            children.login(login, args.passwords.get(login.name, args.password)) for login in topology.logins
-        ]
+        logins = [children.login(login, args.passwords[login.name]) for login in topology.logins]
         self.resources = [*exchanges.values(), *queues.values(), *ways.values(), *routes, *logins]
         self.resources += children.dead_letters(topology.dead_letters, [exchanges.get(fail)])
         self.queues = list(queues)
@@ -102,6 +109,16 @@ class _Children:
     args: SharedArgs | OrgArgs
     org: int | None
     vhost_when_ready: pulumi.Input[str]
+
+    def protection(self, protect: bool) -> pulumi.Resource:
+        """Declare what `destroy` must delete first. `PROTECTION_NAMES` says why."""
+        innermost = self.parent
+        for name in urns.PROTECTION_NAMES:
+            opts = pulumi.ResourceOptions(
+                parent=innermost, protect=protect and name == urns.PROTECTION_NAMES[-1]
+            )
+            innermost = pulumi.ComponentResource(urns.PROTECTION, self.args.prefix + name, None, opts)
+        return innermost
 
     def vhost(self, vhost: Value) -> pulumi.Resource:
         opts = self._retained(ignore_changes=_VHOST_SETTINGS)

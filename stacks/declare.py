@@ -8,10 +8,9 @@ from typing import Any
 import pulumi
 
 from orgpipes.engine.handover import Declaration
-from orgpipes.engine.urns import PASSWORDS, TOKENS, component_name, resource_name
+from orgpipes.engine.last_deploy import LAST_DEPLOY, amended
+from orgpipes.engine.urns import PASSWORDS, REPUBLISHER_OUTPUT, TOKENS, component_name, resource_name
 from orgpipes.errors import Refusal
-from orgpipes.planning.outputs import REPUBLISHER, STAMPS
-from orgpipes.planning.stamps import REPUBLISHER_STAMP, republisher_stamp
 from orgpipes.pulumi_private import engine_has_hooks, no_stack_traces
 from orgpipes.settings.config import Config
 from orgpipes.text import some, without_colour_markup
@@ -36,14 +35,14 @@ def declare(declaration: Declaration, config: Config) -> pulumi.Output[Any]:
 
         google: list[pulumi.Resource] = []
         collect = pulumi.ResourceOptions(transformations=[lambda args: google.append(args.resource)])
-        outputs[REPUBLISHER] = Republisher("republisher", config.settings.republisher, collect).outputs
-        outputs.setdefault(REPUBLISHER_STAMP, republisher_stamp(config, len(google)))
+        outputs[REPUBLISHER_OUTPUT] = Republisher("republisher", config.settings.republisher, collect).outputs
+        outputs = amended(outputs, republisherResources=len(google))
         pending += [resource.urn.apply(lambda _: None) for resource in google]
 
-    # Pulumi stores outputs as soon as they resolve. The stamps must not move on before the resources have.
+    # Pulumi stores outputs as soon as they resolve. A deploy has not finished before its resources have.
     done = pulumi.Output.all(*pending)
     for key, value in outputs.items():
-        pulumi.export(key, _once(done, value) if key in STAMPS else value)
+        pulumi.export(key, _once(done, value) if key == LAST_DEPLOY else value)
     return done
 
 

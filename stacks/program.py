@@ -9,15 +9,14 @@ import pulumi
 from orgpipes.checks.finding import Finding
 from orgpipes.engine.command import Engine
 from orgpipes.engine.handover import Declaration, WholeFleet, read_handover
+from orgpipes.engine.last_deploy import last_deploy_outputs
 from orgpipes.engine.process import EngineProcess, find_engine
 from orgpipes.engine.state import State
 from orgpipes.engine.state import parse as parse_state
 from orgpipes.engine.user_program import share_folder_name
 from orgpipes.errors import Refusal
 from orgpipes.planning import outputs as out
-from orgpipes.planning.config_copy import DEPLOYED_CONFIG, config_output
 from orgpipes.planning.digest import why_not_the_reviewed_plan
-from orgpipes.planning.stamps import PROGRAM_STAMP, TOPOLOGY_STAMP, topology_stamp
 from orgpipes.planning.steps import Plan
 from orgpipes.pulumi_private import all_config, encrypted_keys
 from orgpipes.report.findings import lines
@@ -117,17 +116,15 @@ def _refuse_or_warn(findings: list[Finding]) -> None:
 
 def _outputs(plan: Plan, engine: EngineProcess, handover: WholeFleet | None) -> dict[str, Any]:
     """The outputs tell the next deploy what is still to do, so they cover only what this run does."""
-    snapshot, last = plan.snapshot, out.ours(plan.state.outputs)
     outputs = out.named(out.outputs_by_org(plan)) | out.copies_of_records(plan)
-    if handover is None and engine.is_partial:
+    if handover:
+        return outputs | handover.outputs
+    if engine.is_partial:
         # An engine that was not found probably has no targets, and its user needs the orgs' outputs.
-        return last if engine.arguments else outputs | {key: last[key] for key in out.STAMPS if key in last}
-    if plan.fleet:
-        outputs[TOPOLOGY_STAMP] = topology_stamp(snapshot.config)
-    of_a_whole_run = {PROGRAM_STAMP: snapshot.program_stamp, DEPLOYED_CONFIG: config_output(snapshot.config)}
-    if handover and not handover.with_own_resources:  # a full run follows
-        of_a_whole_run = {key: last.get(key) for key in of_a_whole_run}
-    return outputs | {key: value for key, value in of_a_whole_run.items() if value}
+        return (out.ours(plan.state.outputs) if engine.arguments else outputs) | last_deploy_outputs(
+            plan.state
+        )
+    return outputs | plan.changes.now.as_outputs(republisher_resources=0)  # `declare` counts them
 
 
 def _read_state(engine: EngineProcess) -> State:

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from orgpipes.engine.command import Engine, StackLockedError
-from orgpipes.engine.handover import Handover, WholeFleet, hand_over
-from orgpipes.planning.runs import FullRun, OrgsRun, RepublisherRun, Run, TopologyRun
+from orgpipes.engine.handover import hand_over
+from orgpipes.planning.runs import Run
 from orgpipes.progress import say
 from orgpipes.text import count
 
@@ -24,42 +24,32 @@ _UP = ("up", "--yes", "--suppress-outputs", "--suppress-progress")
 _LOCKED = ("stack is currently locked", "Another update is currently in progress")
 
 
-def run_pulumi(runs: list[Run], engine: Engine, expect: str) -> bool:
+def run_pulumi(runs: list[Run], engine: Engine) -> bool:
     """Stop at the first run that fails. Returns whether all succeeded."""
-    return all(_up(run, engine, f"{place}/{len(runs)}", expect) for place, run in enumerate(runs, 1))
+    return all(_up(run, engine, f"{place}/{len(runs)}") for place, run in enumerate(runs, 1))
 
 
 @contextmanager
-def start_pulumi(
-    run: Run, engine: Engine, *arguments: str, expect: str = "", **env: str
-) -> Iterator[subprocess.Popen[str]]:
+def start_pulumi(run: Run, engine: Engine, *arguments: str, **env: str) -> Iterator[subprocess.Popen[str]]:
     """Start a Pulumi command for just this run's part of the stack."""
-    handover: Handover
-    match run:
-        case FullRun():
-            handover, targets = WholeFleet(expect), []
-        case TopologyRun():
-            handover, targets = WholeFleet(expect, with_own_resources=not run.targets), run.targets
-        case _:
-            handover, targets = run.declaration, run.targets
-    arguments += tuple(f"--target={urn}" for urn in targets)
-    with hand_over(handover) as variables, engine.start(*arguments, env=env | variables) as process:
+    arguments += tuple(f"--target={urn}" for urn in run.targets)
+    with hand_over(run.handover) as variables, engine.start(*arguments, env=env | variables) as process:
         yield process
 
 
-def _up(run: Run, engine: Engine, place: str, expect: str) -> bool:
-    match run:
-        case OrgsRun():
+def _up(run: Run, engine: Engine, place: str) -> bool:
+    match run.scope:
+        case "orgs":
             title, flags, env = count(len(run.orgs), "org"), ["--skip-preview"], _NO_CHECKPOINTS
-        case RepublisherRun():
+        case "republisher":
             title = "the republisher" if len(run.targets) == 1 else "the resources with a new provider"
             flags, env = [], _CHECKPOINTS
-        case TopologyRun():
+        case "topology":
             title, flags, env = "all of RabbitMQ's resources", ["--skip-preview"], _NO_CHECKPOINTS
-        case FullRun():
+        case "everything":
             title, flags, env = "everything", ["--skip-preview"], _CHECKPOINTS
     say(f"Pulumi run {place}: {title}.")
-    with start_pulumi(run, engine, *_UP, *flags, expect=expect, **env) as process:
+    with start_pulumi(run, engine, *_UP, *flags, **env) as process:
         lines = iter(process.stdout or ())
         for line in lines:
             if any(sign in line for sign in _LOCKED):

@@ -7,10 +7,10 @@ from typing import Any
 
 from orgpipes.deploy.apply import start_pulumi
 from orgpipes.engine.command import Engine
+from orgpipes.engine.last_deploy import NOT_SET, SECRET_NAME, as_text
 from orgpipes.engine.urns import ORG, REPUBLISHER, SHARED, TOKENS
 from orgpipes.errors import Refusal
-from orgpipes.planning.config_copy import NOT_SET, SECRET_NAME, as_text
-from orgpipes.planning.runs import OrgsRun, Run
+from orgpipes.planning.runs import Run
 from orgpipes.text import some
 from orgpipes.topology.values import Policy
 
@@ -27,7 +27,7 @@ def further_steps(runs: list[Run], engine: Engine, secret_keys: Collection[str] 
 
     The last run covers all that the earlier ones do beyond the plan, so one preview is enough.
     """
-    if not runs or isinstance(runs[-1], OrgsRun):
+    if not runs or runs[-1].scope == "orgs":
         return []
     with start_pulumi(runs[-1], engine, "preview", "--json") as process:
         output, _ = process.communicate()

@@ -6,9 +6,8 @@ from dataclasses import dataclass, field
 
 from orgpipes.checks.finding import Finding, contents
 from orgpipes.deploy.wording import config_lines, policy_lines, titles
-from orgpipes.planning.config_changes import ConfigChanges
 from orgpipes.planning.digest import digest_of
-from orgpipes.planning.runs import NOTHING, FullRun, OrgsRun, RepublisherRun, Run, TopologyRun
+from orgpipes.planning.runs import NOTHING, Run
 from orgpipes.planning.steps import WHAT_A_RUN_WILL_DO, Add, DropPolicy, MigrateRecords, Plan
 from orgpipes.report import findings
 from orgpipes.terminal import labelled
@@ -32,8 +31,6 @@ _FROM_FLAGS_OR_SETTINGS = frozenset(
 # These come from our policies, so they are news when the run writes one.
 _FROM_POLICIES = frozenset({"policy-delay-replaced", "retry-withheld"})
 
-_NO_CHANGES = ConfigChanges()
-
 
 @dataclass
 class _OrgRow:
@@ -43,21 +40,13 @@ class _OrgRow:
     messages: int = 0  # in the queues that lose a route
 
 
-def plan_as_text(
-    plan: Plan,
-    runs: list[Run],
-    causes: Sequence[str] = (),
-    steps: Sequence[str] = (),
-    changes: ConfigChanges = _NO_CHANGES,
-    *,
-    is_preview: bool = False,
-) -> str:
-    """`causes` says what has changed beyond the database, and `steps` what Pulumi will do about it.
+def plan_as_text(plan: Plan, runs: list[Run], steps: Sequence[str] = (), *, is_preview: bool = False) -> str:
+    """`steps` has what Pulumi will do beyond the plan.
 
     A preview only counts the standing findings. The log of a real deploy lists them.
     """
-    rows, more = _rows(plan, changes)
-    lines = list(_summary(plan, runs, causes, steps, changes))
+    rows, more = _rows(plan)
+    lines = list(_summary(plan, runs, steps))
     for title, row in rows.items():
         lines += [title, *(f"  + {route}" for route in row.added)]
         lines += [
@@ -65,7 +54,7 @@ def plan_as_text(
         ]
     lines = [printable(line) for line in (*lines, *more)]
 
-    in_view, standing = _split_findings(plan, changes) if is_preview else (plan.findings_for(), [])
+    in_view, standing = _split_findings(plan) if is_preview else (plan.findings_for(), [])
     lines += [labelled(level, line) for level, line in findings.lines(in_view)]
     if standing:
         lines.append(f"{_standing_summary(standing)} `orgpipes verify` lists them.")
@@ -73,25 +62,19 @@ def plan_as_text(
     return _without_secret_names("\n".join(lines), plan) + f"\nPlan digest: {digest_of(plan)}"
 
 
-def plan_as_markdown(
-    plan: Plan,
-    runs: list[Run],
-    causes: Sequence[str] = (),
-    steps: Sequence[str] = (),
-    changes: ConfigChanges = _NO_CHANGES,
-) -> str:
-    rows, more = _rows(plan, changes)
+def plan_as_markdown(plan: Plan, runs: list[Run], steps: Sequence[str] = ()) -> str:
+    rows, more = _rows(plan)
     table = ["| Org | Routes added | Routes removed | Their queues, which stay |", "|---|---|---|---|"]
     for title, row in rows.items():
         cells = ("<br>".join(map(markdown, cell)) for cell in (row.added, row.removed, row.queue_contents))
         table.append(f"| {markdown(title)} | {' | '.join(cells)} |")
-    in_view, standing = _split_findings(plan, changes)
+    in_view, standing = _split_findings(plan)
     folded = (
         f"<details><summary>{_standing_summary(standing)}</summary>\n\n{_as_list(standing)}\n\n</details>"
     )
     parts = [
         "### orgpipes plan",
-        "\n".join(f"- {markdown(line)}" for line in _summary(plan, runs, causes, steps, changes)),
+        "\n".join(f"- {markdown(line)}" for line in _summary(plan, runs, steps)),
         "\n".join(table) if rows else "",
         *more,
         findings.tally(plan.findings_for()),
@@ -106,15 +89,15 @@ def _as_list(found: Sequence[Finding]) -> str:
     return "\n".join(f"- **{level}** {markdown(line)}" for level, line in findings.lines(found))
 
 
-def _split_findings(plan: Plan, changes: ConfigChanges) -> tuple[list[Finding], list[Finding]]:
+def _split_findings(plan: Plan) -> tuple[list[Finding], list[Finding]]:
     """Return the findings that a reviewer of this run must see, and the standing ones."""
     changed_orgs = {names.org_of(route.source) for route in (*_routes_added(plan), *_routes_removed(plan))}
-    changed_orgs |= {change.orgs[0] for change in changes.keys if change.path.startswith("orgs.")}
+    changed_orgs |= {int(path.split(".")[1]) for path in plan.changes.keys if path.startswith("orgs.")}
     writes_policy = any(names.is_our_policy(step.value.name) for step in plan.each(Add))
 
     def is_in_view(finding: Finding) -> bool:
         if finding.code in _FROM_FLAGS_OR_SETTINGS:
-            return finding.org in changed_orgs and not changes.is_first_deploy
+            return finding.org in changed_orgs and not plan.changes.is_first_deploy
         if finding.code in _FROM_POLICIES:
             return writes_policy
         return finding.level in ("stop", "error") or finding.code in _ABOUT_THE_RUN
@@ -140,7 +123,7 @@ def _without_secret_names(text: str, plan: Plan) -> str:
     return text
 
 
-def _rows(plan: Plan, changes: ConfigChanges) -> tuple[dict[str, _OrgRow], list[str]]:
+def _rows(plan: Plan) -> tuple[dict[str, _OrgRow], list[str]]:
     """Return the rows by their titles, and a line about the orgs that are left out."""
     live = plan.snapshot.live
     if plan.fleet is None or live is None:
@@ -157,25 +140,23 @@ def _rows(plan: Plan, changes: ConfigChanges) -> tuple[dict[str, _OrgRow], list[
     # Removals first, from the fullest queue down: they are what a reviewer must not miss.
     worst_first = sorted(rows, key=lambda org: (not rows[org].removed, -rows[org].messages, org))
     losing = sum(bool(row.removed) for row in rows.values())
-    most = min(SHOWN_ORGS, losing + SHOWN_ORGS_AT_FIRST) if changes.is_first_deploy else SHOWN_ORGS
+    most = min(SHOWN_ORGS, losing + SHOWN_ORGS_AT_FIRST) if plan.changes.is_first_deploy else SHOWN_ORGS
     more = [f"And {count(len(rows) - most, 'more org')}."] if len(rows) > most else []
     return {title: rows[org] for org, title in titles(worst_first[:most], plan).items()}, more
 
 
-def _summary(
-    plan: Plan, runs: list[Run], causes: Sequence[str], steps: Sequence[str], changes: ConfigChanges
-) -> Iterator[str]:
+def _summary(plan: Plan, runs: list[Run], steps: Sequence[str]) -> Iterator[str]:
     config = plan.snapshot.config
     on_the_broker = [*plan.each(Add), *plan.each(DropPolicy), *plan.each(MigrateRecords), *plan.removals()]
     if not (runs or on_the_broker or plan.blocked_fail_queues):
         yield "Nothing to change."
         return
-    yield from config_lines(changes, plan)
+    yield from config_lines(plan)
     if plan.fleet:
         yield f"On the vhost {config.settings.vhost} at {config.management.endpoint}:"
         yield from _broker_changes(plan)
-        yield from policy_lines(plan, changes.secret_keys | config.secret_keys)
-    if causes:
+        yield from policy_lines(plan)
+    if causes := plan.changes.beyond_the_database:
         yield f"Beyond the database: {'; '.join(causes)}."
     yield from _pulumi_runs(runs)
     yield from (f"Pulumi will {step}" for step in steps[:SHOWN_STEPS])
@@ -184,15 +165,15 @@ def _summary(
 
 
 def _pulumi_runs(runs: list[Run]) -> Iterator[str]:
-    if batches := [run for run in runs if isinstance(run, OrgsRun)]:
+    if batches := [run for run in runs if run.scope == "orgs"]:
         orgs = sum(len(run.orgs) for run in batches)
         if orgs or not batches[0].targets[0].endswith(NOTHING):
             yield f"Pulumi will run for the shared objects and {count(orgs, 'org')}."
         else:
             yield "Pulumi will run for the stack's outputs."
-    if any(isinstance(run, RepublisherRun) and len(run.targets) == 1 for run in runs):
+    if any(run.scope == "republisher" and len(run.targets) == 1 for run in runs):
         yield "Pulumi will run for the republisher."
-    if any(isinstance(run, TopologyRun | FullRun) for run in runs):
+    if any(run.scope in ("topology", "everything") for run in runs):
         yield "Pulumi will run for everything, as the program or its config has changed."
 
 

@@ -13,16 +13,16 @@ from orgpipes.deploy.preview import further_steps
 from orgpipes.engine.command import Engine, StackLockedError
 from orgpipes.engine.state import State, parse
 from orgpipes.errors import Refusal
-from orgpipes.planning.config_changes import config_changes
 from orgpipes.planning.digest import why_not_the_reviewed_plan
 from orgpipes.planning.gather import last_look, read
 from orgpipes.planning.planner import plan_for
-from orgpipes.planning.runs import Run, pulumi_runs, unreviewed_changes
+from orgpipes.planning.runs import Run, pulumi_runs
 from orgpipes.planning.steps import Add, Plan
 from orgpipes.progress import say
 from orgpipes.report.findings import lines
 from orgpipes.settings.config import Config
-from orgpipes.text import count, printable
+from orgpipes.text import count, printable, some
+from orgpipes.topology.values import describe
 
 LOCK_POLL_SECONDS = 2
 MOST_ROUNDS = 4  # a flag that keeps changing must not keep a deploy going
@@ -47,13 +47,13 @@ def deploy(config: Config, engine: Engine, read_state: Callable[[], State], opti
     for finding in plan.stops():
         if finding.code in _CANNOT_RUN:
             raise Refusal(finding.sentence)
-    runs, causes, changes = _runs(plan, engine, options), unreviewed_changes(plan), config_changes(plan)
+    runs = _runs(plan, engine, options)
     asks_pulumi = options.preview and not (plan.stops() or config.expect)
-    steps = further_steps(runs, engine, changes.secret_keys) if asks_pulumi else []
+    steps = further_steps(runs, engine, plan.changes.secret_keys) if asks_pulumi else []
     if options.markdown:
-        print(review.plan_as_markdown(plan, runs, causes, steps, changes), flush=True)
+        print(review.plan_as_markdown(plan, runs, steps), flush=True)
     else:
-        print(review.plan_as_text(plan, runs, causes, steps, changes, is_preview=options.preview), flush=True)
+        print(review.plan_as_text(plan, runs, steps, is_preview=options.preview), flush=True)
     _refuse_if_unfit(plan, options, has_begun=False)
     failure = plan.failure if options.preview else _carry_out(plan, runs, engine, options)
     if failure:
@@ -68,7 +68,7 @@ def record_and_remove(plan: Plan, runs: list[Run], engine: Engine) -> bool:
     _tell(executor.announce_unbinds(plan))
     others: tuple[str, ...] = ()
     try:
-        if not run_pulumi(runs, engine, config.expect):
+        if not run_pulumi(runs, engine):
             return False
         others = plan.record.contested  # that run has ended, as this one had the lock
         if unrecorded := plan.removals(["remove"]):
@@ -89,7 +89,7 @@ def _carry_out(plan: Plan, runs: list[Run], engine: Engine, options: DeployOptio
     It plans again after a lock, after another run's unbind, and when a flag came back on.
     """
     config, rounds, deadline, has_recorded = plan.snapshot.config, 0, None, False
-    still_blocked = None
+    still_blocked, reviewed = None, set(map(describe, plan.removals()))
     while True:
         if (without_refused := _add(plan, options)) is not plan:
             plan, runs = without_refused, _runs(without_refused, engine, options)
@@ -113,6 +113,8 @@ def _carry_out(plan: Plan, runs: list[Run], engine: Engine, options: DeployOptio
         plan = plan_for(read(config, lambda: parse(engine.export())))
         _tell(plan.stops())
         _refuse_if_unfit(plan, options, has_begun=True)
+        if config.expect and (more := set(map(describe, plan.removals())) - reviewed):
+            raise DeployFailedError(f"This run would now also remove {some(sorted(more))}. Review it again.")
         runs = _runs(plan, engine, options)
 
 
@@ -134,7 +136,11 @@ def _refuse_if_unfit(plan: Plan, options: DeployOptions, *, has_begun: bool) -> 
         raise DeployFailedError(f"{reason} {outcome}")
     if plan.stops():
         raise DeployFailedError(f"The findings marked stop prevent a deploy. {outcome}")
-    if options.unreviewed and not plan.snapshot.config.expect and (changes := unreviewed_changes(plan)):
+    if (
+        options.unreviewed
+        and not plan.snapshot.config.expect
+        and (changes := plan.changes.beyond_the_database)
+    ):
         raise DeployFailedError(
             f"This run is unreviewed, and would do more than follow the database: {'; '.join(changes)}. "
             f"{outcome} Review `orgpipes deploy --preview`, then deploy with --expect and its digest."

@@ -1,14 +1,14 @@
 """Changes to the config and to the policies, in a reviewer's words."""
 
+import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
-from orgpipes.planning.config_changes import ConfigChanges, KeyChange
-from orgpipes.planning.config_copy import NOT_SET
+from orgpipes.engine.last_deploy import NOT_SET, top_level_key
 from orgpipes.planning.steps import Add, DropPolicy, Plan
+from orgpipes.settings.stack import OrgSettings
 from orgpipes.text import count, some
 from orgpipes.topology import names
-from orgpipes.topology.delays import WITHHELD_SECONDS
 from orgpipes.topology.live import Live
 from orgpipes.topology.matching import strongest
 from orgpipes.topology.orgs import Database
@@ -17,6 +17,7 @@ from orgpipes.topology.values import Policy
 
 SHOWN_KEYS = 100
 SHOWN_KEYS_AT_FIRST = 8  # in a stack's first deploy, where every key is new
+_FOR_EVERY_ORG = ("vhost", "systemDeliver", "catchUnrouted", "retryBackoff", "retryPolicy")
 _DELAY_KEYS = ("retryDelaySeconds", "retryBackoff", "orgs")
 
 
@@ -36,25 +37,47 @@ def which_orgs(orgs: Collection[int], plan: Plan) -> str:
     return some(titles(sorted(orgs), plan).values())
 
 
-def config_lines(changes: ConfigChanges, plan: Plan) -> Iterator[str]:
+def config_lines(plan: Plan) -> Iterator[str]:
+    """Give each changed key, those for the most orgs first, and then what changed in the program."""
+    changes = plan.changes
+    affected = {path: _orgs_affected(path, plan) for path in changes.keys}
+    paths = sorted(affected, key=lambda path: (top_level_key(path) == "orgs", -len(affected[path]), path))
     most = SHOWN_KEYS_AT_FIRST if changes.is_first_deploy else SHOWN_KEYS
-    yield from (_key_line(change, plan) for change in changes.keys[:most])
-    if len(changes.keys) > most:
-        yield f"And {count(len(changes.keys) - most, 'more key')}."
+    for path in paths[:most]:
+        what = " -> ".join(changes.keys[path] or ["changed"])
+        yield f"{path}: {what}" + (f", for {which_orgs(affected[path], plan)}" if affected[path] else "")
+    if len(paths) > most:
+        yield f"And {count(len(paths) - most, 'more key')}."
+    for name, (old, new) in changes.program.items():
+        if name.startswith("pulumi-") and NOT_SET not in (old, new):
+            yield f"{name}: {old} -> {new}"
     if changes.unknown is not None:
         now_set = f" Set now: {some(changes.unknown, 10)}." if changes.unknown else ""
         yield f"The last deploy kept no copy of its config, so other keys' old values are not known.{now_set}"
 
 
-def _key_line(change: KeyChange, plan: Plan) -> str:
-    what = " -> ".join(change.values) if change.values else "changed"
-    affected = [org for org in change.orgs if plan.fleet and org in plan.fleet.orgs]
-    return f"{change.path}: {what}" + (f", for {which_orgs(affected, plan)}" if affected else "")
+def _orgs_affected(path: str, plan: Plan) -> list[int]:
+    overrides, no_override = plan.snapshot.config.settings.orgs, OrgSettings()
+
+    def is_affected(org: int) -> bool:
+        own = overrides.get(org, no_override)
+        match path:
+            case "retryDelaySeconds":
+                return own.retry_delay_seconds is None
+            case "retryLimit":
+                return own.retry_limit is None
+            case "clientSecret":
+                return own.client
+            case _:
+                return path.startswith(f"orgs.{org}.") or top_level_key(path) in _FOR_EVERY_ORG
+
+    return sorted(filter(is_affected, plan.fleet.orgs if plan.fleet else ()))
 
 
-def policy_lines(plan: Plan, secret_keys: Collection[str]) -> Iterator[str]:
+def policy_lines(plan: Plan) -> Iterator[str]:
     """Compare the policies that the broker has with those that it will have."""
-    live, fleet = plan.snapshot.live, plan.fleet
+    live, fleet, secret_keys = plan.snapshot.live, plan.fleet, plan.changes.secret_keys
+    is_secret = any(key in secret_keys for key in _DELAY_KEYS)
     written = [step.value for step in plan.each(Add) if isinstance(step.value, Policy)]
     dropped = [step.policy.name for step in plan.each(DropPolicy)]
     if live is None or fleet is None or not (written or dropped):
@@ -67,34 +90,30 @@ def policy_lines(plan: Plan, secret_keys: Collection[str]) -> Iterator[str]:
     for org in fleet.orgs:
         old, new = _delay(org, live.policies, live), _delay(org, after.values(), live)
         if old != new:
-            is_secret = any(key in secret_keys for key in _DELAY_KEYS)
             orgs_by_change["changed" if is_secret else f"{old} -> {new}"].append(org)
     for change, orgs in sorted(orgs_by_change.items(), key=lambda entry: -len(entry[1])):
         yield f"Retry delay {change} for {which_orgs(orgs, plan)}."
 
     if created := [policy.name for policy in written if policy.name not in before]:
-        yield f"Policies to create: {_policy_names(created)}."
+        yield f"Policies to create: {_policy_names(created, is_secret)}."
     for policy in written:
         if policy.name in before and (differences := _differences(before[policy.name], policy, secret_keys)):
-            yield f"Policy {_policy_names([policy.name])}: {'; '.join(differences)}."
+            yield f"Policy {_policy_names([policy.name], is_secret)}: {'; '.join(differences)}."
     if dropped:
-        yield f"Policy {_policy_names(dropped)} will go."
+        yield f"Policy {_policy_names(dropped, is_secret)} will go."
 
 
 def _delay(org: int, policies: Iterable[Policy], live: Live) -> str:
     applied = strongest(policies, names.fail(org), live)
     milliseconds = dict(applied[0].definition).get("message-ttl", "") if applied else ""
-    if not milliseconds.isdecimal() or int(milliseconds) == WITHHELD_SECONDS * 1000:
-        return "none"
-    return f"{int(milliseconds) / 1000:.10g} s"
+    return f"{int(milliseconds) / 1000:.10g} s" if milliseconds.isdecimal() else "none"
 
 
-def _policy_names(policies: Sequence[str]) -> str:
-    """Only count the policies of other delays. Their names hold a delay that may be secret."""
-    named = [name for name in policies if name == names.DEFAULT_POLICY or not names.is_our_policy(name)]
-    if others := len(policies) - len(named):
-        named.append(f"{names.DEFAULT_POLICY}-* for {count(others, 'other delay')}")
-    return ", ".join(named)
+def _policy_names(policies: Sequence[str], is_delay_secret: bool) -> str:
+    """The name of a policy for another delay than the default holds that delay."""
+    return some(
+        (re.sub(r"-[0-9]+s", "-(secret)", name) if is_delay_secret else name for name in policies), 10
+    )
 
 
 def _differences(old: Policy, new: Policy, secret_keys: Collection[str]) -> list[str]:

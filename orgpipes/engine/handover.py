@@ -36,7 +36,7 @@ class WholeFleet:
     """Asks the program to plan for itself, as in a plain `pulumi up`, but for a deploy that has begun."""
 
     expect: str  # the digest of the reviewed plan, if there is one
-    with_own_resources: bool = True  # otherwise the run's targets leave the user's own resources out
+    outputs: dict[str, Any] = field(default_factory=dict)  # those about the last deploy
 
 
 Handover = Declaration | WholeFleet

@@ -8,7 +8,17 @@ from typing import Any
 
 import msgspec
 
-from orgpipes.engine.urns import CLIENT_RECORDS, JOB, ORG, PASSWORDS, REPUBLISHER, SHARED, TOKENS
+from orgpipes.engine.urns import (
+    CLIENT_RECORDS,
+    JOB,
+    ORG,
+    PASSWORDS,
+    PROTECTION,
+    PROTECTION_NAMES,
+    REPUBLISHER,
+    SHARED,
+    TOKENS,
+)
 from orgpipes.errors import Refusal
 from orgpipes.topology import names
 from orgpipes.topology.values import (
@@ -132,6 +142,8 @@ def _state(resources: list[_Resource]) -> State:
         stack, project, types, name = resource.urn.split("::", 3)
         component_type, _, own_type = types.partition("$")
         component = resource.parent.rpartition("::")[2] if own_type else name
+        if resource.type == PROTECTION and name in PROTECTION_NAMES:
+            component = "shared"
         if component_type == "pulumi:pulumi:Stack":
             outputs, prefix = msgspec.json.decode(resource.outputs), f"{stack}::{project}::"
         elif (component_type, component) == (REPUBLISHER, "republisher"):

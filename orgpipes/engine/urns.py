@@ -8,6 +8,12 @@ from orgpipes.topology.values import Binding, Exchange, Login, Policy, Queue, To
 ORG = "orgpipes:index:Org"
 SHARED = "orgpipes:index:Shared"
 REPUBLISHER = "orgpipes:index:Republisher"
+PROTECTION = "orgpipes:index:Protection"
+
+# `destroy` runs no program, and with --skip-preview an engine without hooks deletes until it meets a
+# protected resource. It starts with whatever has the longest chain of dependencies. So these components are
+# nested, each in the one before, more deeply than any route, and the innermost is protected.
+PROTECTION_NAMES = (*(f"protect.{depth}" for depth in range(1, 8)), "protect-is-on")
 
 TOKENS: dict[type[Value], str] = {
     Vhost: "rabbitmq:index/vHost:VHost",
@@ -20,6 +26,7 @@ TOKENS: dict[type[Value], str] = {
 USER = "rabbitmq:index/user:User"
 JOB = "gcp:cloudrunv2/job:Job"
 
+REPUBLISHER_OUTPUT = "republisher"
 PASSWORDS = "clientPasswords"
 CLIENT_RECORDS = "clientRecords"
 CLAIMED_AS = "vhostClaimedAs"  # the claim in the broker's record of the stack
@@ -45,6 +52,8 @@ def resource_name(value: Value, org: int | None) -> str:
 def urns(prefix: str, org: int | None, topology: Topology) -> Iterator[str]:
     """Of a component and all its children. `prefix` is `urn:pulumi:STACK::PROJECT::`."""
     yield f"{prefix}{SHARED if org is None else ORG}::{component_name(org)}"
+    for depth, name in enumerate(PROTECTION_NAMES if org is None else (), 1):
+        yield f"{prefix}{SHARED}{f'${PROTECTION}' * depth}::{name}"
     for value in topology:
         yield from value_urns(prefix, org, value)
 

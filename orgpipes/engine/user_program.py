@@ -1,6 +1,7 @@
 """The user's own Python code in the project's folder."""
 
 import ast
+import codecs
 import hashlib
 import os
 from importlib import import_module
@@ -18,12 +19,15 @@ _STOCK = (
 
 
 def code_digest(project: Path) -> str | None:
-    """Hash the project's Python files without their comments and layout. None if it only runs orgpipes."""
+    """Hash the project's Python files, whatever their line endings. None if it only runs orgpipes."""
     main = project / "__main__.py"
-    if not main.is_file() or _code(main) in _STOCK:
+    if not main.is_file() or _is_stock(main):
         return None
-    files = [(path.relative_to(project).as_posix(), _code(path)) for path in sorted(_python_files(project))]
-    return hashlib.sha256(repr(files).encode()).hexdigest()
+    digest = hashlib.sha256()
+    for path in sorted(_python_files(project)):
+        lines = path.read_bytes().removeprefix(codecs.BOM_UTF8).splitlines()
+        digest.update(ascii((path.relative_to(project).as_posix(), lines)).encode())
+    return digest.hexdigest()
 
 
 def share_folder_name(name: str) -> None:
@@ -54,9 +58,8 @@ def _python_files(project: Path) -> list[Path]:
     return files
 
 
-def _code(path: Path) -> str:
-    source = path.read_bytes()
+def _is_stock(main: Path) -> bool:
     try:
-        return ast.unparse(ast.parse(source))
-    except (SyntaxError, ValueError):  # Pulumi reports it, if the program imports that file
-        return repr(source)
+        return ast.unparse(ast.parse(main.read_bytes())) in _STOCK
+    except (SyntaxError, ValueError):  # Pulumi reports it
+        return False

@@ -5,9 +5,9 @@ follows from the broker. Message counts, backoff, and how far the additions have
 """
 
 import hashlib
+import json
+from dataclasses import asdict, replace
 
-from orgpipes.checks import drift
-from orgpipes.planning.stamps import republisher_stamp, topology_stamp
 from orgpipes.planning.steps import Add, Plan
 from orgpipes.topology import names
 from orgpipes.topology.values import Policy, Value, describe
@@ -35,8 +35,8 @@ def why_not_the_reviewed_plan(plan: Plan, *, has_begun: bool = False) -> str:
         return f"A plan's digest has {len(actual)} characters. Copy all of it from the preview."
     if is_same_request:
         return (
-            "The broker has moved on since that preview, or its user could not see the logins: "
-            "this run would remove or repair something else. Review it again."
+            "The broker has moved on since that preview, its user could not see the logins, or an "
+            "ORGPIPES_ALLOW_* variable differs: this run would remove or repair something else. Review it again."
         )
     return (
         "The database, the config or the program has moved on since that preview, "
@@ -45,27 +45,19 @@ def why_not_the_reviewed_plan(plan: Plan, *, has_begun: bool = False) -> str:
 
 
 def _asked_for(plan: Plan) -> object:
-    config, program = plan.snapshot.config, plan.snapshot.program_stamp
-    keys = config.settings.model_dump_json(exclude={"database_url", "amqp_url", "client_secret"})
-    google = republisher_stamp(config, 0) if config.settings.republisher else None
+    inputs = json.dumps(asdict(plan.changes.now), sort_keys=True)
     if plan.fleet is None:
-        return keys, google, program
+        return inputs
     orgs = [(org.name, org.inserted_at, org.action_schema_version) for org in plan.fleet.database.orgs]
     # Whether an org's dead letters are kept follows from the broker, and can change during a run.
-    topologies = plan.fleet.without_dead_letters(plan.fleet.orgs).orgs
-    return keys, google, program, topology_stamp(config), config.management.endpoint, orgs, topologies
+    topologies = [replace(topology, dead_letters=()) for topology in plan.fleet.orgs.values()]
+    return inputs, plan.snapshot.config.management.endpoint, orgs, topologies
 
 
 def _removed_and_repaired(plan: Plan) -> object:
-    live, settings = plan.snapshot.live, plan.snapshot.config.settings
-    if plan.fleet is None or live is None:
-        return None
-    removed = [*plan.removals(), *drift.unwanted(plan.fleet, live, settings)]
-    repaired = [step.value for step in plan.each(Add) if step.is_repair]
-    return [
-        sorted({describe(value) for value in values if not _follows_backoff(value)})
-        for values in (removed, repaired)
-    ]
+    """Cover what this very run would do, so that no override makes it do more than was reviewed."""
+    repaired = (step.value for step in plan.each(Add) if step.is_repair and not _follows_backoff(step.value))
+    return sorted(map(describe, plan.removals())), sorted(map(describe, repaired)), sorted(plan.blocked_orgs)
 
 
 def _follows_backoff(value: Value) -> bool:
@@ -73,4 +65,4 @@ def _follows_backoff(value: Value) -> bool:
 
 
 def _hash(value: object) -> str:
-    return hashlib.sha256(repr(value).encode()).hexdigest()[:HALF]
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:HALF]

@@ -15,7 +15,6 @@ from orgpipes.engine.state import State, parse
 from orgpipes.engine.user_program import code_digest
 from orgpipes.errors import Refusal
 from orgpipes.planning.snapshot import Snapshot
-from orgpipes.planning.stamps import program_stamp_with_config
 from orgpipes.settings.config import Config
 from orgpipes.settings.connections import ManagementSettings
 from orgpipes.topology.fleet import routes_to_keep, routes_wanted
@@ -38,7 +37,7 @@ def read(config: Config, read_state: Callable[[], State | None] | None = None) -
     if state is None:
         return Snapshot(config, database, live)
     live = live or records_before_unbinding_all(config, state)
-    return Snapshot(config, database, live, state, program_stamp_with_config(code_digest(Path.cwd()), config))
+    return Snapshot(config, database, live, state, code_digest(Path.cwd()))
 
 
 def records_before_unbinding_all(config: Config, state: State) -> Live | None:

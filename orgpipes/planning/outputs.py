@@ -2,16 +2,10 @@
 
 from typing import Any
 
-from orgpipes.engine.urns import CLAIMED_AS, CLIENT_RECORDS, component_name
-from orgpipes.planning.config_copy import DEPLOYED_CONFIG
-from orgpipes.planning.stamps import PROGRAM_STAMP, REPUBLISHER_STAMP, TOPOLOGY_STAMP
+from orgpipes.engine.urns import CLAIMED_AS, CLIENT_RECORDS, REPUBLISHER_OUTPUT, component_name
 from orgpipes.planning.steps import Plan
 from orgpipes.text import printable
 from orgpipes.topology.records import latest_records
-
-REPUBLISHER = "republisher"
-# These say what the last complete run was made from, so they move only once its resources are in place.
-STAMPS = (TOPOLOGY_STAMP, REPUBLISHER_STAMP, PROGRAM_STAMP, DEPLOYED_CONFIG)
 
 
 def outputs_by_org(plan: Plan) -> dict[int, dict[str, Any]]:
@@ -53,8 +47,8 @@ def copies_of_records(plan: Plan) -> dict[str, Any]:
 
 
 def ours(outputs: dict[str, Any]) -> dict[str, Any]:
-    """Leave out what the user's own program exports: it does so again in every run."""
-    fixed = (*STAMPS, REPUBLISHER, CLIENT_RECORDS, CLAIMED_AS)
+    """Leave out what is about the last deploy, and what the user's own program exports anew in every run."""
+    fixed = (REPUBLISHER_OUTPUT, CLIENT_RECORDS, CLAIMED_AS)
     return {key: value for key, value in outputs.items() if key in fixed or org_of_output(key) is not None}
 
 

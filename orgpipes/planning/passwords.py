@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 
 from orgpipes.checks import drift
+from orgpipes.engine.last_deploy import changes_since_last_deploy
 from orgpipes.engine.state import State
 from orgpipes.engine.urns import component_name
 from orgpipes.planning import records
-from orgpipes.planning.stamps import TOPOLOGY_STAMP, TopologyStamp, secret_stamp
 from orgpipes.planning.steps import Add
-from orgpipes.settings.stack import Settings
+from orgpipes.settings.config import Config
 from orgpipes.topology.fleet import Fleet
 from orgpipes.topology.live import Live
 from orgpipes.topology.names import LOGIN_TAG
@@ -22,7 +22,7 @@ def login_changes(
     fleet: Fleet,
     live: Live,
     state: State,
-    settings: Settings,
+    config: Config,
 ) -> tuple[tuple[Login, ...], tuple[Login, ...], list[Add]]:
     """Give the logins that Pulumi creates, those that get a new password, and the steps that set logins.
 
@@ -31,13 +31,13 @@ def login_changes(
     new = (
         login for org, part in declared.items() for login in part.logins if login not in state.of(org).logins
     )
-    rotated = new_passwords(declared, fleet, state, settings)
+    rotated = new_passwords(declared, fleet, state, config)
     ours = {name for name, user in live.users.items() if LOGIN_TAG in user.tags}
     replaced = [login for login in rotated if login.name in ours]
     changing_owner, steps = records.changing_owner(fleet, live), [Add(login, "record") for login in replaced]
     for org, part in deployable.items():
         for login in (login for login in part.logins if login not in replaced):
-            is_wrong = bool(drift.missing(Topology(logins=(login,)), org, live, settings))
+            is_wrong = bool(drift.missing(Topology(logins=(login,)), org, live, config.settings))
             if login in state.of(org).logins and is_wrong:
                 steps.append(Add(login, "record", is_repair=True))
             elif login.name in ours and (is_wrong or org in changing_owner):
@@ -46,7 +46,7 @@ def login_changes(
 
 
 def new_passwords(
-    declared: Mapping[int | None, Topology], fleet: Fleet, state: State, settings: Settings
+    declared: Mapping[int | None, Topology], fleet: Fleet, state: State, config: Config
 ) -> list[Login]:
     existing = {
         org: logins
@@ -56,8 +56,7 @@ def new_passwords(
     }
     if not existing:
         return []
-    last_secret = TopologyStamp.parse(state.outputs.get(TOPOLOGY_STAMP)).secret
-    is_new_secret = last_secret not in ("", secret_stamp(settings))
+    is_new_secret = "clientSecret" in changes_since_last_deploy(state, config, None).keys
     last_records = latest_records(state.client_records)
 
     def is_changing(org: int) -> bool:

@@ -75,7 +75,7 @@ def plan_fleet(snapshot: Snapshot, fleet: Fleet, live: Live, errors: Sequence[Fi
     leaving = [step.value for step in going if step.phase == "record" and isinstance(step.value, Binding)]
     if state is not None:  # the other two phases need it
         spent, contested = records.announcements(live, state, leaving)
-        new_logins, rotated, resets = login_changes(declared, deployable, fleet, live, state, settings)
+        new_logins, rotated, resets = login_changes(declared, deployable, fleet, live, state, config)
         # An id's old owner loses its password before the id gets its new owner's routes and record.
         steps += [*resets, *waiting_routes, *(step for step in lines.steps if step.phase == "record"), *spent]
         steps += (DropPolicy(policy, "record") for policy in spent_policies if is_safeguard(policy))

@@ -19,7 +19,7 @@ class Snapshot:
     database: Database | None = None
     live: Live | None = None
     state: State | None = None
-    program_stamp: str | None = None  # of the user's own code, if the project has any
+    own_code: str | None = None  # a hash of the user's own code, if the project has any
     slowed: frozenset[int] = frozenset()  # the orgs that the retry limit wants one backoff tier further up
     refused: Mapping[Value, str] = field(default_factory=dict)  # what the broker would not create, and why
     remembered_claim: str = ""  # a watcher's `Plan.claim` from before, which stands in for the state's

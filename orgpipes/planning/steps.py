@@ -2,9 +2,11 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TypeVar
 
 from orgpipes.checks.finding import PHASES, Finding, Phase
+from orgpipes.engine.last_deploy import Changes, changes_since_last_deploy
 from orgpipes.engine.state import State
 from orgpipes.planning.snapshot import Snapshot
 from orgpipes.text import count, some
@@ -197,6 +199,10 @@ class Plan:
         if self.snapshot.state is None:
             raise ValueError("the state was not read")
         return self.snapshot.state
+
+    @cached_property
+    def changes(self) -> Changes:
+        return changes_since_last_deploy(self.state, self.snapshot.config, self.snapshot.own_code)
 
     @property
     def record(self) -> Record:

@@ -9,9 +9,9 @@ from orgpipes.checks.capacity import share_out
 from orgpipes.checks.dead_ends import withheld_delays
 from orgpipes.checks.dead_letters import is_somebody_elses
 from orgpipes.checks.finding import Finding
+from orgpipes.engine.last_deploy import has_recorded_owners
 from orgpipes.engine.state import State
 from orgpipes.engine.urns import component_name
-from orgpipes.planning.stamps import TOPOLOGY_STAMP, TopologyStamp
 from orgpipes.planning.steps import blocked_by
 from orgpipes.settings.config import Config
 from orgpipes.settings.stack import Settings
@@ -159,7 +159,7 @@ def _subject(value: Value) -> str:
 
 def _owners_by_name(database: Database, live: Live, state: State, config: Config) -> Iterator[OrgRecord]:
     """Stand in for a lost record where the id had another name at the last deploy, and still has messages."""
-    if not TopologyStamp.parse(state.outputs.get(TOPOLOGY_STAMP)).config:
+    if not has_recorded_owners(state):
         return  # the first release kept no records, so a new name may be an old rename
     known = latest_records(live.records)
     for org in database.orgs:

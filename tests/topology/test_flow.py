@@ -51,7 +51,7 @@ def test_each_stage_reaches_exactly_its_queues_and_proca_can_declare_before_and_
     }
     site.up("--expect-no-changes")
     outputs = site.outputs()
-    assert all(map(outputs.pop, ("topologyStamp", "deployedConfig", "vhostClaimedAs")))
+    assert all(map(outputs.pop, ("lastDeploy", "vhostClaimedAs")))
     assert outputs == {
         "org.1": {
             "name": "one",

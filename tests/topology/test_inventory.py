@@ -10,8 +10,8 @@ import pytest
 from google.protobuf.json_format import MessageToDict
 
 from orgpipes import proca
+from orgpipes.engine import last_deploy
 from orgpipes.errors import Refusal
-from orgpipes.planning import stamps
 from orgpipes.topology.live import Live
 from orgpipes.topology.orgs import Database, Org
 from stacks.declare import before_delete_hook
@@ -105,15 +105,15 @@ def digest_of(requests):
 
 
 def test_the_revisions_rise_with_what_is_declared():
-    """When this fails, raise that half's revision in planning/stamps.py, and put both new values here."""
+    """When this fails, raise that half's revision in engine/last_deploy.py, and put both new values here."""
     extra = [{"name": "cus.7.one", "exchanges": ["deliver"], "keys": ["*.one"], "retry": False}]
     orgs = {"7": {"retryDelaySeconds": 60, "client": True, "clientLogins": [1, 2], "extraQueues": extra}}
     topology = register(delivering([7]), NO_VHOST, manageVhost=True, orgs=orgs, clientSecret=SECRET)
     google = register([], topology=False, republisher=FULL)
 
     assert [
-        (stamps.TOPOLOGY_REVISION, digest_of(topology)),
-        (stamps.REPUBLISHER_REVISION, digest_of(google)),
+        (last_deploy.TOPOLOGY_REVISION, digest_of(topology)),
+        (last_deploy.REPUBLISHER_REVISION, digest_of(google)),
     ] == [
         (3, "e916382fc71d"),
         (3, "515dc22632b7"),

@@ -85,8 +85,10 @@ def test_a_new_delay_a_new_password_a_new_hostname_and_a_refresh(busy):
 def test_destroy_is_refused_while_protected_and_then_only_unbinds(busy):
     assert "protect" in text(refused := busy.pulumi("destroy", "--yes", check=False))
     assert refused.returncode
+    assert "protect-is-on" in text(busy.pulumi("destroy", "--yes", "--skip-preview", check=False))
+    assert busy.routes() == BOTH
     if any(resource.get("resourceHooks") for resource in busy.state()):  # on an engine that has hooks
-        for flags in ((), ("--run-program",), ("--run-program", "--continue-on-error")):
+        for flags in (("--run-program",), ("--run-program", "--continue-on-error")):
             assert busy.pulumi("destroy", "--yes", "--skip-preview", *flags, check=False).returncode
             assert busy.routes() == BOTH
         busy.up()

@@ -1,13 +1,15 @@
 """A project with code of its own beside orgpipes."""
 
+import hashlib
 import re
 
 import pytest
 
+from orgpipes.api import Org, OrgArgs, Refusal
 from orgpipes.engine.process import EngineProcess
 from orgpipes.engine.user_program import code_digest
 from tests.support.site import ROOT
-from tests.topology.support import text
+from tests.topology.support import SECRET, config, fleet, text
 
 STOCK = (ROOT / "__main__.py").read_text()
 OWN_QUEUE = """\
@@ -27,9 +29,26 @@ def test_only_a_change_of_the_users_code_changes_its_digest(tmp_path):
     assert digest_with("__main__.py", "from stacks.program import run\n\nrun()\n") is None
     assert digest_with("__main__.py", f"# ours\n{STOCK}") is None
     first = digest_with("__main__.py", f"{STOCK}import mine\n")
-    assert digest_with("__main__.py", f"\ufeff{STOCK}\nimport  mine  # why\n".replace("\n", "\r\n")) == first
+    assert digest_with("__main__.py", f"\ufeff{STOCK}import mine\n".replace("\n", "\r\n")) == first
     assert digest_with("venv/pyvenv.cfg", "") == digest_with("venv/a.py", "x = 1") == first
     assert digest_with("mine/queues.py", "x = 1") not in (first, None)
+
+
+def test_the_codes_digest_does_not_depend_on_how_this_python_spells_it(tmp_path):
+    (tmp_path / "__main__.py").write_text("""x = f"{d['k']}"\n""")  # 3.12 unparses this otherwise than 3.11
+    assert (
+        code_digest(tmp_path)
+        == hashlib.sha256(ascii(("__main__.py", [b'''x = f"{d['k']}"'''])).encode()).hexdigest()
+    )
+
+
+@pytest.mark.parametrize("passwords", [{}, {"proca-org-1": ""}, "a string"])
+def test_a_login_without_a_password_is_refused(passwords):
+    topology = fleet([Org(id=1)], config(clientSecret=SECRET, orgs={"1": {"client": True}})).orgs[1]
+    with pytest.raises(Refusal, match="The login proca-org-1 has no password"):
+        OrgArgs(1, topology, "proca", None, passwords)
+    args = OrgArgs(1, topology, "proca", None, {"proca-org-1": "given"}, "live/")
+    assert (args.passwords, args.prefix, "given" in repr(args)) == ({"proca-org-1": "given"}, "live/", False)
 
 
 def test_own_folders_and_resources_are_deployed_beside_ours(site):

@@ -4,12 +4,11 @@ from dataclasses import replace
 import pytest
 
 from orgpipes.deploy.review import plan_as_text
+from orgpipes.engine import last_deploy
 from orgpipes.engine.state import State, parse
 from orgpipes.errors import Refusal
-from orgpipes.planning import stamps
-from orgpipes.planning.config_changes import config_changes
 from orgpipes.planning.digest import digest_of
-from orgpipes.planning.runs import FullRun, TopologyRun, pulumi_runs, unreviewed_changes
+from orgpipes.planning.runs import pulumi_runs
 from orgpipes.planning.steps import DropLine
 from orgpipes.topology.live import Live, LiveUser
 from orgpipes.topology.orgs import Org
@@ -32,6 +31,10 @@ def plan_for(wanted, live, state, configured, **more):
 
 def runs_for(plan):
     return pulumi_runs(plan, PREFIX)
+
+
+def scopes(plan):
+    return [(run.scope, run.targets) for run in runs_for(plan)]
 
 
 def stops(plan, *phases):
@@ -106,16 +109,16 @@ def test_a_deleted_org_is_shown_with_its_recorded_name():
 def settled(wanted, configured=None):
     configured = configured or config()
     plan = plan_for(wanted, live_of(wanted), State(), configured)
-    return state_of(wanted, runs_for(plan)[-1].declaration.outputs)
+    return state_of(wanted, runs_for(plan)[-1].handover.outputs)
 
 
-def test_a_new_fleet_is_built_in_batches_and_stamped_only_by_the_last():
+def test_a_new_fleet_is_built_in_batches_and_finished_only_by_the_last():
     wanted = fleet(delivering(range(600)))
     runs = runs_for(plan_for(wanted, live_of(wanted), State(), config()))
 
-    assert [len(run.declaration.orgs) for run in runs] == [250, 250, 100]
-    assert [len(run.declaration.outputs) for run in runs] == [250, 500, 602]
-    assert "topologyStamp" in runs[-1].declaration.outputs
+    assert [len(run.handover.orgs) for run in runs] == [250, 250, 100]
+    assert [len(run.handover.outputs) for run in runs] == [250, 500, 601]
+    assert "lastDeploy" in runs[-1].handover.outputs
 
 
 def test_a_run_targets_no_org_but_those_that_differ():
@@ -124,14 +127,14 @@ def test_a_run_targets_no_org_but_those_that_differ():
 
     (run,) = runs_for(plan_for(after, live_of(before), state, config()))
 
-    assert (run.orgs, list(run.declaration.orgs)) == ([1, 12], [1])
+    assert (run.orgs, list(run.handover.orgs)) == ([1, 12], [1])
     assert [urn.rpartition("::")[2] for urn in run.targets if ".12" not in urn] == [
         "org.1.deliver -> cus.1.deliver",
         "org.1.retry -> cus.1.deliver",
         "cus.1.deliver",
     ]
     assert len(run.targets) == 3 + 19
-    assert sorted(run.declaration.outputs) == ["deployedConfig", "org.1", "org.11", "topologyStamp"]
+    assert sorted(run.handover.outputs) == ["lastDeploy", "org.1", "org.11"]
 
 
 def test_a_run_for_outputs_alone_still_has_a_target():
@@ -155,15 +158,15 @@ def test_a_change_of_config_runs_for_the_orgs_that_it_affects(keys, expected):
     before, changed = fleet(delivering([1, 2])), config(**keys)
     state = settled(before)
     plan = plan_for(fleet(delivering([1, 2]), changed), live_of(before), state, changed)
-    assert [getattr(run, "orgs", "everything") for run in runs_for(plan)] == expected
+    assert [run.orgs if run.scope == "orgs" else "everything" for run in runs_for(plan)] == expected
 
 
 def test_a_new_revision_of_the_program_runs_everything(monkeypatch):
     wanted = fleet(delivering([1, 2]))
     state = settled(wanted)
-    monkeypatch.setattr(stamps, "TOPOLOGY_REVISION", stamps.TOPOLOGY_REVISION + 1)
+    monkeypatch.setattr(last_deploy, "TOPOLOGY_REVISION", last_deploy.TOPOLOGY_REVISION + 1)
     plan = plan_for(wanted, live_of(wanted), state, config())
-    assert runs_for(plan) == [TopologyRun([])]
+    assert scopes(plan) == [("topology", [])]
 
 
 @pytest.mark.parametrize("text", ["", '{"deployment": {"resources": [{"ur', '{"deployment": 7}'])
@@ -183,8 +186,7 @@ LIVE = replace(live_of(DEPLOYED), users={"proca-org-1": LOGIN})
 def review(database=ORGS, live=LIVE, environ=BROKER, **keys):
     configured, state = config(environ, **CLIENT | keys), settled(DEPLOYED, config(**CLIENT))
     plan = planned(database, live, state, configured)
-    causes = unreviewed_changes(plan)
-    return plan_as_text(plan, runs_for(plan), causes, (), config_changes(plan))
+    return plan_as_text(plan, runs_for(plan))
 
 
 def without(live, name):
@@ -206,6 +208,8 @@ def without(live, name):
         ({"live": replace(LIVE, bindings=live_of(fleet(delivering([1, 2, 3]))).bindings)}, "2 to remove"),
         ({"environ": {"RABBITMQ_ENDPOINT": "https://two"}, "live": Live("4.2.5")}, "at https://two:"),
         ({"environ": {"RABBITMQ_ENDPOINT": "https://two"}}, "Nothing to change."),
+        ({"amqpUrl": "amqp://u:p@other/proca"}, "amqpUrl: changed"),
+        ({"databaseUrl": "postgres://u:p@other/proca"}, "databaseUrl: changed"),
         ({"protect": False}, "Pulumi will run for everything"),
     ],
 )
@@ -237,6 +241,7 @@ def test_the_digest_stays_when_watch_has_made_the_additions():
     [
         ({"database": delivering([1, 2, 3])}, None),
         ({"massRemoval": {"maxOrgs": 1}}, None),
+        ({"orgs": {"1": {"client": True, "retryLimit": 3}}}, None),
         ({"retryDelaySeconds": 5}, "the topology's config has changed"),
         ({"clientSecret": SECRET[::-1]}, "clientSecret has changed"),
         ({"republisher": {"project": "my-project", "region": "europe-west1"}}, "the republisher's config"),
@@ -249,10 +254,10 @@ def test_what_goes_beyond_the_database_is_named(change, cause):
 
 def test_a_new_provider_release_goes_beyond_the_database(monkeypatch):
     state = settled(fleet(ORGS))
-    monkeypatch.setattr(stamps, "version", lambda package: "99.0.0")
+    monkeypatch.setattr(last_deploy, "version", lambda package: "99.0.0")
     plan = planned(ORGS, live_of(fleet(ORGS)), state, config())
-    assert runs_for(plan) == [TopologyRun([])]
-    assert "its RabbitMQ provider" in unreviewed_changes(plan)[0]
+    assert scopes(plan) == [("topology", [])]
+    assert "its RabbitMQ provider" in plan.changes.beyond_the_database[0]
 
 
 def test_another_runs_announced_unbind_of_a_wanted_route_needs_the_lock():
@@ -288,18 +293,52 @@ def test_an_exchange_whose_type_a_refresh_overwrote_is_repaired_and_needs_no_run
 
 def test_a_very_large_change_is_one_run():
     wanted = fleet([Org(id=id) for id in range(1501)])
-    assert runs_for(plan_for(wanted, live_of(wanted), State(), config())) == [TopologyRun([])]
+    assert scopes(plan_for(wanted, live_of(wanted), State(), config())) == [("topology", [])]
 
 
 def test_googles_resources_and_the_users_own_change_only_in_runs_with_checkpoints(monkeypatch):
     wanted, google = fleet(ORGS), config(republisher={"project": "my-project", "region": "europe-west1"})
     state = settled(wanted)
-    monkeypatch.setattr(stamps, "version", lambda package: "99.0.0")
-    state.outputs["republisherStamp"] = stamps.republisher_stamp(google, 0)
+    monkeypatch.setattr(last_deploy, "version", lambda package: "99.0.0")
 
-    first, second = runs_for(plan_for(wanted, live_of(wanted), state, google))
-    assert (first.targets, second) == ([f"{PREFIX}orgpipes:index:Republisher**"], TopologyRun([]))
-    assert runs_for(plan_for(wanted, live_of(wanted), replace(state, own_resources=1), google)) == [
-        TopologyRun([f"{PREFIX}orgpipes:index:Shared**", f"{PREFIX}orgpipes:index:Org**"]),
-        FullRun(),
+    republisher = ("republisher", [f"{PREFIX}orgpipes:index:Republisher**"])
+    assert scopes(plan_for(wanted, live_of(wanted), state, google)) == [republisher, ("topology", [])]
+    assert scopes(plan_for(wanted, live_of(wanted), replace(state, own_resources=1), google)) == [
+        republisher,
+        ("topology", [f"{PREFIX}orgpipes:index:Shared**", f"{PREFIX}orgpipes:index:Org**"]),
+        ("everything", []),
     ]
+
+
+def test_a_change_that_was_applied_in_part_and_then_taken_back_is_still_due():
+    wanted = fleet(ORGS)
+    state = settled(wanted)
+    first, _ = runs_for(
+        plan_for(wanted, live_of(wanted), replace(state, own_resources=1), config(protect=False))
+    )
+
+    plan = plan_for(
+        wanted, live_of(wanted), state_of(wanted, state.outputs | first.handover.outputs), config()
+    )
+
+    assert (scopes(plan), plan.changes.beyond_the_database) == (
+        [("topology", [])],
+        ["the last deploy did not finish"],
+    )
+
+
+def test_an_override_that_makes_a_run_remove_more_changes_its_digest():
+    def digest(broker, allowed):
+        return digest_of(
+            planned(ORGS, broker, settled(fleet(ORGS)), config({"ORGPIPES_ALLOW_REMOVAL": allowed}))
+        )
+
+    with_deleted_orgs = live_of(fleet(delivering(range(1, 7))))
+    assert digest(with_deleted_orgs, "") != digest(with_deleted_orgs, "4")
+    # A preview that the guard stops shows the removals, so its digest serves for the run that allows them.
+    with_flags_off = live_of(fleet([Org(id=id, push_backend="sqs") for id in range(5)]))
+    orgs = [Org(id=id) for id in range(5)]
+    stopped, allowed = (
+        planned(orgs, with_flags_off, State(), config({"ORGPIPES_ALLOW_REMOVAL": n})) for n in "05"
+    )
+    assert (stops(stopped), stops(allowed), digest_of(stopped)) == (["mass-removal"], [], digest_of(allowed))

@@ -7,10 +7,9 @@ import pytest
 
 from orgpipes.deploy.preview import describe_steps
 from orgpipes.deploy.review import plan_as_markdown, plan_as_text
+from orgpipes.engine.last_deploy import DeployInputs
 from orgpipes.engine.state import State
-from orgpipes.planning.config_changes import config_changes
-from orgpipes.planning.config_copy import config_output
-from orgpipes.planning.runs import pulumi_runs, unreviewed_changes
+from orgpipes.planning.runs import pulumi_runs
 from orgpipes.topology.live import Live, LiveQueue
 from orgpipes.topology.orgs import Org
 from tests.topology.support import PREFIX, SECRET, config, fleet, live_of, planned, state_of, text
@@ -28,12 +27,11 @@ def deployed(configured):
     """The broker and the state after a deploy."""
     wanted = fleet(ORGS, configured)
     last_run = pulumi_runs(planned(ORGS, live_of(wanted), State(), configured), PREFIX)[-1]
-    return live_of(wanted), state_of(wanted, last_run.declaration.outputs)
+    return live_of(wanted), state_of(wanted, last_run.handover.outputs)
 
 
 def shown(plan, show=plan_as_text, **options):
-    runs, causes = pulumi_runs(plan, PREFIX), unreviewed_changes(plan)
-    return show(plan, runs, causes, (), config_changes(plan), **options)
+    return show(plan, pulumi_runs(plan, PREFIX), **options)
 
 
 def preview(old, new):
@@ -85,11 +83,11 @@ def test_a_policy_changes_in_words():
         "Retry delay 30 s -> 60 s for 6 orgs: all but org 3 (o3), org 4 (o4).",
         "Retry delay 30 s -> 45 s for org 3 (o3).",
         "Retry delay 90 s -> 60 s for org 4 (o4).",
-        "Policies to create: orgpipes-retry-* for 1 other delay.",
+        "Policies to create: orgpipes-retry-45s.",
         "Policy orgpipes-retry: priority 10 -> 20; queue-version (not set) -> 2.",
         "Policy orgpipes-dead: queue-version (not set) -> 2.",
         "Policy orgpipes-dead-quorum: queue-version (not set) -> 2.",
-        "Policy orgpipes-retry-* for 1 other delay will go.",
+        "Policy orgpipes-retry-90s will go.",
     ]
     assert not any("^" in line for line in lines)
 
@@ -119,7 +117,7 @@ def test_a_secret_shows_only_as_changed_and_is_not_stored(key, is_marked, value_
     seen = shown(planned(ORGS, live, state, new))
 
     assert seen.startswith(f"{key}: changed")
-    everything = seen + json.dumps([config_output(old), config_output(new)])
+    everything = seen + json.dumps([DeployInputs.of(each, None).as_outputs(0) for each in (old, new)])
     assert "41117" not in everything and "52229" not in everything
     assert f"{key}: " not in preview(new, new)
 
@@ -137,10 +135,10 @@ def test_a_url_from_a_variable_is_no_part_of_the_config():
     assert preview(writer, reader).startswith("Nothing to change.")
 
 
-@pytest.mark.parametrize("stored", [{}, {"deployedConfig": {"version": 2.0}}])
+@pytest.mark.parametrize("stored", [{}, {"lastDeploy": {"version": 2.0}}])
 def test_without_a_copy_the_state_gives_what_it_can(stored):
     live, state = deployed(config(republisher=GOOGLE))
-    del state.outputs["deployedConfig"]
+    del state.outputs["lastDeploy"]
     state = replace(state, outputs=state.outputs | stored, republisher_resources=20, image="job:1")
     new = config(retryDelaySeconds=60, retryLimit=2, republisher=GOOGLE | {"image": "job:2"})
 
@@ -158,12 +156,12 @@ def test_only_the_last_run_of_a_reviewed_deploy_stores_the_copy():
 
     def limits(**options):
         runs = pulumi_runs(plan, PREFIX, **options)
-        return [run.declaration.outputs["deployedConfig"]["keys"].get("retryLimit") for run in runs]
+        return [run.handover.outputs["lastDeploy"]["config"].get("retryLimit") for run in runs]
 
     assert limits() == [None, "1"]
     assert limits(is_reviewed=False) == [None, None]
     quiet = planned(ORGS, live, state, config(retryLimit=1, massRemoval={"maxOrgs": 1}))
-    assert unreviewed_changes(quiet) == pulumi_runs(quiet, PREFIX, is_reviewed=False) == []
+    assert quiet.changes.beyond_the_database == pulumi_runs(quiet, PREFIX, is_reviewed=False) == []
 
 
 def test_standing_findings_are_folded_and_the_fullest_queue_comes_first():
