@@ -33,7 +33,7 @@ LAST_DEPLOY_OUTPUTS = (LAST_DEPLOY, "deployedConfig", "topologyStamp", "republis
 # Raise one when its half declares anything differently: every stack then runs Pulumi once for all of that
 # half. A test ties each number to the declared resources.
 TOPOLOGY_REVISION = 4
-REPUBLISHER_REVISION = 3
+REPUBLISHER_REVISION = 4
 
 NOT_SET = "(not set)"
 # A provider's key or property with such a name counts as a secret, even if it was set without --secret.

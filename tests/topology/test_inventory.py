@@ -43,6 +43,9 @@ def test_the_program_registers_exactly_this():
     # fmt: off
     assert sorted(map(row, requests)) == sorted([
         ("orgpipes-dev", "orgpipes:index:Shared", "shared", [], []),
+        ("shared", "orgpipes:index:Protection", "protect.1", [], []),
+        *((f"protect.{n}", "orgpipes:index:Protection", f"protect.{n + 1}", [], []) for n in range(1, 7)),
+        ("protect.7", "orgpipes:index:Protection", "protect-is-on", ["protect"], []),
         ("shared", "rabbitmq:index/vHost:VHost", "vhost", ["retain", *(f"ignore {k}" for k in ignored)], []),
         ("shared", queue, "system.deliver", kept, vhost),
         ("shared", policy, "orgpipes-retry", ["retain", "protect"], vhost),
@@ -89,7 +92,7 @@ def test_the_program_registers_exactly_this():
 
 def test_the_program_does_not_end_before_its_last_org():
     names = [request.name for request in register([Org(id=id) for id in range(1, 52)])]
-    assert len(names) == 9 + 51 * 16  # a component, seven exchanges, two queues and six bindings
+    assert len(names) == 17 + 51 * 16  # a component, seven exchanges, two queues and six bindings
     assert "org.51.event -> system.deliver" in names
 
 
@@ -115,7 +118,7 @@ def test_the_revisions_rise_with_what_is_declared():
         (last_deploy.TOPOLOGY_REVISION, digest_of(topology)),
         (last_deploy.REPUBLISHER_REVISION, digest_of(google)),
     ] == [
-        (3, "e916382fc71d"),
+        (4, "f17170cac616"),
         (3, "515dc22632b7"),
     ]
 
