@@ -1,20 +1,22 @@
 """Stacks that the releases deployed. Each folder beside this file has what that commit wrote."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
 import pytest
 import yaml
 
+from orgpipes.engine.last_deploy import changes_since_last_deploy
 from orgpipes.engine.state import parse
 from orgpipes.topology.orgs import Org
 from tests.google_cloud.stored import create_stored_pubsub
 from tests.topology.mocked import register
-from tests.topology.support import SECRET, changes, drain, publish
+from tests.topology.support import SECRET, changes, config, drain, publish
 
 
-@pytest.fixture(params=["8e30fc9", "8a2b731"])
+@pytest.fixture(params=["8e30fc9", "8a2b731", "e394b63"])
 def release(request):
     return Path(__file__).with_name(request.param)
 
@@ -38,7 +40,31 @@ def test_the_program_still_declares_every_stored_resource(release):
         (each["type"], each["urn"].split("::", 3)[3])
         for each in load(release, "state.json")["deployment"]["resources"]
     }
-    assert {pair for pair in stored - declared if not pair[0].startswith("pulumi:")} == set()
+    dropped = {name for kind, name in stored - declared if not kind.startswith("pulumi:")}
+    assert {name for name in dropped if not is_old_dead_letter_wiring(name)} == set()
+
+
+def is_old_dead_letter_wiring(name):
+    """The exchanges that all orgs' dead letters passed, and their bindings. They hold no message."""
+    return "orgpipes.dead" in name
+
+
+@pytest.mark.parametrize("secret", [SECRET, SECRET[::-1]], ids=["the same secret", "another"])
+def test_what_it_kept_about_its_last_deploy_is_read(release, secret):
+    stack = yaml.safe_load((release / "Pulumi.dev.yaml").read_text())["config"]
+    keys = {key.removeprefix("orgpipes:"): value for key, value in stack.items()}
+    state = parse((release / "state.json").read_text())
+
+    changes = changes_since_last_deploy(
+        state, config(**keys | {"clientSecret": secret, "protect": False}), None
+    )
+
+    knows_secret = release.name != "8e30fc9"
+    assert changes.keys == {"protect": ("true", "false")} | (
+        {"clientSecret": None} if knows_secret and secret != SECRET else {}
+    )
+    assert (changes.unknown is None) == (release.name == "e394b63")
+    assert changes.reach_all_topology and changes.reach_republisher and not changes.reach_own_code
 
 
 @pytest.fixture
@@ -76,13 +102,17 @@ def test_it_is_taken_over_with_nothing_replaced_and_the_same_passwords_and_outpu
     imported = parse((released.dir / ".sandbox/stacks/.pulumi/stacks/orgpipes/dev.json").read_bytes())
     assert imported.urns.keys() == {None, 1, 2}, "the guards must see a state that was just imported"
     steps = changes(released)
-    assert {operation for operation, _, _ in steps} <= {"create", "update"}
+    assert {operation for operation, _, name in steps if not is_old_dead_letter_wiring(name)} <= {
+        "create",
+        "update",
+    }
     created = {name for operation, kind, name in steps if operation == "create" and "IAM" not in kind}
-    assert [name for name in created if "dead" not in name and "unrouted" not in name] == []
+    assert [name for name in created if not re.search("dead|unrouted|protect", name)] == []
     assert "drift" not in released.orgpipes("deploy").stdout
 
     outputs, before = released.outputs(), load(release, "outputs.json")
-    kept = [key for key in before if not key.endswith("Stamp")]
+    kept = [key for key in before if not key.endswith(("Stamp", "deployedConfig"))]
+    assert outputs.keys() - kept <= {"lastDeploy", "clientRecords", "vhostClaimedAs"}
     assert {key: outputs[key] for key in kept} == {key: before[key] for key in kept}
     assert released.api.get("users/released-org-2").json() == user
     assert released.bindings() == bindings

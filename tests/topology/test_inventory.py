@@ -84,7 +84,7 @@ def test_the_program_registers_exactly_this():
     ])
     # fmt: on
     order = [request.name for request in requests if request.custom and request.type[-4:] != "User"]
-    assert [name for name in order[:15] if name.startswith("org.")] == [], "the shared objects come first"
+    assert [name for name in order[:10] if name.startswith("org.")] == [], "the shared objects come first"
     for request in requests:
         assert not request.stackTrace.frames
         assert not any(needs.urns for needs in request.propertyDependencies.values()), "names must be literal"
@@ -119,7 +119,7 @@ def test_the_revisions_rise_with_what_is_declared():
         (last_deploy.REPUBLISHER_REVISION, digest_of(google)),
     ] == [
         (4, "f17170cac616"),
-        (3, "515dc22632b7"),
+        (4, "aba3ec958bc7"),
     ]
 
 
