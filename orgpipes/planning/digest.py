@@ -36,7 +36,8 @@ def why_not_the_reviewed_plan(plan: Plan, *, has_begun: bool = False) -> str:
     if is_same_request:
         return (
             "The broker has moved on since that preview, its user could not see the logins, or an "
-            "ORGPIPES_ALLOW_* variable differs: this run would remove or repair something else. Review it again."
+            "ORGPIPES_ALLOW_* variable differs: this run would remove or repair something else. "
+            "Review it again."
         )
     return (
         "The database, the config or the program has moved on since that preview, "

@@ -84,6 +84,7 @@ jobs:
           RABBITMQ_ENDPOINT: ${{ vars.RABBITMQ_ENDPOINT }}
           RABBITMQ_USERNAME: ${{ secrets.RABBITMQ_USERNAME }}
           RABBITMQ_PASSWORD: ${{ secrets.RABBITMQ_PASSWORD }}
+          AMQP_URL: ${{ secrets.AMQP_URL }}
       - name: Deploy
         run: |
           options=(--format markdown --stack "$STACK" --expect "$EXPECT")
@@ -94,4 +95,5 @@ jobs:
           RABBITMQ_ENDPOINT: ${{ vars.RABBITMQ_ENDPOINT }}
           RABBITMQ_USERNAME: ${{ secrets.RABBITMQ_USERNAME }}
           RABBITMQ_PASSWORD: ${{ secrets.RABBITMQ_PASSWORD }}
+          AMQP_URL: ${{ secrets.AMQP_URL }}
           EXPECT: ${{ inputs.expect }}
