@@ -14,6 +14,7 @@ import psycopg
 from psycopg import sql
 from psycopg.conninfo import conninfo_to_dict
 from psycopg.rows import DictRow, dict_row, tuple_row
+from pydantic import ValidationError
 
 from orgpipes.errors import Refusal
 from orgpipes.settings.connections import DatabaseSettings
@@ -31,14 +32,20 @@ GRANT SELECT (id, name) ON services TO orgpipes;
 GRANT SELECT (id, name, org_id, supporter_confirm, action_confirm) ON campaigns TO orgpipes;
 GRANT SELECT (org_id, campaign_id) ON action_pages TO orgpipes;"""
 
+_CAMPAIGN_FLAGS = ("supporter_confirm", "action_confirm")  # older databases lack them
 # information_schema hides a column that lacks a grant, which would then pass for an older schema.
 # Only inserted_at may lack its grant: without it, an org is recognised by its name.
-_OPTIONAL_COLUMNS = """
-SELECT attname FROM pg_attribute
-WHERE NOT attisdropped AND (
-    attrelid = 'campaigns'::regclass AND attname IN ('supporter_confirm', 'action_confirm')
-    OR attrelid = 'orgs'::regclass AND attname = 'inserted_at'
-       AND has_column_privilege(attrelid, attnum, 'SELECT'))"""
+_SCHEMA = """
+WITH present AS (SELECT attrelid, attname, attnum FROM pg_attribute WHERE NOT attisdropped)
+SELECT EXISTS (SELECT FROM present WHERE attrelid = 'campaigns'::regclass AND attname = 'supporter_confirm')
+           AS supporter_confirm,
+       EXISTS (SELECT FROM present WHERE attrelid = 'campaigns'::regclass AND attname = 'action_confirm')
+           AS action_confirm,
+       EXISTS (SELECT FROM present WHERE attrelid = 'orgs'::regclass AND attname = 'inserted_at'
+               AND has_column_privilege(attrelid, attnum, 'SELECT')) AS inserted_at,
+       ARRAY(SELECT name FROM unnest(ARRAY['orgs', 'services', 'campaigns', 'action_pages']) name
+             WHERE row_security_active(name)) AS with_row_security,
+       quote_ident(current_user) AS role"""
 # The text is compared between runs. JSON spells a time in ISO 8601, whatever the session's DateStyle.
 _INSERTED_AT = sql.SQL("to_json(o.inserted_at::timestamp) #>> ARRAY[]::text[]")
 _ORGS = """
@@ -46,7 +53,8 @@ SELECT o.id, coalesce(o.name::text, '') AS name, o.action_schema_version, o.supp
        o.custom_supporter_confirm, o.custom_action_confirm, o.custom_action_deliver, o.custom_event_deliver,
        o.email_backend_id IS NOT NULL AS has_email_backend,
        push.name::text AS push_backend, event.name::text AS event_backend,
-       confirming.org_id IS NOT NULL AS campaign_supporter_confirm, {inserted_at} AS inserted_at
+       confirming.org_id IS NOT NULL AS campaign_supporter_confirm, {inserted_at} AS inserted_at,
+       (o.push_backend_id, o.event_backend_id) IS DISTINCT FROM (push.id, event.id) AS lacks_a_service
 FROM orgs o
 LEFT JOIN services push ON push.id = o.push_backend_id
 LEFT JOIN services event ON event.id = o.event_backend_id
@@ -82,8 +90,6 @@ def read(settings: DatabaseSettings) -> Database:
     try:
         with psycopg.connect(row_factory=dict_row, **parameters) as connection, _deadline(connection):
             database = _snapshot(connection, settings.campaigns_of)
-    except psycopg.errors.InsufficientPrivilege as error:
-        raise Refusal(f"Postgres says: {_first_line(error)}. The role needs:\n{GRANTS}") from None
     except (psycopg.errors.UndefinedTable, psycopg.errors.UndefinedColumn) as error:
         raise Refusal(
             f"Postgres says: {_first_line(error)}. "
@@ -110,14 +116,35 @@ def _snapshot(connection: psycopg.Connection[DictRow], campaigns_of: frozenset[i
     stale_reason = _why_stale(connection)
     connection.rollback()  # the snapshot must be taken after that
     connection.isolation_level = psycopg.IsolationLevel.REPEATABLE_READ
-    # With row security off, a role that may see only some orgs gets an error instead of a part of them.
+    # With row security off, a role that may see only some rows gets an error instead of a part of them.
     connection.execute("SET LOCAL row_security = off; SET LOCAL TimeZone = 'UTC'")
-    present = {row["attname"] for row in connection.execute(_OPTIONAL_COLUMNS)}
+    (schema,) = connection.execute(_SCHEMA)
+    if tables := schema["with_row_security"]:
+        raise Refusal(
+            f"The role is under row-level security on {', '.join(tables)}, and a hidden row would pass for a "
+            f"deleted one. As a superuser, run: ALTER ROLE {schema['role']} BYPASSRLS;"
+        )
+    try:
+        return _read_tables(connection, schema, campaigns_of, stale_reason)
+    except psycopg.errors.InsufficientPrivilege as error:
+        raise Refusal(f"Postgres says: {_first_line(error)}. The role needs:\n{_grants(schema)}") from None
+
+
+def _grants(schema: DictRow) -> str:
+    """Write the grants for this role, and only of the columns that this database has."""
+    flags = "".join(f", {flag}" for flag in _CAMPAIGN_FLAGS if schema[flag])
+    grants = GRANTS.replace("org_id, supporter_confirm, action_confirm", f"org_id{flags}")
+    return grants.replace("TO orgpipes", f"TO {schema['role']}")
+
+
+def _read_tables(
+    connection: psycopg.Connection[DictRow], schema: DictRow, campaigns_of: frozenset[int], stale_reason: str
+) -> Database:
     flags = {
-        flag: sql.SQL("({} IS TRUE)").format(sql.Identifier("c", flag) if flag in present else False)
-        for flag in ("supporter_confirm", "action_confirm")
+        flag: sql.SQL("({} IS TRUE)").format(sql.Identifier("c", flag) if schema[flag] else False)
+        for flag in _CAMPAIGN_FLAGS
     }
-    inserted_at = _INSERTED_AT if "inserted_at" in present else sql.NULL
+    inserted_at = _INSERTED_AT if schema["inserted_at"] else sql.NULL
     cursor = connection.cursor(row_factory=tuple_row)
     cursor.execute(sql.SQL(_ORGS).format(inserted_at=inserted_at, **flags))
     orgs = _orgs(tuple(column.name for column in cursor.description or ()), tuple(cursor.fetchall()))
@@ -152,7 +179,19 @@ def _why_stale(connection: psycopg.Connection[DictRow]) -> str:
 @lru_cache(maxsize=1)
 def _orgs(columns: tuple[str, ...], rows: tuple[tuple[Any, ...], ...]) -> tuple[Org, ...]:
     """Build the orgs. The last result is kept, as `watch` reads the same rows every second."""
-    return tuple(Org(**dict(zip(columns, row, strict=True))) for row in rows)
+    return tuple(_org(dict(zip(columns, row, strict=True))) for row in rows)
+
+
+def _org(row: dict[str, Any]) -> Org:
+    """A value that is missing or of another type is refused. Taking it for "off" would unbind a route."""
+    remedy = "Check that databaseUrl or DATABASE_URL names Proca's live database, and not a partial copy."
+    if row.pop("lacks_a_service"):
+        raise Refusal(f"Org {row['id']} has a backend that is not in the table services. {remedy}")
+    try:
+        return Org.model_validate(row, strict=True)
+    except ValidationError as error:
+        (column,) = error.errors()[0]["loc"]
+        raise Refusal(f"Org {row['id']} has {row[str(column)]!r} in orgs.{column}. {remedy}") from None
 
 
 def _parameters(url: str) -> dict[str, Any]:
@@ -165,7 +204,9 @@ def _parameters(url: str) -> dict[str, Any]:
     address, _, query = url.partition("?")
     options = [option for option in query.split("&") if option and not option.startswith(_ECTO_ONLY)]
     if (parameters := _parse(address, options)) is not None:
-        return {"connect_timeout": CONNECT_SECONDS, "application_name": "orgpipes", **parameters}
+        defaults = {"connect_timeout": CONNECT_SECONDS, "application_name": "orgpipes"}
+        # A SQL_ASCII database would otherwise give bytes in the place of text.
+        return defaults | parameters | {"client_encoding": "utf8"}
     if unknown := _unknown_options(address, options):
         raise Refusal(
             f"The database URL has options that Postgres's client does not know: {', '.join(unknown)}. "

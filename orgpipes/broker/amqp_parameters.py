@@ -1,5 +1,6 @@
 """Turns the AMQP URL and the broker's certificate files into pika's connection parameters."""
 
+import re
 import ssl
 from typing import Any
 from urllib.parse import parse_qs, urlsplit
@@ -8,6 +9,11 @@ import pika
 
 from orgpipes.errors import Refusal
 from orgpipes.settings.connections import AmqpSettings
+
+# Options of Proca's and its clients' libraries that only tune a connection, or ask for what we do anyway.
+_OTHER_CLIENTS = re.compile(
+    r"(frameMax|channelMax|connection_timeout)=\w*|auth_mechanism=(?i:(amq)?plain)|verify=verify_peer"
+)
 
 
 def parameters_for(settings: AmqpSettings) -> Any:
@@ -34,11 +40,21 @@ def _parse(url: str) -> Any:
         logins = 0 if parts.password is None else 1
         if parts.scheme not in ("amqp", "amqps") or not parts.hostname or url.count("@") != logins:
             raise ValueError
-        return pika.URLParameters(url)
-    except (ValueError, TypeError, SyntaxError, OSError):
+        address = url.partition("?")[0]
+        pika.URLParameters(address)
+    except ValueError:
         raise Refusal(
             "The AMQP URL is malformed. Write amqp://USER:PASSWORD@HOST:PORT/VHOST or amqps://..., "
             "and percent-encode any @, /, ?, # or % in the password."
+        ) from None
+    options = [option for option in parts.query.split("&") if option and not _OTHER_CLIENTS.fullmatch(option)]
+    try:
+        return pika.URLParameters(f"{address}?{'&'.join(options)}")
+    except (ValueError, TypeError, SyntaxError, OSError):
+        given = ", ".join(option.partition("=")[0] for option in options)
+        raise Refusal(
+            f"One of the AMQP URL's options is unknown, repeated or invalid: {given}. Remove it from amqpUrl "
+            "or AMQP_URL. Certificates go in RABBITMQ_CACERT, RABBITMQ_CLIENTCERT and RABBITMQ_CLIENTKEY."
         ) from None
 
 

@@ -136,7 +136,7 @@ def _read_vhost(api: Management, vhost: Row, version: str) -> Live:
         return api.call("GET", kind, api.vhost, params=params)
 
     def optional_listing(kind: str) -> Any:
-        return api.call("GET", kind, api.vhost, allow=(*DENIED, 404)) or []
+        return api.call("GET", kind, api.vhost, allow=(*DENIED, 404))
 
     with ThreadPoolExecutor() as pool:
         queues = pool.submit(listing, "queues", columns=_QUEUE_COLUMNS)
@@ -146,6 +146,7 @@ def _read_vhost(api: Management, vhost: Row, version: str) -> Live:
         operator_policies = pool.submit(optional_listing, "operator-policies")
         limits = pool.submit(optional_listing, "vhost-limits")
 
+    optional = {"operator policies": operator_policies, "the vhost's limits": limits}
     default_type = vhost.get("default_queue_type")
     if default_type not in ("quorum", "stream"):
         default_type = "classic"
@@ -155,8 +156,9 @@ def _read_vhost(api: Management, vhost: Row, version: str) -> Live:
         exchanges={row["name"]: _exchange(row) for row in exchanges.result()},
         queues={row["name"]: _queue(row, default_type) for row in queues.result()},
         policies=tuple(map(_policy, policies.result())),
-        operator_policies=tuple(map(_policy, operator_policies.result())),
-        max_queues=_max_queues(limits.result()),
+        operator_policies=tuple(map(_policy, operator_policies.result() or ())),
+        max_queues=_max_queues(limits.result() or []),
+        unreadable=tuple(what for what, reply in optional.items() if reply.result() is None),
     )
     return _with_bindings(live, bindings.result())
 

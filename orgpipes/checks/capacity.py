@@ -1,7 +1,8 @@
 """What fits under the vhost's limit on queues.
 
 Proca's own queues come first, and an org gets all of those or none. The extra queues come next, and then the
-ones that keep unrouted messages and dead letters. So none of the others costs an org its routes.
+ones that keep unrouted messages and dead letters. Those for dead letters leave a reserve, since Proca
+declares a queue whenever a flag is turned on, and fails if the broker refuses it.
 """
 
 from collections.abc import Iterator
@@ -14,6 +15,8 @@ from orgpipes.topology import names
 from orgpipes.topology.fleet import Fleet
 from orgpipes.topology.live import Live
 from orgpipes.topology.routes import is_extra_queue
+
+QUEUES_OF_ONE_ORG = 8  # the most that Proca declares for one
 
 
 @dataclass
@@ -31,7 +34,7 @@ def queue_limit(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Findin
         *map(names.dead, fleet.orgs),
     }
     limit = f"the vhost's max-queues of {live.max_queues:,} leaves no room for"
-    needed = len(live.queues.keys() | wanted) + 1
+    needed = len(live.queues.keys() | wanted) + QUEUES_OF_ONE_ORG
     remedy = f"Raise the limit to {needed:,} or more, or free some queues: orgpipes prune"
     no_room = share_out(fleet, live)
     for org, queues in no_room.orgs.items():
@@ -60,7 +63,9 @@ def share_out(fleet: Fleet, live: Live) -> NoRoom:
         else:
             room -= procas
             extra += filter(is_extra_queue, new)
-    safeguards = [names.UNROUTED] if fleet.catches_unrouted else []
-    safeguards += (names.dead(org) for org in fleet.orgs if org not in no_room.orgs)
-    no_room.others = [*extra, *(name for name in safeguards if name not in live.queues)][room:]
+    if fleet.catches_unrouted and names.UNROUTED not in live.queues:
+        extra.append(names.UNROUTED)
+    dead = (names.dead(org) for org in fleet.orgs if org not in no_room.orgs)
+    new_dead = [name for name in dead if name not in live.queues]
+    no_room.others = extra[room:] + new_dead[max(room - len(extra) - QUEUES_OF_ONE_ORG, 0) :]
     return no_room

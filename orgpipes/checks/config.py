@@ -8,6 +8,8 @@ from orgpipes.text import some
 from orgpipes.topology.fleet import Fleet
 from orgpipes.topology.live import Live
 
+_NO_PASSIVE_DECLARE = ("4.2.6", "4.3.0")  # these ask for the permission to configure
+
 
 def doubtful_config(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Finding]:
     if other := settings.other_amqp_vhost():
@@ -20,6 +22,13 @@ def doubtful_config(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Fi
     if live.users_hidden:
         fact = "are hidden from this broker user, so they are not checked, and a run that changes one fails."
         yield Finding("logins-hidden", "client logins", fact, "Deploy as a user with the administrator tag.")
+    if live.version.partition("+")[0] in _NO_PASSIVE_DECLARE and any(t.logins for t in fleet.orgs.values()):
+        fact = (
+            "refuses a passive declare to the client logins, so a client that checks its queue cannot start."
+        )
+        yield Finding(
+            "logins-cannot-declare", f"RabbitMQ {live.version}", fact, "Upgrade to the next release."
+        )
 
 
 def old_action_schemas(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Finding]:

@@ -73,6 +73,7 @@ LEVELS: dict[str, Level] = {
     "backup-broken": "warning",
     "password-retired": "warning",
     "key-matches-nothing": "warning",
+    "logins-cannot-declare": "warning",
     "action-schema": "note",
     "health-hidden": "note",
     "messages-waiting": "note",

@@ -1,9 +1,10 @@
 """The database and the broker, read as a deploy reads them."""
 
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from orgpipes import proca
+from orgpipes.broker.amqp import AmqpConnection
 from orgpipes.broker.management import Management, endpoint_form
 from orgpipes.broker.survey import survey
 from orgpipes.checks.finding import PHASES
@@ -15,8 +16,9 @@ from orgpipes.planning.planner import plan_for
 from orgpipes.planning.snapshot import Snapshot
 from orgpipes.report import findings
 from orgpipes.settings.config import Config
-from orgpipes.settings.connections import DatabaseSettings, ManagementSettings
-from orgpipes.text import count
+from orgpipes.settings.connections import AmqpSettings, DatabaseSettings, ManagementSettings
+from orgpipes.text import count, some
+from orgpipes.topology import names
 from orgpipes.topology.live import Live
 from orgpipes.topology.orgs import Database
 
@@ -81,9 +83,25 @@ def check_plan(snapshot: Snapshot, *, read_only: bool) -> Iterator[Diagnosis]:
     yield from (Diagnosis("note", "broker", line) for _, line in findings.lines(errors))
     if snapshot.live and snapshot.live.version and not (stops or errors):
         yield Diagnosis("ok", "broker", f"RabbitMQ {snapshot.live.version}")
+    if snapshot.config.settings.topology and not read_only:
+        yield check_amqp(snapshot.config.amqp, plan.blocked_fail_queues)
     for found in plan.findings:
         if subject := _ALSO_NOTED.get(found.code):
             yield Diagnosis("note", subject, found.sentence)
+
+
+def check_amqp(settings: AmqpSettings, blocked_fail_queues: Mapping[int, int]) -> Diagnosis:
+    """Connect as the commands do. A deploy needs that only where it has a fail queue to clear."""
+    need = "A deploy needs it to clear a fail queue that old rejections block"
+    try:
+        with AmqpConnection(settings):
+            return Diagnosis("ok", "AMQP", "The login works.")
+    except Refusal as refusal:
+        if blocked_fail_queues:
+            return Diagnosis(
+                "FAIL", "AMQP", f"{refusal}\n{need}: {some(map(names.fail, blocked_fail_queues))}."
+            )
+        return Diagnosis("FAIL" if settings.url else "note", "AMQP", f"{refusal}\n{need}.")
 
 
 def check_broker_user(settings: ManagementSettings, *, read_only: bool) -> tuple[Diagnosis, list[str] | None]:

@@ -128,10 +128,16 @@ def _structure(name: str, text: str) -> object:
 
 
 def _explain(error: ErrorDetails) -> str:
-    path = ".".join(str(part) for part in error["loc"] if part != "[key]")
+    # A place in a list is written [0], as `pulumi config set --path` takes it. An org's id comes as text.
+    parts = (f"[{part}]" if isinstance(part, int) else f".{part}" for part in error["loc"] if part != "[key]")
+    path = "".join(parts).removeprefix(".")
     message = error["msg"].removeprefix("Value error, ")
     if error["loc"][:1] == ("orgs",) and error["loc"][-1] == "[key]":
         message = "orgs are listed by their numeric id"
+    elif error["type"] == "tuple_type":
+        message = f"it is a list. Remove it, and set each item: pulumi config set --path '{path}[0]' VALUE"
+    elif error["type"] in ("dict_type", "model_type"):
+        message = f"it is a block. Remove it, and set each key: pulumi config set --path '{path}.KEY' VALUE"
     return f"{path}: {message}" if path else message[0].upper() + message[1:]
 
 

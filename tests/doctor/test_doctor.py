@@ -12,7 +12,10 @@ from typer.testing import CliRunner
 from orgpipes.cli.doctor import doctor as command
 from orgpipes.doctor import stack
 from orgpipes.doctor.diagnosis import Diagnosis
+from orgpipes.doctor.servers import check_servers
 from orgpipes.errors import Refusal
+from tests.support.proca import declare
+from tests.topology.support import counted, publish
 
 app = typer.Typer()
 app.command()(command)
@@ -60,7 +63,7 @@ def test_a_sound_site_passes_and_is_left_as_it_was(site, doctor):
 
     passed = ("pins", "engine", "state", "secrets", "config", "plugins", "database", "broker user", "vhost")
     assert {subject: status for subject, (status, _) in report.items()} == {
-        **dict.fromkeys((*passed, "broker"), "ok"),
+        **dict.fromkeys((*passed, "broker", "AMQP"), "ok"),
         "Google Cloud": "skip",  # in the sandbox, Google is never asked
     }
     assert (code, files(site.dir)) == (0, before)
@@ -83,13 +86,34 @@ def test_faults_show_in_one_run_and_their_fixes_work(site, doctor):
     assert report["broker user"][1].endswith(f"rabbitmqctl set_user_tags {user} management policymaker")
 
     grants = report["database"][1].partition("The role needs: ")[2]
-    site.sql(grants.replace("TO orgpipes", f"TO {role}").replace("inserted_at, ", ""))
+    site.sql(grants.replace("inserted_at, ", ""))
     broker_user(site, "management,policymaker", may=".*")
     code, report = doctor(site, **logins)
     assert (code, list(failures(report))) == (1, ["broker"])
     assert "policy rival" in report["broker"][1]
     assert report["database"][0] == "note"
     assert report["database"][1].endswith("GRANT SELECT (inserted_at) ON orgs TO orgpipes;")
+
+
+def test_the_amqp_url_is_tried_as_the_commands_use_it_and_is_needed_for_old_rejections(site):
+    site.add_org(1)
+
+    def amqp(url):
+        config = site.config({"AMQP_URL": url})
+        (line,) = (line for line in check_servers(config, None, read_only=False) if line.subject == "AMQP")
+        return line.status, line.text
+
+    url = site.env["AMQP_URL"]
+    assert amqp(f"{url}?frameMax=8192&auth_mechanism=plain") == ("ok", "The login works.")
+    assert amqp(f"{url}?colour=red")[0] == "FAIL"
+    assert amqp(None)[0] == "note"
+
+    channel = site.channel()
+    declare(channel, 1)
+    publish(channel, "org.1.fail", "old")
+    counted(site, "org.1.fail", 1)
+    status, text = amqp(None)
+    assert (status, "Set AMQP_URL" in text, text.endswith("block: org.1.fail.")) == ("FAIL", True, True)
 
 
 def test_the_rights_that_a_deploy_needs_are_not_asked_of_a_reader(site, doctor):
@@ -109,7 +133,7 @@ def test_the_rights_that_a_deploy_needs_are_not_asked_of_a_reader(site, doctor):
 def test_a_missing_vhost_an_empty_database_and_a_missing_plugin(site, doctor, tmp_path):
     site.configure(vhost="absent", republisher={"project": "my-project", "region": "europe-west1"})
     code, report = doctor(site, PULUMI_HOME=str(tmp_path))
-    assert (code, list(failures(report))) == (1, ["plugins", "database", "vhost"])
+    assert (code, list(failures(report))) == (1, ["plugins", "database", "vhost", "AMQP"])
     assert "pulumi plugin install resource gcp 10." in report["plugins"][1]
     assert "pulumi config set manageVhost true" in report["vhost"][1]
 

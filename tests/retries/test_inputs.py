@@ -32,13 +32,24 @@ def test_the_stacks_vhost_is_used(path, vhost):
         "amqp://user:hunter2",
         "amqp://hunter2@127.0.0.1",
         "http://user:hunter2@127.0.0.1",
-        "amqp://user:hunter2@127.0.0.1/proca?colour=red",
     ],
 )
 def test_a_malformed_url_is_not_quoted(url):
     with pytest.raises(Refusal, match="malformed") as refusal:
         parameters(url)
     assert "hunter2" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("query", ["frameMax=8192", "auth_mechanism=plain", "channelMax=0x10&heartbeat=5"])
+def test_the_options_of_other_clients_are_accepted(query):
+    assert parameters(f"amqp://user:pw@127.0.0.1/proca?{query}").credentials.password == "pw"
+
+
+@pytest.mark.parametrize("option", ["colour=red", "auth_mechanism=external", "heartbeat=hunter2"])
+def test_an_option_that_cannot_be_used_is_named_and_the_password_is_not_blamed(option):
+    with pytest.raises(Refusal, match=f"invalid: {option.partition('=')[0]}\\. Remove") as refusal:
+        parameters(f"amqp://user:hunter2@127.0.0.1/proca?frameMax=8192&{option}")
+    assert "hunter2" not in str(refusal.value) and "password" not in str(refusal.value)
 
 
 def test_ages():

@@ -1,4 +1,5 @@
 import socket
+from importlib.resources import files
 from urllib.parse import urlsplit
 
 import pytest
@@ -6,6 +7,7 @@ import pytest
 from orgpipes import proca
 from orgpipes.errors import Refusal
 from orgpipes.planning.gather import last_look
+from orgpipes.sandbox.proca import SINCE_2023
 from orgpipes.settings.connections import DatabaseSettings
 from orgpipes.topology.orgs import Org
 from orgpipes.topology.values import Binding
@@ -125,7 +127,46 @@ def test_orgs_hidden_by_row_security_are_not_taken_for_deleted(site):
     site.add_org(1)
     site.add_org(2)
     site.sql("ALTER TABLE orgs ENABLE ROW LEVEL SECURITY; CREATE POLICY one ON orgs USING (id = 1)")
-    assert "row-level security" in refusal(reader(site, proca.GRANTS))
+    url = reader(site, proca.GRANTS)
+
+    message = refusal(url)
+    assert "row-level security on orgs," in message
+    site.sql(message.partition("run: ")[2])
+    assert [org.id for org in read(url).orgs] == [1, 2]
+
+
+@pytest.mark.parametrize("schema", ["current", "2023"])
+def test_the_grants_work_as_printed(make_site, schema):
+    site = make_site(schema)
+    site.add_org(1)
+    url = reader(site, "GRANT SELECT (id) ON orgs TO orgpipes")
+    site.sql(refusal(url).partition("The role needs:")[2])
+    assert len(read(url).orgs) == 1
+
+
+@pytest.mark.parametrize("query", ["", "?client_encoding=SQL_ASCII"])
+def test_a_sql_ascii_database_reads_like_any_other(site, query):
+    with site.servers.postgres.connect() as admin:
+        admin.execute(f"DROP DATABASE {site.database} WITH (FORCE)")
+        admin.execute(f"CREATE DATABASE {site.database} ENCODING 'SQL_ASCII' LOCALE 'C' TEMPLATE template0")
+    site.sql(files("orgpipes.sandbox").joinpath("schema.sql").read_bytes())
+    site.sql(SINCE_2023)
+    site.add_org(1, "a", push="sqs", inserted_at=CREATED)
+    site.sql("INSERT INTO campaigns (org_id, supporter_confirm) VALUES (1, true)")
+
+    assert read(site.env["DATABASE_URL"].partition("?")[0] + query).orgs == (
+        Org(id=1, name="a", push_backend="sqs", campaign_supporter_confirm=True, inserted_at=CREATED),
+    )
+
+
+def test_a_value_that_a_partial_copy_lacks_is_not_taken_for_off(site):
+    site.add_org(1, push="sqs")
+    url = site.env["DATABASE_URL"]
+    site.sql("ALTER TABLE orgs ALTER custom_action_deliver DROP NOT NULL")
+    site.sql("UPDATE orgs SET custom_action_deliver = NULL")
+    assert "Org 1 has None in orgs.custom_action_deliver" in refusal(url)
+    site.sql("ALTER TABLE orgs DROP CONSTRAINT orgs_push_backend_id_fkey; DELETE FROM services")
+    assert "Org 1 has a backend that is not in the table services" in refusal(url)
 
 
 def test_a_wrong_database_or_schema_is_named(site):

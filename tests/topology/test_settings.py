@@ -17,6 +17,12 @@ EXTRA = lambda *names: {"orgs": {"7": {"extraQueues": [{"name": name} for name i
         ({"retryDelaySeconds": "30s"}, "retryDelaySeconds: Input should be a valid integer"),
         ({"orgs": {"acme": {}}}, "orgs.acme: orgs are listed by their numeric id"),
         ({"orgs": "7"}, "orgs is a block"),
+        ({"orgs": {"7": {"clientLogins": 2}}}, "pulumi config set --path 'orgs.7.clientLogins[0]' VALUE"),
+        (
+            {"orgs": {"7": {"extraQueues": [{"name": "cus.7.a", "exchanges": "deliver"}]}}},
+            "--path 'orgs.7.extraQueues[0].exchanges[0]' VALUE",
+        ),
+        ({"orgs": {"7": "client"}}, "orgs.7: it is a block"),
         ({"vhost": "a@b"}, "has no @"),
         (
             {"retryBackoff": [{"depth": 9, "delaySeconds": 60}, {"depth": 5, "delaySeconds": 90}]},
@@ -59,6 +65,10 @@ def test_config_wins_over_variables_and_an_empty_key_does_not():
     assert parsed.settings.amqp_url.get_secret_value() == "variable"
     assert (parsed.provider["username"], parsed.provider["password"]) == ("u", "q")
     assert parsed.settings.republisher is None
+
+
+def test_a_list_that_was_set_as_text_is_a_list():
+    assert config(orgs={"7": {"clientLogins": "[1, 2]"}}).settings.orgs[7].client_logins == (1, 2)
 
 
 def test_the_removal_override_must_be_a_number():
