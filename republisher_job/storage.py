@@ -1,8 +1,10 @@
-"""Google's Cloud Storage client, and its errors as messages that name the fix. Slow to import."""
+"""Cloud Storage: the client, its errors with their fixes, and what a gs:// name holds. Slow to import."""
 
+import io
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from fnmatch import fnmatchcase
 from typing import Any
 
 from google.api_core.exceptions import Forbidden, GoogleAPIError, NotFound, Unauthorized
@@ -11,6 +13,8 @@ from google.cloud.storage import Client  # type: ignore[import-untyped]
 from google.cloud.storage.exceptions import DataCorruption, InvalidResponse  # type: ignore[import-untyped]
 
 from republisher_job.errors import CannotRunError
+
+CHUNK_BYTES = 8 * 1024 * 1024
 
 
 def client() -> Any:
@@ -57,3 +61,61 @@ def _explain_refusal(url: str, role: str, error: Forbidden) -> str:
     else:
         advice = f"Cloud Storage refused access to {url}. Run again once that is resolved."
     return f"{advice} Google said: {said[:1000]}" if said else advice
+
+
+class _Download(io.RawIOBase):
+    """An object's bytes. A failure to fetch them is explained, so that no reader takes it for damage."""
+
+    def __init__(self, url: str, blob: Any) -> None:
+        self._url, self._size = url, blob.size
+        # Raw, because Storage ignores the range when it unpacks a gzip object for the client.
+        self._reader = blob.open("rb", chunk_size=CHUNK_BYTES, raw_download=True)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        left = self._size - self._reader.tell()  # each read past the end would cost a request
+        with explained(self._url):
+            return int(self._reader.readinto(memoryview(buffer)[:left]))
+
+
+def open_objects(url: str) -> Iterator[tuple[str, io.BufferedReader]]:
+    """Open one object, all in a folder, or all that match a name with `*`, in the order of their names."""
+    bucket, path = split_url(url)
+    with explained(url):
+        blobs = _find_objects(client().bucket(bucket), path)
+    if not blobs:
+        raise CannotRunError(
+            f"There is no object or folder {url}. For all names that start like this, end it with *."
+            if "*" not in path
+            else f"No object matches {url}."
+        )
+    for blob in blobs:
+        name = f"gs://{bucket}/{blob.name}"
+        with io.BufferedReader(_Download(name, blob)) as stream:
+            yield name, stream
+
+
+def _find_objects(bucket: Any, path: str) -> list[Any]:
+    if "*" in path:
+        prefix = path.partition("*")[0]
+        pattern = path.replace("[", "[[]").replace("?", "[?]")  # only * is special
+    elif path and not path.endswith("/") and (blob := bucket.get_blob(path)):
+        return [blob]
+    else:
+        # The slash keeps day1 from also taking day10.
+        prefix = f"{path.removesuffix('/')}/" if path else ""
+        pattern = "*"
+    folder = prefix[: prefix.rfind("/") + 1]
+    return [
+        blob
+        for blob in sorted(bucket.list_blobs(prefix=prefix), key=lambda blob: blob.name)
+        if fnmatchcase(blob.name, pattern) and _is_visible_file(blob.name.removeprefix(folder))
+    ]
+
+
+def _is_visible_file(path: str) -> bool:
+    """The console keeps a folder as an empty object whose name ends with a slash."""
+    parts = path.split("/")
+    return bool(parts[-1]) and not any(part.startswith(".") for part in parts)

@@ -85,7 +85,7 @@ def decide_record(
         return message, decide(message, settings)
     decision = _decide(message, settings, found.beside)
     lost = [name for name, value in found.possible_attributes if attributes.get(name) != value]
-    if lost and isinstance(decision, Republish) and not settings.send_anyway:
+    if lost and isinstance(decision, Republish | Hold) and not settings.send_anyway:
         doubt = (
             f"the record holds what may be attributes ({schema.list_keys(sorted(set(lost)))}),"
             " which would not be sent; give each as --attribute NAME=VALUE, with the record's value"

@@ -166,7 +166,7 @@ def doubt_about_failures(results: Results, beside: NamedValues, settings: JobSet
         return f"what the record holds beside its payload ({keys}) may name failed contacts; {way_out}"
     if unread:
         keys = list_keys([key for key, _ in unread], results.ids)
-        lists = [path for path, raw in _leaves(unread) if has_members(raw) and starts_with(raw, b"[")]
+        lists = [path for path, raw in leaves(unread) if has_members(raw) and starts_with(raw, b"[")]
         way_out = "say where the failures are with --failures-field"
         if lists == [list_keys(lists, results.ids)]:  # there is one, and its name is safe to log
             way_out = f"if {lists[0]} lists them, pass --failures-field={lists[0]}"
@@ -189,22 +189,22 @@ def _unread(results: Results, id_field: str) -> NamedValues:
 
 
 def _named_like(name: str, values: NamedValues, results: Results) -> NamedValues:
-    """Find another list with the failures' name. If theirs is missing, find one that `name` may mistype."""
-    wanted = _last_name(name)
+    """Find the lists that naming the failures does not explain, since they are named like them."""
+    wanted = last_name(name)
 
-    def is_alike(path: str) -> bool:
-        found = _last_name(path)
-        if results.failures is not None:
-            return found == wanted
-        return found == DEFAULT_FAILURES_FIELD or bool(get_close_matches(found, [wanted], cutoff=0.85))
+    def is_alike(found: str, raw: Raw) -> bool:
+        if found == wanted:
+            return raw != results.failures
+        if found == DEFAULT_FAILURES_FIELD:
+            return not set(re.findall(rb'[^][{}",:]+', raw)).isdisjoint(results.ids)
+        return results.failures is None and bool(get_close_matches(found, [wanted], cutoff=0.85))  # a typo
 
-    leaves = _leaves(values)
     return [
-        (path, raw) for path, raw in leaves if has_members(raw) and raw != results.failures and is_alike(path)
+        (path, raw) for path, raw in leaves(values) if has_members(raw) and is_alike(last_name(path), raw)
     ]
 
 
-def _last_name(path: str) -> str:
+def last_name(path: str) -> str:
     return fold(path.removeprefix("/").rpartition(".")[2])
 
 
@@ -212,12 +212,12 @@ def _shown(failures_name: str) -> str:
     return failures_name[1:] if failures_name.startswith("/") else f"data.{failures_name}"
 
 
-def _leaves(values: Iterable[tuple[str, Raw]], depth: int = 3) -> Iterator[tuple[str, Raw]]:
+def leaves(values: Iterable[tuple[str, Raw]], depth: int = 3) -> Iterator[tuple[str, Raw]]:
     """Yield each value with its dotted path, and after an object its members."""
     for key, raw in values:
         yield key, raw
         if depth > 1 and starts_with(raw, b"{"):
-            for path, leaf in _leaves(fields(raw, "a part of the message").items(), depth - 1):
+            for path, leaf in leaves(fields(raw, "a part of the message").items(), depth - 1):
                 yield f"{key}.{path}", leaf
 
 
@@ -251,7 +251,7 @@ def _likeliest_contacts(request: Fields) -> str | None:
 
 def _likeliest_id(contact: Fields) -> str | None:
     paths = (
-        path for path, raw in _leaves(contact.items()) if fold(path).endswith("id") and _as_id(bytes(raw))
+        path for path, raw in leaves(contact.items()) if fold(path).endswith("id") and _as_id(bytes(raw))
     )
     return _prefer(paths, "contact")
 

@@ -1,286 +1,524 @@
-"""Finds the messages in one record, whichever Google tool wrapped them."""
+"""Finds the message in one record, whichever tool wrapped it.
 
-import json
+A record holds one message, perhaps in several copies. All that is beside the payload is either read, as its
+attributes are, or passed to the message contract, which holds the input if that may matter.
+"""
+
+import base64
 import re
-from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
 from datetime import UTC, datetime
 
 import msgspec
 from msgspec import Raw
 
-from republisher_job.contract.message import PubSubMessage
+from republisher_job.contract import schema
+from republisher_job.contract.decision import RecordedMessage
+from republisher_job.contract.message import first_published
 from republisher_job.contract.rawjson import (
     NO_BREAK_SPACES,
+    TOO_DEEP,
     Fields,
     Malformed,
     compact,
     encode,
     fields,
+    find,
     fold,
+    has_members,
     has_no_break_spaces,
+    is_null,
     items,
+    sorted_hash,
     spelling,
     starts_with,
 )
-from republisher_job.contract.schema import likeliest_request
-from republisher_job.settings import JobSettings
-from republisher_job.sources.embedded import CutShort, decode_base64, embedded_json, key_pattern
+from republisher_job.settings import PLACEHOLDER, JobSettings
+from republisher_job.sources.formats import NOT_UTF8, PRINTED_TABLE, TextLine, check_values, json_end
 
+MAX_BROKEN = 500  # pieces of JSON in one text; each may be scanned to its end
+MAX_BESIDE = 10_000
 EXACT_DOUBLES = 2**53
+
 NOT_A_RECORD = "not a JSON object, nor CSV under a header with a data column, nor a log line with a payload"
-PRINTED_TABLE = (
-    "this is a table printed for reading, from which the attributes would be lost;"
-    " export the messages again with --format=json"
-)
+OTHER_KEY = "if the request has another key, give it as --request-field"
 LOWERCASE_KEYS = (
     "a log sink made this payload's keys lower-case, so firstName would be sent as firstname;"
     " export it from Cloud Logging instead, or pass --accept-lowercase-keys to send it as it is"
 )
-_OTHER_KEY = "if the request has another key, give it as --request-field"
-_LOGGER_KEYS = {"level", "severity", "msg", "message"}  # one of these marks a line of a JSON log
-_NOTIFICATION_KEYS = {"incident", "jsonPayload", "textPayload"}
-_NOTIFICATION_KEY = re.compile(rb'"(incident|jsonPayload|textPayload)"\s*:')
-_BIGQUERY_TIME = re.compile(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d(\.\d+)?")  # `bq` prints UTC with no zone
+ROUNDED = (
+    "jsonPayload holds a number of 2^53 or more, which Cloud Logging has already rounded, so ids"
+    " may be wrong; take this message from another source"
+)
+TABLE_SCHEMA = (
+    "BigQuery has spread the payload over a table's columns, which makes its numbers into strings and drops"
+    " other fields; take it from a table with a data column, or from a dead-letter subscription"
+)
+UNKNOWN_ESCAPES = (
+    "the payload is in single quotes, so its backslashes or apostrophes may have been doubled;"
+    " save the JSON itself, without the quotes"
+)
+TWO_PAYLOADS = "the record holds payloads that differ; put each in a record of its own"
 
-Found = PubSubMessage | CutShort
-Messages = list[PubSubMessage | Malformed]
+_LOGGER_KEYS = {"level", "severity", "msg", "message", "logname", "insertid"}  # one marks a JSON log line
+_NOTIFICATION_KEY = re.compile(rb'"(incident|jsonPayload|textPayload)"\s*:')
+_ATTRIBUTE_COLUMN = re.compile(r"(?:^|\.)attributes\.(.+)", re.I)
+_BIGQUERY_TIME = re.compile(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d(\.\d+)?")  # `bq` prints UTC with no zone
+_STRING_OR_NUMBER = re.compile(rb'"(?:[^"\\]++|\\.)*+"|(-?\d[\d.eE+-]*)')
+
+# How a payload appears in a log's text.
+_JSON_START = rb'"?\{\s*(?:\\n\s*)?\\?"'
+_PYTHON_BYTES = rb"b'\{(?:[^'\\]++|\\.)*+'"
+_BASE64 = rb"e(?:yJ|wo|yA)(?:[\w+/-]++|\\/)++=*"  # an opening brace, then a quote, a newline or a space
+# Where a shortened copy ends: at an ellipsis, a line's end, or the next label.
+_END_OF_CUT = re.compile(rb"\.\.\.|\xe2\x80\xa6|\n|\} fired for |[, ]\w{1,64}=|\Z")
+
+# How anything else does: as NAME=VALUE or NAME: VALUE, or as a list or a map with no name.
+_NAME = rb"""\b(\w{1,64})[\\"']{0,3} ?[:=] ?[\\"']{0,3}"""
+_NAME_AT_THE_END = re.compile(_NAME + rb"\Z")
+_NAMED_VALUE = re.compile(
+    _NAME + rb"(?=(?:map|\[\]\w+)?(\[[^\]]{0,1000}\]?|\{[^}]{0,1000}\}?|[\w.-]{1,100}))"
+)
+_UNNAMED_VALUE = re.compile(rb"""(?<![\w=])(?<!: )(\[\s*(\d+[\],\s]|["'])|\{\\?["'])""")
+_PAIR = re.compile(r"""([\w.-]+)['"]?[:=] ?['"]?([^\s,'"\]}]*)""")  # in a map that Go or Python printed
+_NO_VALUE = {b"", b"0", b"[]", b"{}", b'""', b"null", b"nil", b"None", b"false"}
+_SOME_LIST = Raw(b"[null]")  # stands for a list or a map that is not JSON
+
+Found = list[RecordedMessage | Malformed]
+
+
+def key_pattern(name: str) -> bytes:
+    """Make a regular expression for a key in any letter case, with or without underscores."""
+    return f"(?i:{'_*'.join(map(re.escape, fold(name)))})".encode()
 
 
 class MessageFinder:
     """A payload is an object with the request's key, which the settings name."""
 
     def __init__(self, settings: JobSettings) -> None:
-        self._settings, self._request = settings, settings.request_field
-        # eyJ starts JSON in base64.
-        self._may_hold_payload = re.compile(f"{key_pattern(self._request)}|eyJ".encode()).search
+        self.settings = settings
+        self.request_key = fold(settings.request_field)
+        self.attribute_names = {"mode", "group", *PLACEHOLDER.findall(settings.topic_name)}
+        key = key_pattern(settings.request_field)
+        # It also finds what we cannot read, such as a Go struct or HTML, so that that is refused.
+        self._mention = re.compile(key + rb"""(?:[\\"']*\s*[:=]|[&%\xe2\\])""").search
+        self.pieces = re.compile(
+            rb'(?P<python>%s)|(?P<json>%s)|(?P<base64>%s)|(?P<cut>%s\\*"\s*:)'
+            % (_PYTHON_BYTES, _JSON_START, _BASE64, key)
+        )
 
-    def in_record(self, record: bytes) -> Messages:
-        """Find the messages in one JSON record."""
-        raw = compact(record)
-        found = fields(raw, "the record")
-        if not found.keys() - {"nextPageToken"}:  # REST's answer to an empty pull, or an empty page of logs
-            return []
-        if spelling(found, self._request):
-            return [PubSubMessage(raw)]
-        is_log_page = found.keys() <= {"entries", "nextPageToken"}
-        if page := "entries" if is_log_page else spelling(found, "receivedMessages"):
-            return [message for each in items(found[page], page) for message in self._in_page_item(each)]
-        if "specversion" in found and (event := _object(found, "data")):  # a CloudEvent
-            return self.in_record(bytes(event))
-        if pick(found, "jsonPayload") or pick(found, "textPayload"):
-            return self._in_log_entry(found)
-        if incident := _object(found, "incident"):
-            return self._in_alert(incident)
-        if wrapped := _object(found, "message"):
-            return self._unwrap_notification(_envelope(fields(wrapped, "message")))
-        if spelling(found, "data") and not self._is_payload_by_another_name(found):
-            return self._unwrap_notification(_envelope(found))
-        if _LOGGER_KEYS & set(map(fold, found)):
-            # It may have been copied out of a jsonPayload, so its numbers may have been rounded.
-            logged = self._results(list(self._search(Raw(raw), rounded=True)), "the line")
-            return logged or [self._no_payload()]
-        return [PubSubMessage(raw)]  # the contract says what it lacks
-
-    def in_line(self, line: str) -> Messages:
-        """Find the payloads in a line that was pasted from a log."""
-        is_table_row = line.startswith("│") and line.count("│") > 2  # a log viewer's frame has only two
-        if is_table_row or line.startswith("DATA: "):
-            return [Malformed(PRINTED_TABLE)]
-        found = list(self._search_text(line)) if self._may_hold_payload(line.encode()) else []
-        return self._results(found, "the line") or [
-            Malformed(f"{NOT_A_RECORD}; {_OTHER_KEY}" if '{"' in line else NOT_A_RECORD)
-        ]
-
-    def _is_payload_by_another_name(self, found: Fields) -> bool:
-        """Tell a payload whose request has another key from an envelope, since both have `data`."""
-        data = pick(found, "data")
-        if data and (starts_with(data, b'"') or self._may_hold_payload(memoryview(data))):
-            return False
-        return likeliest_request({key: raw for key, raw in found.items() if fold(key) != "data"}) is not None
-
-    def _in_page_item(self, item: Raw) -> Messages:
+    def find(self, record: bytes | TextLine) -> Found:
+        """Find a record's message, or those of a page. An unrelated line of a log has none."""
         try:
-            return self.in_record(bytes(item))
-        except Malformed as fault:  # it must not hide the others
+            return self._in_line(record.text) if isinstance(record, TextLine) else self._in_json(record)
+        except RecursionError:  # JSON in strings in JSON
+            return [Malformed(TOO_DEEP)]
+        except Malformed as fault:
             return [fault]
 
-    def _in_log_entry(self, entry: Fields) -> Messages:
-        structured, text = pick(entry, "jsonPayload"), pick(entry, "textPayload")
-        if structured and starts_with(structured, b'"{'):  # Log Analytics exports its JSON column as text
-            structured = Raw(compact(_text(structured, "jsonPayload").encode()))
-        found = [each for raw in (structured, text) if raw for each in self._search(raw, rounded=True)]
-        if not found:
-            raise self._no_payload()
-        return self._results(found, "the log entry", _time(pick(entry, "timestamp")))
+    def may_hold_payload(self, text: Raw | bytes) -> bool:
+        view = memoryview(text)
+        in_base64 = (self._mention(_start_of_base64(each[0])) for each in re.finditer(_BASE64, view))
+        return bool(self._mention(view)) or any(in_base64)
 
-    def _in_alert(self, incident: Raw) -> Messages:
-        """Find a Monitoring alert's payloads. Its summary, labels and documentation may each hold a copy."""
-        found = list(self._search(incident, rounded=True))
+    def _in_line(self, line: bytes) -> Found:
+        if not self.may_hold_payload(line):
+            is_end_of_json = b'":' in line and line.count(b"}") > line.count(b"{")
+            return (
+                [Malformed("this is the end of some JSON whose start is missing")] if is_end_of_json else []
+            )
+        bar = "│".encode()
+        if line.startswith(b"DATA: ") or (line.startswith(bar) and line.count(bar) > 2):
+            raise Malformed(PRINTED_TABLE)  # a log viewer's frame has only two bars
+        if re.search(b'""%s""' % key_pattern(self.settings.request_field), line):
+            raise Malformed(
+                "this is a row of CSV; give it a header in which the payload's column is named data"
+            )
+        record = _RecordReader(self)
+        record.add_text(line)
+        return [record.message()]
+
+    def _in_json(self, text: bytes) -> Found:
+        raw = _checked(text)
+        found = fields(raw, "the record")
+        keys = set(map(fold, found))
+        record = _RecordReader(self)
+        if self.request_key in keys:
+            record.add_object(raw, found, rounded=False)
+        elif keys <= {"entries", "receivedmessages", "nextpagetoken"}:  # a page from REST, perhaps empty
+            page = items(find(found, "entries") or find(found, "receivedMessages"), "the page")
+            return [message for item in page for message in self.find(bytes(item))]
+        elif "specversion" in keys and (event := _object(found, "data")):  # a CloudEvent
+            return self._in_json(bytes(event))
+        elif keys & {"jsonpayload", "textpayload"}:
+            return self._in_log(_log_entry_fields(found), find(found, "timestamp"))
+        elif incident := _object(found, "incident"):
+            return self._in_alert(fields(incident, "incident"))
+        elif envelope := self._envelope(found):
+            return self._in_envelope(envelope)
+        elif keys & _LOGGER_KEYS:
+            return self._in_log(found, find(found, "timestamp"))
+        else:
+            return [RecordedMessage(bytes(raw))]  # the contract says what it lacks
+        return [record.message()]
+
+    def _envelope(self, found: Fields) -> Fields | None:
+        """Return the fields of a Pub/Sub message or of a table's row, if the record is one."""
+        is_log = bool(_LOGGER_KEYS.intersection(map(fold, found.keys() - {"message"})))
+        if not is_log and (wrapped := _object(found, "message")):
+            inner = fields(wrapped, "message")
+            outer = {key: raw for key, raw in found.items() if raw is not wrapped}
+            return None if spelling(inner, self.request_key) else outer | inner
+        if (data := find(found, "data")) is None:
+            return None
+        if is_log:
+            return found if self.may_hold_payload(data) else None
+        # A payload whose request has another key has a `data` too.
+        is_body = starts_with(data, b'"') or self.may_hold_payload(data)
+        return found if is_body or not schema.likeliest_request(found) else None
+
+    def _in_envelope(self, found: Fields) -> Found:
+        data = find(found, "data")
+        if data is None or is_null(data):
+            raise Malformed("the message has no data")
+        body = _text(data, "data") if starts_with(data, b'"') else bytes(data)
+        if starts_with(data, b'"') and not re.match(rb"\s*\{", body):
+            body = _decode_base64(body)
+        if self._is_notification(body):
+            return self._in_json(body)
+        record = _RecordReader(self)
+        record.add_envelope(body, {key: raw for key, raw in found.items() if raw is not data})
+        return [record.message()]
+
+    def _is_notification(self, body: bytes) -> bool:
+        """Say whether an alert's channel or a log sink published this message."""
+        with suppress(Malformed):  # the contract says what is wrong with it
+            if _NOTIFICATION_KEY.search(body):
+                keys = set(map(fold, fields(_checked(body), "data")))
+                return (
+                    bool(keys & {"incident", "jsonpayload", "textpayload"}) and self.request_key not in keys
+                )
+        return False
+
+    def _in_log(self, found: Fields, time: Raw | None) -> Found:
+        if not any(map(self.may_hold_payload, found.values())):
+            return []
+        record = _RecordReader(self)
+        record.add_members(found, rounded=True)  # even a bare line may have been copied out of a jsonPayload
+        return [record.message(_time(time))]
+
+    def _in_alert(self, incident: Fields) -> Found:
+        """Read a Monitoring alert. Its summary, documentation and labels may each hold a copy."""
+        labels = _object(incident, "metric.labels")
+        found = fields(labels, "labels") if labels else {}
+        found["summary"] = find(incident, "summary") or Raw(b"null")
+        found["content"] = find(incident, "documentation.content") or incident.get(
+            "documentation", Raw(b"null")
+        )
         advice = "take it from the log entry that raised the alert"
-        if not found:
-            raise Malformed(f"the alert holds no payload; {advice}; {_OTHER_KEY}")
-        whole: dict[bytes, PubSubMessage] = {}
-        for each in found:
-            if isinstance(each, PubSubMessage) and (each.attributes or each.data not in whole):
-                whole[each.data] = each
-        opened = _time(pick(fields(incident, "incident"), "started_at"))
-        results = self._results(list(whole.values()), "the alert", opened)
-        if any(isinstance(each, CutShort) and not any(map(each.is_start_of, whole)) for each in found):
-            results.append(Malformed(f"the alert's payload is cut short; {advice}"))
-        return results
-
-    def _unwrap_notification(self, message: PubSubMessage) -> Messages:
-        """Look inside a message that an alert's channel or a log sink published."""
-        if not _NOTIFICATION_KEY.search(message.data):
-            return [message]
         try:
-            found = fields(compact(message.data), "data")
-            is_notification = found.keys() & _NOTIFICATION_KEYS and not spelling(found, self._request)
-        except Malformed:
-            return [message]  # the contract says what is wrong with it
-        return self.in_record(message.data) if is_notification else [message]
+            messages = self._in_log(found, find(incident, "started_at"))
+        except Malformed as fault:
+            raise Malformed(f"{fault}; {advice}") from None
+        return messages or [Malformed(f"the alert holds no payload; {advice}; {OTHER_KEY}")]
 
-    def _search(self, raw: Raw, rounded: bool) -> Iterator[Found]:
-        """Yield every payload under a value. `rounded` says that a log stored it as fields, not as text."""
-        if not self._may_hold_payload(memoryview(raw)):
+
+class _RecordReader:
+    """Collects what one record says about its message. `rounded` means that a log stored it as fields."""
+
+    def __init__(self, finder: MessageFinder) -> None:
+        self._finder, self._settings = finder, finder.settings
+        self._copies: list[bytes] = []
+        self._cut_copies: list[bytes] = []  # each from the request's key on
+        self._attributes: dict[str, str] = {}
+        self._ordering_key = self._id = ""
+        self._publish_time: datetime | None = None
+        self._beside: list[tuple[str, Raw]] = []
+        self._possible_attributes: list[tuple[str, str]] = []
+
+    def message(self, logged_at: datetime | None = None) -> RecordedMessage:
+        """Return the message, or refuse unless the record holds exactly one, whole."""
+        self._check_copies()
+        time = first_published(self._attributes, self._publish_time or logged_at)
+        return RecordedMessage(
+            self._copies[0],
+            self._attributes,
+            self._ordering_key,
+            time,
+            self._id,
+            self._beside,
+            self._possible_attributes,
+        )
+
+    def _check_copies(self) -> None:
+        request, copies = self._settings.request_field, set(self._copies)
+        if any(map(has_no_break_spaces, self._cut_copies)):
+            raise Malformed(NO_BREAK_SPACES)
+        for cut in self._cut_copies:
+            if not any(_without_layout(cut) in _without_layout(copy) for copy in copies):
+                raise Malformed(f"the record holds an {request} that is cut short")
+        if not copies:
+            raise Malformed(f"the record names {request}, but holds no JSON object with that key")
+        if (
+            len(copies) > 1
+            and len({sorted_hash(b"", compact(each), plain_numbers=True) for each in copies}) > 1
+        ):
+            raise Malformed(TWO_PAYLOADS)
+
+    def add_envelope(self, body: bytes, others: Fields) -> None:
+        self._copies.append(body)
+        for key, raw in others.items():
+            self._add_beside("messageId" if fold(key) == "id" else key, raw)
+        if spelling(
+            others, "subscription_name"
+        ):  # BigQuery and Cloud Storage put the key among the attributes
+            self._ordering_key = self._attributes.pop("ordering_key", self._ordering_key)
+
+    def add_members(self, found: Fields, rounded: bool) -> None:
+        is_go_message = "Data" in found
+        for key, raw in found.items():
+            self._add("messageId" if is_go_message and key == "ID" else key, raw, rounded)
+
+    def add_object(self, raw: Raw, found: Fields, rounded: bool) -> None:
+        keys = set(map(fold, found))
+        if self._finder.request_key not in keys:
+            self.add_members(found, rounded)
             return
-        if starts_with(raw, b'"'):
-            yield from self._search_text(_text(raw, "the entry"))
-        elif starts_with(raw, b"["):
-            for item in items(raw, "the entry"):
-                yield from self._search(item, rounded)
-        elif starts_with(raw, b"{"):
-            found = fields(raw, "the entry")
-            if spelling(found, self._request):
-                data = self._as_logged(raw) if rounded else bytes(raw)
-                yield PubSubMessage(data, _logged_beside(found, "data").attributes)
-                return
-            for key, value in found.items():
-                for each in self._search(value, rounded):
-                    if isinstance(each, CutShort) or each.attributes or each.ordering_key:
-                        yield each
-                    else:
-                        yield replace(_logged_beside(found, key), data=each.data)
+        if "subscriptionname" in keys or keys >= {"messageid", "publishtime"}:
+            raise Malformed(TABLE_SCHEMA)
+        if keys & (_LOGGER_KEYS | {"attributes", "orderingkey"} | self._finder.attribute_names):
+            # A logger has mixed the payload's fields with its own.
+            failures = schema.failures_field(self._settings)
+            top = failures[1:].partition(".")[0] if failures.startswith("/") else "data"
+            own = {self._finder.request_key, "success", "data", fold(top)}
+            raw = Raw(encode({key: value for key, value in found.items() if fold(key) in own}))
+            self.add_members({key: value for key, value in found.items() if fold(key) not in own}, rounded)
+        self._copies.append(self._as_logged(raw) if rounded else bytes(raw))
 
-    def _search_text(self, text: str) -> Iterator[Found]:
-        for each in embedded_json(text, self._request):
-            if isinstance(each, CutShort):
-                yield each
+    def _add(self, name: str, raw: Raw, rounded: bool) -> None:
+        copies_before = len(self._copies) + len(self._cut_copies)
+        if self._finder.may_hold_payload(raw):
+            if starts_with(raw, b"{"):
+                self.add_object(raw, fields(raw, "the record"), rounded)
+            elif starts_with(raw, b"["):
+                for item in items(raw, "the record"):
+                    self._add(name, item, rounded)
             else:
-                yield from self._search(Raw(each), rounded=False)
+                self.add_text(_text(raw, name))
+        if copies_before == len(self._copies) + len(self._cut_copies):
+            self._add_beside(name, raw)
+
+    def _add_beside(self, name: str, raw: Raw) -> None:
+        """Read a value that holds no payload, or keep it for the contract to judge."""
+        key = fold(name.rpartition(".")[2])
+        if is_null(raw):
+            return
+        if column := _ATTRIBUTE_COLUMN.search(name):
+            self._add_attributes({column[1]: _text(raw, "an attribute").decode()})
+        elif key == "attributes":
+            self._add_attributes(_attributes(raw))
+        elif key == "orderingkey":
+            ordering_key = _text(raw, "the ordering key").decode()
+            if self._ordering_key not in ("", ordering_key):
+                raise Malformed("the record holds two ordering keys")
+            self._ordering_key = ordering_key
+        elif key == "messageid":
+            self._id = self._id or bytes(raw).strip(b'"').decode()
+        elif key == "publishtime":
+            self._publish_time = self._publish_time or _time(raw)
+        else:
+            self._add_unread(name, raw)
+
+    def _add_attributes(self, attributes: dict[str, str]) -> None:
+        if any(self._attributes.setdefault(name, value) != value for name, value in attributes.items()):
+            raise Malformed("the record holds two values of one attribute")
+
+    def _add_unread(self, name: str, raw: Raw) -> None:
+        if starts_with(raw, b"{") and (not name or _is_attributes_name(name)):
+            with suppress(Malformed):
+                self._possible_attributes += _attributes(raw).items()
+                return
+        if has_members(raw) or (self._is_failures_name(name) and bytes(raw) not in _NO_VALUE):
+            self._beside.append((name or "unnamed", raw))
+        elif starts_with(raw, b'"'):
+            self.add_text(_text(raw, name))
+        for path, leaf in schema.leaves([(name, raw)]):
+            parent, _, key = path.rpartition(".")
+            if starts_with(leaf, b'"') and (
+                _is_attributes_name(parent) or key in self._finder.attribute_names
+            ):
+                self._possible_attributes.append((key, _text(leaf, key).decode()))
+
+    def _is_failures_name(self, name: str) -> bool:
+        return schema.last_name(name) == schema.last_name(schema.failures_field(self._settings))
+
+    def add_text(self, text: bytes) -> None:
+        """Read the JSON in a text, whether plain, quoted or in base64, and the words around it."""
+        words_start = at = 0
+        broken: list[int] = []  # where each piece of broken JSON starts
+        while piece := self._finder.pieces.search(text, at):
+            start, at = piece.span()
+            if piece.lastgroup == "json":
+                value = _whole_json(text, piece)
+                if value is None:
+                    at = start + 1
+                    broken.append(start)
+                    if len(broken) > MAX_BROKEN:
+                        raise Malformed(f"the record has over {MAX_BROKEN} pieces of broken JSON")
+                    continue
+                at = start + len(value)
+                self._add_json_in_text(text[words_start:start], value, text[at : at + 1])
+            elif piece.lastgroup == "cut":
+                self._add_words(text[words_start : next((b for b in broken if b >= words_start), start)])
+                end = _END_OF_CUT.search(text, start)
+                at = max(at, end.start() if end else at)
+                self._cut_copies.append(
+                    text[start : min(at, start + 10_000)]
+                )  # enough to tell it from others
+            elif self._finder.may_hold_payload(piece[0]):
+                self._add_words(text[words_start:start])
+                decode = _python_bytes if piece.lastgroup == "python" else _start_of_base64
+                self.add_text(decode(piece[0]))
+            else:
+                continue
+            words_start = at
+        self._add_words(text[words_start:])
+
+    def _add_json_in_text(self, words_before: bytes, value: bytes, after: bytes) -> None:
+        is_in_single_quotes = words_before.endswith(b"'") or after == b"'"
+        if is_in_single_quotes and (b"\\" in value or b"''" in value):
+            raise Malformed(UNKNOWN_ESCAPES)
+        self._add_words(words_before)
+        name = _NAME_AT_THE_END.search(words_before[-80:])
+        self._add(name[1].decode() if name else "", _checked(value), rounded=False)
+
+    def _add_words(self, words: bytes) -> None:
+        """Keep what may be about the message in text that is not JSON."""
+        if _UNNAMED_VALUE.search(words):
+            self._beside.append(("unnamed", _SOME_LIST))
+        for found in _NAMED_VALUE.finditer(words):
+            name, value = found[1].decode(), found[2].replace(b" ", b"")
+            text = found[2].decode(errors="replace")
+            if value in _NO_VALUE:
+                continue
+            if _is_attributes_name(name):
+                self._possible_attributes += _PAIR.findall(text) or [(name, text)]
+            elif name in self._finder.attribute_names or fold(name) == "orderingkey":
+                self._possible_attributes.append((name, text))
+            elif value[:1] in b"[{":  # a whole list is kept, since it may only repeat the payload's failures
+                self._beside.append((name, Raw(value) if re.fullmatch(rb"\[.+\]", value) else _SOME_LIST))
+            elif self._is_failures_name(name):
+                self._beside.append((name, Raw(encode(text))))
+            if len(self._beside) + len(self._possible_attributes) > MAX_BESIDE:
+                raise Malformed(f"the record holds over {MAX_BESIDE:,} lists and maps beside its payload")
 
     def _as_logged(self, raw: Raw) -> bytes:
         """Undo what storing a payload as fields did to it, or refuse if that cannot be undone."""
-        data = _whole_numbers(raw)
-        names = self._request, self._settings.contact_id_field
+        data = _STRING_OR_NUMBER.sub(_whole_number, bytes(raw))
+        names = self._settings.request_field, self._settings.contact_id_field
         # The first of our keys that has a capital shows whether the keys still have theirs.
         telling = next((name for name in names if name != name.lower()), None)
         if telling and f'"{telling.lower()}":'.encode() in data and not self._settings.accept_lowercase_keys:
             raise Malformed(LOWERCASE_KEYS)
         return data
 
-    def _results(self, found: list[Found], what: str, at: datetime | None = None) -> Messages:
-        """List the messages, each dated `at` unless it has its own time, and one fault for any cut short."""
-        results: Messages = [
-            replace(each, publish_time=each.publish_time or at)
-            for each in found
-            if isinstance(each, PubSubMessage)
-        ]
-        broken = [each.text for each in found if isinstance(each, CutShort)]
-        if any(has_no_break_spaces(text.encode()) for text in broken):
-            results.append(Malformed(NO_BREAK_SPACES))
-        elif broken:
-            holds = "also holds" if results else "holds"
-            results.append(Malformed(f"{what} {holds} an {self._request} that is cut short"))
-        return results
 
-    def _no_payload(self) -> Malformed:
-        return Malformed(f"the log entry holds no complete JSON with an {self._request}; {_OTHER_KEY}")
+def _checked(text: bytes) -> Raw:
+    """Check JSON against the limits, and drop its whitespace."""
+    check_values(sum(map(text.count, (b",", b"[", b"{"))))
+    try:
+        return Raw(compact(text))
+    except Malformed as fault:
+        raise Malformed(NOT_UTF8) if str(fault).startswith("not UTF-8") else fault from None
 
 
-def pick(found: Fields, name: str) -> Raw | None:
-    key = spelling(found, name)
-    return None if key is None or bytes(found[key]) == b"null" else found[key]
+def _is_attributes_name(name: str) -> bool:
+    return bool(re.search(r"attrs|attributes", name, re.I))
 
 
 def _object(found: Fields, name: str) -> Raw | None:
-    raw = pick(found, name)
+    raw = find(found, name)
     return raw if raw and starts_with(raw, b"{") else None
 
 
-def _envelope(found: Fields) -> PubSubMessage:
-    """Read a message from an object that has its data, attributes and ordering key."""
-    found = _spelt_once(found)
-    data, attributes = pick(found, "data"), _attributes(found)
-    key = pick(found, "orderingKey")
-    ordering_key = _text(key, "the ordering key") if key else ""
-    if spelling(found, "subscription_name"):  # BigQuery and Cloud Storage put the key among the attributes
-        ordering_key = attributes.pop("ordering_key", ordering_key)
-    if data is None:
-        raise Malformed("the message has no data")
-    if starts_with(data, b'"'):
-        text = _text(data, "data")
-        body = text.encode() if text.lstrip().startswith("{") else decode_base64(text)
-    else:
-        body = bytes(data)
-    return PubSubMessage(body, attributes, ordering_key, publish_time=_time(pick(found, "publishTime")))
+def _text(raw: Raw, what: str) -> bytes:
+    if not starts_with(raw, b'"'):
+        raise Malformed(f"{what} is not a string")
+    return msgspec.json.decode(raw, type=str).encode()
 
 
-def _spelt_once(found: Fields) -> Fields:
-    """Drop a second spelling that has the same value. A push body has publishTime and publish_time."""
-    first: dict[str, str] = {}
-    return {
-        key: raw
-        for key, raw in found.items()
-        if first.setdefault(fold(key), key) == key or raw != found[first[fold(key)]]
-    }
+def _log_entry_fields(entry: Fields) -> Fields:
+    """Choose the fields of a Cloud Logging entry that the program wrote. The others are Google's."""
+    labels = _object(entry, "labels")
+    found = fields(labels, "labels") if labels else {}
+    for name in "jsonPayload", "textPayload":
+        found[name] = find(entry, name) or Raw(b"null")
+    if starts_with(found["jsonPayload"], b'"{'):  # Log Analytics exports its JSON column as text
+        found["jsonPayload"] = _checked(_text(found["jsonPayload"], "jsonPayload"))
+    return found
 
 
-def _attributes(found: Fields) -> dict[str, str]:
-    raw = pick(found, "attributes")
+def _attributes(raw: Raw) -> dict[str, str]:
     try:
-        text = _text(raw, "attributes").strip() if raw and starts_with(raw, b'"') else raw
-        return msgspec.json.decode(text or "null", type=dict[str, str] | None) or {}
+        text = _text(raw, "attributes").strip() if starts_with(raw, b'"') else raw
+        return msgspec.json.decode(text or b"null", type=dict[str, str] | None) or {}
     except msgspec.DecodeError:
         raise Malformed("attributes is not a JSON object of strings") from None
 
 
 def _time(raw: Raw | None) -> datetime | None:
-    """Read RFC 3339, BigQuery's spelling of it, or an alert's seconds since 1970."""
+    """Read RFC 3339, BigQuery's spelling of it, or a count since 1970."""
     with suppress(ValueError, OverflowError, OSError):
         if raw and starts_with(raw, b'"'):
-            text = _text(raw, "the time").replace(" UTC", "Z")
+            text = _text(raw, "the time").decode().replace(" UTC", "Z")
             time = datetime.fromisoformat(f"{text}Z" if _BIGQUERY_TIME.fullmatch(text) else text)
             return time if time.tzinfo else None
         if raw:
-            return datetime.fromtimestamp(int(bytes(raw)), UTC)
+            count, per_second = int(bytes(raw)), 1
+            while count / per_second > 1e11:  # as seconds that is past the year 5000, so the unit is smaller
+                per_second *= 1000
+            return datetime.fromtimestamp(count / per_second, UTC)
     return None
 
 
-def _logged_beside(found: Fields, payload_key: str) -> PubSubMessage:
-    """Read the attributes and ordering key that were logged next to a payload, as in a pubsub.Message."""
-    # Some loggers put the payload itself in `attributes`, and it must not be copied to each output.
-    others = {key: value for key, value in found.items() if key != payload_key and fold(key) != "data"}
-    return _envelope(others | {"data": Raw(b"{}")})
+def _whole_number(token: re.Match[bytes]) -> bytes:
+    """Write 1.0 and 1.2e+07 as whole numbers again, since a log stores every number as a double."""
+    if token[1] is None:
+        return token[0]
+    if abs(number := float(token[1])) >= EXACT_DOUBLES:
+        raise Malformed(ROUNDED)
+    return b"%d" % number if number.is_integer() else token[1]
 
 
-def _whole_numbers(raw: Raw) -> bytes:
-    """Undo what storing numbers as doubles did to them, or refuse if that cannot be undone."""
-
-    def exact(text: str) -> int | Raw:
-        if abs(number := float(text)) >= EXACT_DOUBLES:
-            raise Malformed(
-                "jsonPayload holds a number of 2^53 or more, which Cloud Logging has already rounded, so ids"
-                " may be wrong; take this message from another source"
-            )
-        return int(number) if number.is_integer() else Raw(text)
-
-    return encode(json.loads(bytes(raw), parse_int=exact, parse_float=exact))
+def _whole_json(text: bytes, start: re.Match[bytes]) -> bytes | None:
+    try:
+        end = json_end(text, start.start())
+    except Malformed:  # most braces in a log line are not ours
+        return None
+    return text[start.start() : end] if end > start.end() else None  # or the quote was only prose
 
 
-def _text(raw: Raw, what: str) -> str:
-    if not starts_with(raw, b'"'):
-        raise Malformed(f"{what} is not a string")
-    return msgspec.json.decode(raw, type=str)
+def _python_bytes(literal: bytes) -> bytes:
+    try:
+        return literal[2:-1].decode("unicode_escape").encode("latin-1")
+    except UnicodeError:
+        raise Malformed(UNKNOWN_ESCAPES) from None
+
+
+def _decode_base64(text: bytes) -> bytes:
+    """Decode either alphabet, and nothing else: gcloud writes the URL-safe one, and REST the standard one."""
+    letters = text.translate(None, b" \t\r\n").rstrip(b"=")
+    try:
+        return base64.b64decode(letters + b"=" * (-len(letters) % 4), altchars=b"-_", validate=True)
+    except ValueError:
+        raise Malformed("data is neither a JSON object nor base64") from None
+
+
+def _start_of_base64(text: bytes) -> bytes:
+    """Decode as much as there is of base64 that may be cut short."""
+    letters = text.translate(None, b"\\=")
+    return _decode_base64(letters[:-1] if len(letters) % 4 == 1 else letters)
+
+
+def _without_layout(text: bytes) -> bytes:
+    return text.translate(None, b" \t\r\n\\")

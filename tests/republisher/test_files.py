@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 import pytest
 
 from republisher_job.errors import CannotRunError
-from republisher_job.sources import buckets, files
+from republisher_job.sources import files
 from tests.republisher.test_inspect import alert, avro, table
 from tests.republisher.world import results
 
@@ -48,7 +48,7 @@ def test_a_message_carries_its_sources_time_where_that_is_certain(tmp_path, cont
     assert message.publish_time == time
 
 
-@pytest.mark.parametrize("bad", ["started", '{"a":1}'])
+@pytest.mark.parametrize("bad", ["ERROR originalRequest={", '{"a":1}'])
 def test_reading_stops_after_1000_bad_records_in_all_the_files(command, tmp_path, bad):
     (tmp_path / "a").write_text(f"{bad}\n" * 600 + GOOD)
     (tmp_path / "b").write_text(f"{bad}\n" * 600 + GOOD)
@@ -83,7 +83,7 @@ def test_a_gs_name_is_an_object_a_folder_or_a_pattern(exports):
 
 
 def test_inspect_reads_objects_in_chunks_and_unpacks_them(command, exports, monkeypatch):
-    monkeypatch.setattr(buckets, "CHUNK_BYTES", 32)
+    monkeypatch.setattr("republisher_job.storage.CHUNK_BYTES", 32)
     done = command("inspect", f"{exports}/day1")
     assert [json.loads(line)["data"]["contactId"] for line in done.out.splitlines()] == [2, 0, 1]
     assert done.code == 0

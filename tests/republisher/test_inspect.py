@@ -15,7 +15,7 @@ from pathlib import Path
 import fastavro
 import pytest
 
-from republisher_job.sources.jsonstream import split_json
+from republisher_job.sources.formats import split_json
 from tests.republisher.world import results
 
 # Its base64 needs both of the letters that differ between the two alphabets.
@@ -58,7 +58,6 @@ def avro(*rows, **options):
     kinds = {
         "data": "bytes",
         "subscription_name": "string",
-        "nulls": {"type": "array", "items": "null"},
         "attributes": {"type": "map", "values": "string"},
     }
     kinds["publish_time"] = {"type": "long", "logicalType": "timestamp-micros"}
@@ -223,17 +222,19 @@ NO_BREAK = GOOD.replace(":", ":\xa0")
 NO_BREAK_SPACES = "the JSON has no-break spaces (U+00A0), as text copied from a web page or a chat may; replace them with plain spaces, or copy it again from its source"
 PRINTED_TABLE = "this is a table printed for reading, from which the attributes would be lost; export the messages again with --format=json"
 OTHER_KEY = "if the request has another key, give it as --request-field"
-NO_PAYLOAD = f"the log entry holds no complete JSON with an originalRequest; {OTHER_KEY}"
-CUT_ALERT = "the alert's payload is cut short; take it from the log entry that raised the alert"
+CUT_ALERT = (
+    "the record holds an originalRequest that is cut short; take it from the log entry that raised the alert"
+)
 ROUNDED = "jsonPayload holds a number of 2^53 or more, which Cloud Logging has already rounded, so ids may be wrong; take this message from another source"
 
 
 @pytest.mark.parametrize(
     ("content", "fault"),
     [
-        (f'\n{{"originalRequest":{{"data":[\n{GOOD}\n', "2: not JSON: expecting ',' delimiter on line 4"),
-        (f'[\n  {{\n    "a": oops,\n    "b": {{\n    }}\n  }},\n  {GOOD}\n]', "2: not JSON: expecting value on line 3"),
-        (f"2026-03-01 export begins\n{GOOD}", "1: not a JSON object, nor CSV under a header with a data column, nor a log line with a payload"),
+        (f'\n{{"originalRequest":{{"data":[\n{GOOD}\n', "2: not JSON: it is cut short on line 3"),
+        (f'[\n  {{\n    "a": oops,\n    "b": {{\n    }}\n  }},\n  {GOOD}\n]', "2: not JSON: invalid character on line 3"),
+        (f"{GOOD}\nexport ends", "2: not a JSON object, nor CSV under a header with a data column, nor a log line with a payload"),
+        (f"{GOOD[20:]}\n{GOOD}", "1: this is the end of some JSON whose start is missing"),
         (f"[{GOOD},", "1: the array that opens here never closes, so the file may be cut short"),
         (f"[7,{GOOD}]", "1: the record is not an object"),
         (f'{GOOD}\n{{"a":"\udce9"}}', "2: not UTF-8 text; save the file as UTF-8"),
@@ -242,21 +243,15 @@ ROUNDED = "jsonPayload holds a number of 2^53 or more, which Cloud Logging has a
         (f'{GOOD}\n{{"message":{{"attributes":{{}}}}}}', "2: the message has no data"),
         (f'{GOOD}\n{{"data":{GOOD},"attributes":{{"a":1}}}}', "2: attributes is not a JSON object of strings"),
         (f'{GOOD}\n{{"data":{GOOD},"attributes":{{"a":"{"v" * 1025}"}}}}', "2: Pub/Sub would refuse an attribute value over 1,024 bytes"),
-        (f"{GOOD}\n{json.dumps({'textPayload': GOOD[:-9]})}", "2: the log entry holds an originalRequest that is cut short"),
-        (f"{GOOD}\n{json.dumps({'textPayload': 'started'})}", f"2: {NO_PAYLOAD}"),
-        (f"ERROR {GOOD}\nERROR {GOOD[:-9]}", "2: the line holds an originalRequest that is cut short"),
-        (f"ERROR {GOOD}\nERROR \udce9 {GOOD}", "2: not UTF-8 text; save the file as UTF-8"),
+        (f"{GOOD}\n{json.dumps({'textPayload': GOOD[:-9]})}", "2: the record holds an originalRequest that is cut short"),
+        (f"ERROR {GOOD}\nERROR {GOOD[:-9]}", "2: the record holds an originalRequest that is cut short"),
         (f'{GOOD}\n{{"result":{GOOD},"failures":[1]}}', "2: no originalRequest; keys found: result, failures"),
         (f"{GOOD}\n{alert(summary='CPU is high')}", f"2: the alert holds no payload; take it from the log entry that raised the alert; {OTHER_KEY}"),
         (f"{GOOD}\n{alert(summary=GOOD[:-9] + '...')}", f"2: {CUT_ALERT}"),
-        (alert(summary=results([2]).decode()[:-9], documentation={"content": GOOD}), f"1: {CUT_ALERT}"),
         (table(["jsonPayload.originalRequest.data", "textPayload"], ["", GOOD], ['[{"contactId":2}]', ""]), "3: the CSV spreads the payload over columns, which loses its types; download these logs as JSON"),
         (table(["jsonPayload.all", "textPayload"], ["", GOOD], [f"[{results([2**53]).decode()}]", ""]), f"3: {ROUNDED}"),
-        (json.dumps({"textPayload": f"failed: {GOOD} and {GOOD[:-9]}"}), "1: the log entry also holds an originalRequest that is cut short"),
-        (json.dumps({"jsonPayload": {"a": GOOD, "b": base64.b64encode(GOOD.encode()).decode()[:61]}}), "1: the log entry also holds an originalRequest that is cut short"),
-        (f'{{"entries":[{{"textPayload":"up"}},{json.dumps({"textPayload": GOOD})}]}}', f"1: {NO_PAYLOAD}"),
         (f"{GOOD}\n{json.dumps({'json_payload': results([2**53]).decode()})}", f"2: {ROUNDED}"),
-        (f'{GOOD}\n{{"data":{GOOD},"orderingKey":"a","ordering_key":"b"}}', "2: one object spells orderingKey in two ways"),
+        (f'{GOOD}\n{{"data":{GOOD},"orderingKey":"a","ordering_key":"b"}}', "2: the record holds two ordering keys"),
         (f"{GOOD}\n{NO_BREAK}", f"2: {NO_BREAK_SPACES}"),
         (f"{GOOD}\nERROR payload={NO_BREAK} try=3", f"2: {NO_BREAK_SPACES}"),
         (table(["data"], [GOOD], [NO_BREAK]), f"3: {NO_BREAK_SPACES}"),
@@ -308,7 +303,6 @@ def test_a_bad_record_is_named_by_its_line_and_hides_no_good_one(command, conten
             lambda: avro({"data": b"{}"}).replace(b"\x08null", b"\x0csnappy"),
             "export it with DEFLATE, or with none",
         ),
-        (lambda: avro({"nulls": [None]}), "the Avro schema has an array and a type that is always empty"),
         (lambda: avro({"data": results([1])})[:-30], "the Avro file cannot be read from here on"),
     ],
 )
@@ -327,8 +321,11 @@ def test_a_missing_file_is_named_without_its_control_characters(command):
 def test_records_and_lines_do_not_depend_on_where_reads_end(chunk):
     first, last = '{"a": [true, -1.5e3, "\\ud83d\\ude00 ]}"],\n "b": null}', '{"c": false}'
     text = io.StringIO(f'[\n  {first},\n  {{\n    "bad": ?\n  }},\n\n  {last}\n]\n')
-    found = [(line, str(record)) for line, record in split_json("", lambda _: text.read(chunk))]
-    assert found == [(2, first), (4, "not JSON: expecting value on line 5"), (8, last)]
+    records = split_json(iter(lambda: text.read(chunk).encode(), b""))
+    found = [
+        (line, record.decode() if isinstance(record, bytes) else str(record)) for line, record in records
+    ]
+    assert found == [(2, first), (4, "not JSON: invalid character on line 5"), (8, last)]
 
 
 def test_inspect_prints_before_its_input_ends_and_loads_no_client():
@@ -348,7 +345,7 @@ def test_a_payload_logged_again_in_another_key_order_is_sent_once(command):
     entries = [{"message": f"failed: {json.dumps(first)}", "results": again}, {"results": again}]
     done = command("inspect", "-", stdin=json.dumps([{"jsonPayload": each} for each in entries]).encode())
     assert done.out == '{"data":{"a":1,"contactId":1,"b":2},"attributes":{}}\n'
-    assert "(1 to republish, 0 no work, 2 duplicate" in done.err
+    assert "Inputs: 2 read (1 to republish" in done.err
 
 
 @pytest.mark.parametrize(
@@ -366,8 +363,8 @@ def test_only_what_is_logged_beside_a_payload_travels_with_it(command, logged, r
 
 
 def test_a_log_entry_full_of_broken_json_is_refused_without_trying_every_brace(command):
-    done = command("inspect", "-", stdin=json.dumps({"textPayload": '{"originalRequest":' * 2000}).encode())
-    assert "stdin:1: the log entry has over 500 pieces of broken JSON" in done.err
+    done = command("inspect", "-", stdin=json.dumps({"textPayload": '{"a":' * 2000 + GOOD}).encode())
+    assert "stdin:1: the record has over 500 pieces of broken JSON" in done.err
 
 
 @pytest.mark.parametrize(
