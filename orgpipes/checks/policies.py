@@ -41,13 +41,13 @@ def rival_policies(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Fin
     foreign = [policy for policy in live.policies if not names.is_our_policy(policy.name)]
     for policy, orgs in _by_policy(foreign, fleet, live).items():
         subject, queues = f"policy {policy.name}", some(map(names.fail, orgs), 3)
-        if policy.priority >= ours.priority:
+        if policy.priority >= ours.priority:  # the remedy leaves room for the policy that gives no delay
             yield Finding(
                 "policy-outranks",
                 subject,
                 f"has priority {policy.priority} on {queues}, and the retry policy has {ours.priority}, "
                 "so rejected messages may never return.",
-                f"Narrow its pattern, or run: {_SET} retryPolicy.priority {policy.priority + 1}",
+                f"Narrow its pattern, or run: {_SET} retryPolicy.priority {policy.priority + 2}",
             )
         keys = _keys_that_matter(policy, max(depth(names.fail(org), live) for org in orgs))
         lost = {key: text for key, text in keys.items() if key not in (*ours.carry, *ours.shadow)}

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from itertools import count
 
-from orgpipes.settings.stack import DISCARDING_KEYS, RetryPolicy, Tier
+from orgpipes.settings.stack import RetryPolicy, Tier
 from orgpipes.topology import names
 from orgpipes.topology.dead_letters import NO_DELIVERY_LIMIT
 from orgpipes.topology.matching import covers
@@ -71,23 +71,15 @@ def policies_for(
         by_delay[delays[org]].add(org)
     policies = parts(names.DEFAULT_POLICY, delayed, settings.priority, default)
     for seconds in sorted(by_delay.keys() - {default}):
-        policies += parts(
-            f"{names.DEFAULT_POLICY}-{seconds}s", by_delay[seconds], settings.priority + 1, seconds
-        )
+        name = f"{names.DEFAULT_POLICY}-{seconds}s"
+        policies += parts(name, by_delay[seconds], settings.priority + 1, seconds)
 
-    # A fail queue with no delay gets the next policy in line, which must not be one that drops messages.
-    theirs = [policy for policy in current if not names.is_our_policy(policy.name)]
-    undelayed = {*spared, max(delays, default=0) + 1}  # the last stands for an org that is yet to come
-    if is_quorum or _covered(undelayed, filter(_is_limit, theirs)):
-        own_loops = _as_many_as_fit(sorted(_covered(spared, filter(_is_retry_loop, theirs))))
-        unless = rf"(?!({_ids(own_loops)})\.)" if own_loops else ""
-        definition = pairs(
-            {**keys, "overflow": "reject-publish"}
-        )  # a policy needs a key, and this does nothing
-        policies.append(
-            Policy(names.NO_DELAY_POLICY, rf"^org\.{unless}[0-9]+\.fail$", settings.priority - 1, definition)
-        )
-    return tuple(policies)
+    # Any other fail queue would get the next policy in line, which may be one that drops messages.
+    own_loops = _as_many_as_fit(org for org in sorted(spared) if _has_own_loop(org, current))
+    unless = rf"(?!({_ids(own_loops)})\.)" if own_loops else ""
+    inert = pairs({**keys, "overflow": "drop-head"})  # a policy needs a key, and this is the default
+    no_delay = Policy(names.NO_DELAY_POLICY, rf"^org\.{unless}[0-9]+\.fail$", settings.priority - 1, inert)
+    return (*policies, no_delay)
 
 
 def delayed_orgs(policies: Iterable[Policy]) -> set[int]:
@@ -130,19 +122,10 @@ def growing_first(policies: Iterable[Policy], current: Iterable[Policy]) -> list
     return sorted(policies, key=shrinks)
 
 
-def _is_retry_loop(policy: Policy) -> bool:
-    """One with a dead-letter exchange is somebody's own retry loop, and is left to work."""
-    return "dead-letter-exchange" in dict(policy.definition)
-
-
-def _is_limit(policy: Policy) -> bool:
-    return bool(dict(policy.definition).keys() & {"message-ttl", *DISCARDING_KEYS}) and not _is_retry_loop(
-        policy
-    )
-
-
-def _covered(orgs: Collection[int], policies: Iterable[Policy]) -> set[int]:
-    return {org for policy in policies for org in orgs if covers(policy, names.fail(org))}
+def _has_own_loop(org: int, policies: Iterable[Policy]) -> bool:
+    """A policy with a dead-letter exchange is somebody's own retry loop, and is left to work."""
+    loops = (policy for policy in policies if "dead-letter-exchange" in dict(policy.definition))
+    return any(covers(policy, names.fail(org)) for policy in loops)
 
 
 def _split(first: str, orgs: set[int], current: Iterable[Policy]) -> dict[str, set[int]]:

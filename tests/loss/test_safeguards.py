@@ -2,8 +2,6 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-import pytest
-
 from tests.support.proca import DELIVER, declare
 from tests.support.site import eventually
 from tests.topology.support import build, drain, publish, put_policy, reject, take
@@ -23,14 +21,11 @@ def outlast_the_delay(channel):
         reject(channel, "cus.1.deliver")
 
 
-@pytest.mark.parametrize("catch_all", [None, {"message-ttl": 500}])
-def test_an_org_that_only_proca_has_declared_keeps_its_dead_letters(site, catch_all):
-    site.configure(retryDelaySeconds=1, retryPolicy={"shadow": ["message-ttl"]})
+def test_an_org_that_only_proca_has_declared_keeps_its_dead_letters(site):
+    site.configure(retryDelaySeconds=1)
     site.add_org(1, custom_action_deliver=True)
-    put_policy(site, "short", r"^cus\.2\.", 0, {"max-length": 1})
-    if catch_all:
-        put_policy(site, "theirs", r"\.fail$", 0, catch_all)
     build(site)
+    put_policy(site, "short", r"^(cus\.2|org\.2\.fail)", 0, {"max-length": 1})
     channel = site.channel()
 
     declare(channel, 2, DELIVER)

@@ -107,7 +107,7 @@ def test_it_is_taken_over_with_nothing_replaced_and_the_same_passwords_and_outpu
         "update",
     }
     created = {name for operation, kind, name in steps if operation == "create" and "IAM" not in kind}
-    assert [name for name in created if not re.search("dead|unrouted|protect", name)] == []
+    assert [name for name in created if not re.search("dead|unrouted|protect|retry-none", name)] == []
     assert "drift" not in released.orgpipes("deploy").stdout
 
     outputs, before = released.outputs(), load(release, "outputs.json")

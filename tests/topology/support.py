@@ -130,7 +130,8 @@ def policies(site):
     return {
         policy["name"]: (policy["pattern"], policy["definition"])
         for policy in live
-        if policy["apply-to"] == "queues" and not policy["name"].startswith("orgpipes-dead")
+        if policy["apply-to"] == "queues"
+        and not policy["name"].startswith(("orgpipes-dead", "orgpipes-retry-none"))
     }
 
 

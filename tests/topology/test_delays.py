@@ -36,7 +36,8 @@ def test_a_tier_never_shortens_an_orgs_own_delay():
 @settings(derandomize=True, max_examples=50, deadline=None)
 @given(st.dictionaries(st.integers(1, 120), st.sampled_from([5, 30, 60, 600])))
 def test_each_fail_queue_gets_its_own_delay_and_no_other_queue_gets_any(delays):
-    policies = policies_for(30, delays, SETTINGS.retry_policy)
+    *policies, no_delay = policies_for(30, delays, SETTINGS.retry_policy)
+    assert (no_delay.priority, no_delay.definition) == (9, (("overflow", "drop-head"),))
 
     assert len(policies) == len({30, *delays.values()})
     assert current_delays(policies) == {org: delay for org, delay in delays.items() if delay != 30}
@@ -54,7 +55,8 @@ def test_each_fail_queue_gets_its_own_delay_and_no_other_queue_gets_any(delays):
 
 def delay_of(org, policies):
     matching = [policy for policy in policies if re.search(policy.pattern, f"org.{org}.fail")]
-    return max(matching, key=lambda policy: policy.priority).definition[0][1] if matching else None
+    keys = dict(max(matching, key=lambda policy: policy.priority).definition) if matching else {}
+    return keys.get("message-ttl")
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -91,7 +93,7 @@ def test_no_org_is_without_its_delay_while_an_earlier_releases_catch_all_becomes
         live[policy.name] = policy
         assert {delay_of(org, live.values()) for org in orgs} == {"30000"}
 
-    assert sorted(live) == ["orgpipes-retry", *(f"orgpipes-retry-{part}" for part in (2, 3, 4, 5))]
+    assert sorted(live) == ["orgpipes-retry", *(f"orgpipes-retry-{part}" for part in (2, 3, 4, 5, "none"))]
     assert (delayed_orgs(wanted), delay_of(1006, wanted)) == (set(orgs), None)
     grown = policies_for(30, dict.fromkeys([*orgs, 1006], 30), SETTINGS.retry_policy, current=wanted)
     assert len(set(grown) - set(wanted)) == 1
@@ -99,4 +101,4 @@ def test_no_org_is_without_its_delay_while_an_earlier_releases_catch_all_becomes
 
 def test_a_pruned_org_leaves_the_policy_as_the_next_run_wants_it():
     before, after = (policies_for(30, dict.fromkeys(ids, 30), SETTINGS.retry_policy) for ids in ([1, 2], [1]))
-    assert (without_orgs(before, [2]), without_orgs(after, [2])) == (list(after), [])
+    assert (without_orgs(before, [2]), without_orgs(after, [2])) == ([after[0]], [])

@@ -50,6 +50,7 @@ def test_the_program_registers_exactly_this():
         ("shared", queue, "system.deliver", kept, vhost),
         ("shared", policy, "orgpipes-retry", ["retain", "protect"], vhost),
         ("shared", policy, "orgpipes-retry-60s", [], vhost),
+        ("shared", policy, "orgpipes-retry-none", ["retain"], vhost),
         ("shared", exchange, "orgpipes.unrouted", kept, vhost),
         ("shared", queue, "orgpipes.unrouted", kept, vhost),
         ("shared", binding, "orgpipes.unrouted -> orgpipes.unrouted", ["retain"],
@@ -92,7 +93,7 @@ def test_the_program_registers_exactly_this():
 
 def test_the_program_does_not_end_before_its_last_org():
     names = [request.name for request in register([Org(id=id) for id in range(1, 52)])]
-    assert len(names) == 17 + 51 * 16  # a component, seven exchanges, two queues and six bindings
+    assert len(names) == 18 + 51 * 16  # a component, seven exchanges, two queues and six bindings
     assert "org.51.event -> system.deliver" in names
 
 
@@ -118,7 +119,7 @@ def test_the_revisions_rise_with_what_is_declared():
         (last_deploy.TOPOLOGY_REVISION, digest_of(topology)),
         (last_deploy.REPUBLISHER_REVISION, digest_of(google)),
     ] == [
-        (4, "f17170cac616"),
+        (4, "38e9d58fb5d5"),
         (4, "aba3ec958bc7"),
     ]
 

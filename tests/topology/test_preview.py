@@ -85,6 +85,7 @@ def test_a_policy_changes_in_words():
         "Retry delay 90 s -> 60 s for org 4 (o4).",
         "Policies to create: orgpipes-retry-45s.",
         "Policy orgpipes-retry: priority 10 -> 20; queue-version (not set) -> 2.",
+        "Policy orgpipes-retry-none: priority 9 -> 19; queue-version (not set) -> 2.",
         "Policy orgpipes-dead: queue-version (not set) -> 2.",
         "Policy orgpipes-dead-quorum: queue-version (not set) -> 2.",
         "Policy orgpipes-retry-90s will go.",
