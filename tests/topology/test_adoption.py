@@ -39,6 +39,10 @@ def verified(site):
 def test_three_commands_lead_to_a_clean_verify_and_the_remedies_work_as_printed(site):
     channel = old_broker(site)
 
+    client = site.channel().consume("cus.1.deliver", auto_ack=True, inactivity_timeout=30)
+    channel.basic_publish("org.1.deliver", "petition.new", "today's")
+    assert next(client)[2] == b"today's"
+
     site.orgpipes("doctor")
     preview = site.orgpipes("deploy", "--preview").stdout
     assert "Blocked fail queues to clear: org.1.fail (2 messages)." in preview
@@ -46,9 +50,8 @@ def test_three_commands_lead_to_a_clean_verify_and_the_remedies_work_as_printed(
     site.orgpipes("deploy", "--expect", preview.split()[-1])
 
     assert drain(channel, "org.1.parked") == [b"last year's"]
-    assert drain(channel, "cus.1.deliver") == [b"yesterday's"]
+    assert next(client)[2] == b"yesterday's"
     assert site.depth("org.11.fail") == 1
-    counted(site, "cus.1.deliver", 0)
     (remedy,) = {found["remedy"] for found in verified(site) if found["code"] == "leftover-routes"}
     assert {source for source, _ in site.routes()} == {f"org.{org}.deliver" for org in (1, *DELETED)}
 
