@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import pulumi
 import pulumi_rabbitmq as rabbitmq
 
-from orgpipes.engine import urns
+from orgpipes.engine import state
 from orgpipes.errors import Refusal
 from orgpipes.topology import names
 from orgpipes.topology.live import NOTHING
@@ -51,7 +51,7 @@ class OrgArgs:
 
 class SharedTopology(pulumi.ComponentResource):
     def __init__(self, name: str, args: SharedArgs, opts: pulumi.ResourceOptions | None = None) -> None:
-        super().__init__(urns.SHARED, name, None, opts)
+        super().__init__(state.SHARED, name, None, opts)
         topology, children = args.topology, _Children(self, args, None, args.vhost)
         vhosts = [children.vhost(vhost) for vhost in topology.vhosts]
         exchanges = {value.name: children.exchange(value, vhosts) for value in topology.exchanges}
@@ -77,7 +77,7 @@ class SharedTopology(pulumi.ComponentResource):
 
 class OrgTopology(pulumi.ComponentResource):
     def __init__(self, name: str, args: OrgArgs, opts: pulumi.ResourceOptions | None = None) -> None:
-        super().__init__(urns.ORG, name, None, opts)
+        super().__init__(state.ORG, name, None, opts)
         topology, children = args.topology, _Children(self, args, args.id, args.ready)
         exchanges = {value.name: children.exchange(value) for value in topology.exchanges}
         queues = {value.name: children.queue(value) for value in topology.queues}
@@ -113,11 +113,11 @@ class _Children:
     def protection(self, protect: bool) -> pulumi.Resource:
         """Declare what `destroy` must delete first. `PROTECTION_NAMES` says why."""
         innermost = self.parent
-        for name in urns.PROTECTION_NAMES:
+        for name in state.PROTECTION_NAMES:
             opts = pulumi.ResourceOptions(
-                parent=innermost, protect=protect and name == urns.PROTECTION_NAMES[-1]
+                parent=innermost, protect=protect and name == state.PROTECTION_NAMES[-1]
             )
-            innermost = pulumi.ComponentResource(urns.PROTECTION, self.args.prefix + name, None, opts)
+            innermost = pulumi.ComponentResource(state.PROTECTION, self.args.prefix + name, None, opts)
         return innermost
 
     def vhost(self, vhost: Value) -> pulumi.Resource:
@@ -214,7 +214,7 @@ class _Children:
         )
 
     def _name(self, value: Value) -> str:
-        return self.args.prefix + urns.resource_name(value, self.org)
+        return self.args.prefix + state.resource_name(value, self.org)
 
     def _retained(self, needs: Needs = (), ignore_changes: list[str] | None = None) -> pulumi.ResourceOptions:
         return pulumi.ResourceOptions(

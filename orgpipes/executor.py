@@ -14,8 +14,8 @@ from dataclasses import dataclass, field, replace
 from orgpipes.broker import writer
 from orgpipes.broker.amqp import AmqpConnection
 from orgpipes.broker.management import Management
-from orgpipes.broker.migration import migrate_records
 from orgpipes.broker.survey import survey
+from orgpipes.broker.writer import migrate_records
 from orgpipes.checks.finding import Finding
 from orgpipes.errors import Refusal
 from orgpipes.planning.gather import last_look, wanted_again

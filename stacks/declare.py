@@ -7,9 +7,9 @@ from typing import Any
 
 import pulumi
 
-from orgpipes.engine.handover import Declaration
+from orgpipes.engine.command import Declaration
 from orgpipes.engine.last_deploy import LAST_DEPLOY, amended
-from orgpipes.engine.urns import PASSWORDS, REPUBLISHER_OUTPUT, TOKENS, component_name, resource_name
+from orgpipes.engine.state import PASSWORDS, REPUBLISHER_OUTPUT, TOKENS, component_name, resource_name
 from orgpipes.errors import Refusal
 from orgpipes.pulumi_private import engine_has_hooks, no_stack_traces
 from orgpipes.settings.config import Config

@@ -7,17 +7,14 @@ from typing import Any
 import pulumi
 
 from orgpipes.checks.finding import Finding
-from orgpipes.engine.command import Engine
-from orgpipes.engine.handover import Declaration, WholeFleet, read_handover
+from orgpipes.engine.command import Declaration, Engine, EngineProcess, WholeFleet, find_engine, read_handover
 from orgpipes.engine.last_deploy import last_deploy_outputs
-from orgpipes.engine.process import EngineProcess, find_engine
 from orgpipes.engine.state import State
 from orgpipes.engine.state import parse as parse_state
 from orgpipes.engine.user_program import share_folder_name
 from orgpipes.errors import Refusal
-from orgpipes.planning import outputs as out
-from orgpipes.planning.digest import why_not_the_reviewed_plan
-from orgpipes.planning.steps import Plan
+from orgpipes.planning import runs as out
+from orgpipes.planning.steps import Plan, why_not_the_reviewed_plan
 from orgpipes.pulumi_private import all_config, encrypted_keys
 from orgpipes.report.findings import lines
 from orgpipes.settings.config import Config, parse
@@ -121,7 +118,7 @@ def _outputs(plan: Plan, engine: EngineProcess, handover: WholeFleet | None) -> 
         return outputs | handover.outputs
     if engine.is_partial:
         # An engine that was not found probably has no targets, and its user needs the orgs' outputs.
-        return (out.ours(plan.state.outputs) if engine.arguments else outputs) | last_deploy_outputs(
+        return (out.kept_outputs(plan.state.outputs) if engine.arguments else outputs) | last_deploy_outputs(
             plan.state
         )
     return outputs | plan.changes.now.as_outputs(republisher_resources=0)  # `declare` counts them

@@ -9,7 +9,7 @@ from components.republisher.job import declare_account, declare_job, declare_rep
 from components.republisher.ledger import declare_ledger
 from components.republisher.outputs import outputs_for
 from components.republisher.pubsub import declare_pubsub
-from orgpipes.engine import urns
+from orgpipes.engine import state
 from orgpipes.settings.republisher import RepublisherSettings
 
 NO_LEDGER = (
@@ -33,7 +33,7 @@ class Republisher(pulumi.ComponentResource):
         *,
         prefix: str = "",
     ) -> None:
-        super().__init__(urns.REPUBLISHER, name, None, opts)
+        super().__init__(state.REPUBLISHER, name, None, opts)
 
         # Disabling the Pub/Sub API would take every backlog in the project with it.
         apis = [

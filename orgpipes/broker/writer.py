@@ -1,6 +1,10 @@
-"""The one module that changes the broker's topology directly.
+"""The one module that changes the broker's topology directly. It never deletes a queue or a retry binding.
 
-Nothing here can delete a queue, an exchange or a retry binding.
+A rejected message is dropped unless its whole retry loop exists. So a route comes last, after its queue's
+way back from the retry exchange, which comes after the way into the fail queue.
+
+A delay can drop dead letters, so what keeps those comes before the policies. Our own exchanges and queues
+come after Proca's, so that under a limit on their number they cost no org a route.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -9,11 +13,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeVar
 
-from orgpipes.broker import bodies, order
+from orgpipes.broker import bodies
 from orgpipes.broker.bodies import body
 from orgpipes.broker.management import Management
 from orgpipes.errors import Refusal
 from orgpipes.topology import names
+from orgpipes.topology.names import RECORDS, RECORDS_COPY
+from orgpipes.topology.records import with_copies
 from orgpipes.topology.values import (
     Binding,
     Exchange,
@@ -21,17 +27,21 @@ from orgpipes.topology.values import (
     Policy,
     Queue,
     Removable,
+    Topology,
     Value,
     Vhost,
     describe,
+    is_safeguard,
 )
 
 IMPORT_FROM = 200  # objects in a step; for fewer, reading the import back costs more than it saves
 IMPORT_SIZE = 2000  # objects in a request, which keeps it far below the API's size limit
 IMPORT_SECONDS = 300
 PARALLEL_CALLS = 8
+MIGRATION_TRIES = 3
 
 _COLLECTIONS = {Exchange: "exchanges", Queue: "queues", Policy: "policies", Binding: "bindings"}
+Identity = tuple[type, str]
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
@@ -50,11 +60,11 @@ def add(api: Management, values: Iterable[Value], absent: Iterable[Value] = ()) 
     Raises Refusal when the broker stops answering.
     """
     refused: list[NotCreated] = []
-    missing = {order.identity(value): value for value in absent}
-    for step in order.steps(values):
+    missing = {_identity(value): value for value in absent}
+    for step in in_safe_order(values):
         ready, failed = [], []
         for value in step:
-            if lacking := [missing[need] for need in order.needs(value) if need in missing]:
+            if lacking := [missing[need] for need in _needs(value) if need in missing]:
                 failed.append(
                     NotCreated(value, f"It needs the {describe(lacking[0])}, which was not created.")
                 )
@@ -64,7 +74,7 @@ def add(api: Management, values: Iterable[Value], absent: Iterable[Value] = ()) 
         refused += failed
         for value in (failure.value for failure in failed):
             if not _has_older_version(api, value):
-                missing[order.identity(value)] = value
+                missing[_identity(value)] = value
     return refused
 
 
@@ -200,3 +210,81 @@ def _binding_path(api: Management, binding: Binding) -> tuple[str, ...]:
 
 def _records_path(api: Management, exchange: str = names.RECORDS) -> tuple[str, ...]:
     return "bindings", api.vhost, "e", exchange, "e", exchange
+
+
+def in_safe_order(values: Iterable[Value]) -> list[list[Value]]:
+    """Group the objects into steps, each of which must end before the next starts. Logins are left out."""
+    grouped = Topology.of(dict.fromkeys(values))
+    loops = [binding for binding in grouped.retry_bindings if not is_safeguard(binding)]
+    into_fail_queues = [binding for binding in loops if names.is_fail_queue(binding.destination)]
+    ways_back = [binding for binding in loops if not names.is_fail_queue(binding.destination)]
+    procas = [value for value in grouped.exchanges + grouped.queues if not is_safeguard(value)]
+    ours = [value for value in grouped if is_safeguard(value)]
+    in_order = (
+        grouped.vhosts,
+        *([value for value in procas if isinstance(value, kind)] for kind in (Exchange, Queue)),
+        *(
+            [value for value in ours if isinstance(value, kind)]
+            for kind in (Exchange, Policy, Queue, Binding)
+        ),
+        [policy for policy in grouped.policies if not is_safeguard(policy)],
+        into_fail_queues,
+        ways_back,
+        grouped.routes,
+    )
+    return [list(step) for step in in_order if step]
+
+
+def _identity(value: Value) -> Identity:
+    """Name an object without its settings. An exchange and a queue may share a name."""
+    return type(value), value.name
+
+
+def _needs(value: Value) -> list[Identity]:
+    """List the objects without which this one must not be created."""
+    if not isinstance(value, Binding):
+        return []
+    needed: list[Identity] = [
+        (Exchange, value.source),
+        (Exchange if value.to_exchange else Queue, value.destination),
+    ]
+    org = names.org_of(value.source)
+    if org is None or value.to_exchange:
+        return needed
+    fail, retry = names.fail(org), names.retry(org)
+    needed += [(Exchange, fail), (Queue, fail), (Exchange, retry)]
+    if value.source != fail:
+        needed.append(_identity(Binding(fail, fail, "")))
+    if value.is_route:
+        needed.append(_identity(Binding(retry, value.destination, value.destination)))
+        # A message that enters a fail queue with no delay never leaves it, and blocks all those behind it.
+        needed.append((Policy, names.DEFAULT_POLICY))
+    return needed
+
+
+def migrate_records(api: Management) -> None:
+    """Make an internal `orgpipes.records` anew as an ordinary exchange, with all its records.
+
+    A backup leaves an internal exchange out and keeps its bindings, and then cannot be imported. The name
+    stays, so that an older watcher still reads the records. At every moment either this exchange or its
+    copy has every record, and all readers read both.
+    """
+    for _ in range(MIGRATION_TRIES):
+        records = with_copies(read_records(api), read_records(api, RECORDS_COPY))
+        if _is_internal(api):
+            add_records(api, records, RECORDS_COPY)
+            if _is_internal(api):  # another run may have finished meanwhile
+                api.call("DELETE", "exchanges", api.vhost, RECORDS, allow=(404,))
+        add_records(api, records)
+        # An older watcher that looked in between has made it internal again, perhaps with a wrong owner.
+        stored = read_records(api)
+        if not _is_internal(api) and records <= stored:
+            remove_records(api, stored - with_copies(stored, records))
+            api.call("DELETE", "exchanges", api.vhost, RECORDS_COPY, allow=(404,))
+            return
+    raise Refusal(f"Something keeps making {RECORDS} internal. Upgrade every running `orgpipes watch`.")
+
+
+def _is_internal(api: Management) -> bool:
+    found = api.call("GET", "exchanges", api.vhost, RECORDS, params={"disable_stats": "true"}, allow=(404,))
+    return bool(found and found["internal"])

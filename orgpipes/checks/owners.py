@@ -1,15 +1,17 @@
-"""Does each id still stand for the org whose messages and login are on the broker under that id?"""
+"""Whose is it? The org that each id stands for, the stack that manages the vhost, and each login."""
 
 from collections.abc import Collection, Iterable, Iterator
 
 from orgpipes.checks.finding import Finding
+from orgpipes.settings.config import Config
 from orgpipes.settings.stack import Settings
 from orgpipes.text import count, some
 from orgpipes.topology import dead_letters, names
 from orgpipes.topology.fleet import Fleet
-from orgpipes.topology.live import Live, LiveQueue
+from orgpipes.topology.live import Live, LiveExchange, LiveQueue
 from orgpipes.topology.orgs import Database, Org
-from orgpipes.topology.records import OrgRecord, latest_records, recorded_name
+from orgpipes.topology.records import OrgRecord, StackRecord, latest_records, recorded_name
+from orgpipes.topology.values import Login
 
 
 def new_owners(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Finding]:
@@ -136,3 +138,111 @@ def _queues_by_org(live: Live) -> dict[int, dict[str, LiveQueue]]:
 
 def _record(fleet: Fleet, org: Org) -> OrgRecord:
     return fleet.records.get(org.id) or OrgRecord(org.id)
+
+
+def is_managing(record: StackRecord, config: Config, claimed_as: str) -> bool:
+    """A stack that lost its state still has its name. A renamed one has `claimed_as` in its state."""
+    return config.stack == record.name or claimed_as == record.claim
+
+
+def wrong_stack(record: StackRecord | None, config: Config, claimed_as: str) -> Iterator[Finding]:
+    name = config.stack.rpartition("/")[2]
+    may_take_over = config.allow_new_stack.rpartition("/")[2] == name
+    if record is None or not config.stack or may_take_over or is_managing(record, config, claimed_as):
+        return
+    yield Finding(
+        "wrong-stack",
+        f"the vhost {config.settings.vhost!r} at {config.management.endpoint}",
+        f"is managed by the stack {record.name}, and this is {config.stack}.",
+        "The RABBITMQ_* variables, AMQP_URL and DATABASE_URL do not follow --stack, so check them. If this "
+        f"stack is to take the vhost over, deploy once with ORGPIPES_ALLOW_NEW_STACK={name}",
+    )
+
+
+def unbinding_everything(settings: Settings, vhost: str | None, is_protected: bool) -> Iterator[Finding]:
+    """Check a stack that has routes in `vhost`. With --skip-preview the engine would refuse too late."""
+    if not settings.topology and (settings.protect or is_protected):
+        yield Finding(
+            "topology-protected",
+            "topology",
+            "is false, which unbinds every route, and protect is on.",
+            "Run `pulumi config set protect false` and `pulumi up` first, with topology true.",
+        )
+    if settings.topology and vhost not in (None, settings.vhost):
+        yield Finding(
+            "vhost-changed",
+            "This stack's routes",
+            f"are in the vhost {vhost!r}, and moving it to {settings.vhost!r} would unbind them all.",
+            "Set vhost back, and use a new stack for the new vhost.",
+        )
+
+
+def broken_backup(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Finding]:
+    if needs_migration(live):
+        fact = "is internal, or is being made anew. Until that is done, a backup may fail to import."
+        yield Finding(
+            "backup-broken", names.RECORDS, fact, "Run orgpipes deploy, and then take a new backup."
+        )
+
+
+def needs_migration(live: Live) -> bool:
+    traits = live.exchanges.get(names.RECORDS, LiveExchange("")).traits
+    return ("internal", "true") in traits or names.RECORDS_COPY in live.exchanges
+
+
+def rotations(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Finding]:
+    for org, topology in fleet.orgs.items():
+        for old in topology.logins[:-1]:
+            newest = topology.logins[-1].name
+            yield Finding(
+                "rotation",
+                f"login {old.name}",
+                f"is being replaced by {newest}, and {_who_uses(old, live)}.",
+                f"Once nobody uses it, set orgs.{org}.clientLogins to [{names.login_number(newest)}].",
+                org,
+            )
+
+
+def retired_passwords(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Finding]:
+    for org, own in settings.orgs.items():
+        record = fleet.records.get(org)
+        if not (record and own.client):
+            continue
+        if own.client_password_version < record.password_version:
+            yield Finding(
+                "password-retired",
+                f"orgs.{org}.clientPasswordVersion",
+                f"is {own.client_password_version}, which was replaced and stays dead. "
+                f"Version {record.password_version} is in use.",
+                f"Set it to {record.password_version}, or to {record.password_version + 1} to rotate again.",
+                org,
+            )
+        if min(own.client_logins) < record.first_login:
+            yield Finding(
+                "password-retired",
+                f"orgs.{org}.clientLogins",
+                f"lists login {min(own.client_logins)}, which was retired and stays dead. "
+                f"Login {record.first_login} takes its place.",
+                f"List only logins from {record.first_login} up.",
+                org,
+            )
+
+
+def logins_going(logins: Iterable[Login], live: Live, settings: Settings) -> Iterator[Finding]:
+    """Deleting a user closes its connections."""
+    for login in logins:
+        if (live.connections or {}).get(login.name):
+            yield Finding(
+                "login-going",
+                f"login {login.name}",
+                f"will be deleted, and {_who_uses(login, live)}.",
+                "If that is not meant, move the client to its new login first.",
+                names.org_of_login(settings.vhost, login.name),
+            )
+
+
+def _who_uses(login: Login, live: Live) -> str:
+    if live.connections is None:
+        return "its connections are hidden from this broker user"
+    peers = live.connections.get(login.name, ())
+    return f"has {count(len(peers), 'connection')}" + (f", from {some(peers)}" if peers else "")

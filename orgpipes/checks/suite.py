@@ -8,11 +8,9 @@ from orgpipes.checks import (
     dead_ends,
     dead_letters,
     health,
-    logins,
     owners,
     policies,
     publishing,
-    stack,
 )
 from orgpipes.checks.config import doubtful_config, old_action_schemas, stale_standby
 from orgpipes.checks.finding import Finding
@@ -44,9 +42,9 @@ CHECKS = (
     backlogs.unrouted_messages,
     backlogs.unapplied_retry_limits,
     binding_keys.unmatched_keys,
-    logins.rotations,
-    logins.retired_passwords,
-    stack.broken_backup,
+    owners.rotations,
+    owners.retired_passwords,
+    owners.broken_backup,
     doubtful_config,
     old_action_schemas,
     stale_standby,

@@ -8,16 +8,14 @@ from dataclasses import dataclass, field
 from orgpipes import executor, terminal
 from orgpipes.checks.finding import Finding
 from orgpipes.deploy import review
-from orgpipes.deploy.apply import run_pulumi
-from orgpipes.deploy.preview import further_steps
+from orgpipes.deploy.runner import further_steps, run_pulumi
 from orgpipes.engine.command import Engine, StackLockedError
 from orgpipes.engine.state import State, parse
 from orgpipes.errors import Refusal
-from orgpipes.planning.digest import why_not_the_reviewed_plan
 from orgpipes.planning.gather import last_look, read
 from orgpipes.planning.planner import plan_for
 from orgpipes.planning.runs import Run, pulumi_runs
-from orgpipes.planning.steps import Add, Plan
+from orgpipes.planning.steps import Add, Plan, why_not_the_reviewed_plan
 from orgpipes.progress import say
 from orgpipes.report.findings import lines
 from orgpipes.settings.config import Config

@@ -13,7 +13,7 @@ from orgpipes.engine.state import State
 from orgpipes.errors import Refusal
 from orgpipes.planning.gather import records_before_unbinding_all
 from orgpipes.planning.planner import plan_for
-from orgpipes.planning.snapshot import Snapshot
+from orgpipes.planning.steps import Snapshot
 from orgpipes.report import findings
 from orgpipes.settings.config import Config
 from orgpipes.settings.connections import AmqpSettings, DatabaseSettings, ManagementSettings

@@ -1,21 +1,26 @@
-"""Runs the `pulumi` command for the project in the current folder."""
+"""The `pulumi` command: how we start it, what we hand to the program, and how the program finds it."""
 
 import json
 import os
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from tempfile import NamedTemporaryFile
+from typing import Any
 from urllib.parse import unquote, urlsplit
 
+import psutil
 import yaml
+from pydantic import TypeAdapter
 
 from orgpipes.errors import Refusal
 from orgpipes.settings.config import Config, parse
+from orgpipes.topology.values import Binding, Login, Topology
 
 
 class StackLockedError(Refusal):
@@ -101,3 +106,125 @@ class Engine:
 def _file_backend() -> Path | None:
     backend = urlsplit(os.environ.get("PULUMI_BACKEND_URL", ""))
     return Path(unquote(backend.path), ".pulumi") if backend.scheme == "file" and not backend.netloc else None
+
+
+# How `orgpipes deploy` tells the program what to declare.
+#
+# A partial declaration without matching targets would delete the other orgs. So it travels in a file that
+# lives for one run, and counts only in a process that the writer itself started, with those targets.
+
+
+VARIABLE = "ORGPIPES_HANDOVER"
+
+
+@dataclass(frozen=True)
+class Declaration:
+    shared: Topology | None
+    orgs: dict[int, Topology]
+    republisher: bool  # whether to declare it, where it is configured
+    outputs: dict[str, Any]  # for the whole fleet: every run overwrites them all
+    logins: list[Login] = field(default_factory=list)  # of the whole fleet, for the output with the passwords
+    leaving: list[Binding] = field(default_factory=list)  # the routes that this run unbinds
+
+
+@dataclass(frozen=True)
+class WholeFleet:
+    """Asks the program to plan for itself, as in a plain `pulumi up`, but for a deploy that has begun."""
+
+    expect: str  # the digest of the reviewed plan, if there is one
+    outputs: dict[str, Any] = field(default_factory=dict)  # those about the last deploy
+
+
+Handover = Declaration | WholeFleet
+
+
+@contextmanager
+def hand_over(declaration: Handover) -> Iterator[dict[str, str]]:
+    """Yields the environment for the Pulumi run."""
+    with NamedTemporaryFile(prefix="orgpipes-", suffix=".json") as file:
+        file.write(TypeAdapter(type(declaration)).dump_json(declaration))
+        file.flush()
+        yield {VARIABLE: f"{os.getpid()}:{file.name}"}
+
+
+def read_handover() -> Handover | None:
+    """Give None in a run that `orgpipes deploy` did not start."""
+    if not os.environ.get(VARIABLE):
+        return None
+    writer, _, path = os.environ[VARIABLE].partition(":")
+    if writer not in (str(parent.pid) for parent in psutil.Process().parents()) or not Path(path).exists():
+        raise Refusal(f"{VARIABLE} is set, but `orgpipes deploy` did not start this run. Unset it.")
+    adapter: TypeAdapter[Handover] = TypeAdapter(Handover)
+    return adapter.validate_json(Path(path).read_bytes())
+
+
+_UPDATES = ("up", "update", "watch", "preview", "pre")
+# The flags of those commands that leave the run whole. Any other, such as --target or --plan, may narrow it.
+_WITH_VALUE = """
+    -c -C -m -p -s -v --client --color --config --config-file --cwd --event-log --exec-agent --exec-kind
+    --import-file --memprofilerate --message --otel-traces --output --parallel --path --policy-pack
+    --policy-pack-config --profiling --replace --save-plan --secrets-provider --stack --tracing
+    --tracing-header --verbose
+""".split()  # noqa: SIM905
+_WITHOUT_VALUE = """
+    -d -e -f -j -Q -r -y --attach-debugger --config-path --continue-on-error --copilot --debug --diff
+    --disable-integrity-checking --emoji --expect-no-changes --fully-qualify-stack-names --ignore-protect
+    --json --logflow --logtostderr --neo --neo-task-on-failure --non-interactive --refresh --run-program
+    --show-config --show-full-output --show-policy-remediations --show-reads --show-replacement-steps
+    --show-sames --show-secrets --skip-config-validation --skip-plugin-pre-install --skip-preview --strict
+    --suppress-outputs --suppress-permalink --suppress-progress --urns --yes
+""".split()  # noqa: SIM905
+_NARROWING_VARIABLES = ("PULUMI_OPTION_TARGET", "PULUMI_OPTION_EXCLUDE", "PULUMI_OPTION_PLAN")
+
+
+@dataclass(frozen=True)
+class EngineProcess:
+    """The engine that started this program. Pulumi tells a program neither its state nor its targets."""
+
+    program: str = "pulumi"
+    arguments: tuple[str, ...] | None = None  # None where the process was not found
+
+    @property
+    def is_partial(self) -> bool:
+        """Tell whether the user may have asked for less than an update of the whole stack."""
+        if self.arguments is None or any(name.startswith(_NARROWING_VARIABLES) for name in os.environ):
+            return True
+        return _command_if_whole(self.arguments) not in _UPDATES
+
+
+def _command_if_whole(arguments: Iterable[str]) -> str | None:
+    """Read the arguments as Pulumi does, and give the command. Gives None after a flag that is not listed."""
+    words, rest = [], iter(arguments)
+    for argument in rest:
+        if not argument.startswith("-"):
+            words.append(argument)
+            continue
+        for flag, has_value_attached in _flags(argument):
+            if flag not in (*_WITH_VALUE, *_WITHOUT_VALUE):
+                return None
+            if flag in _WITH_VALUE:
+                if not has_value_attached:
+                    next(rest, None)
+                break
+    return words[0] if words else None
+
+
+def _flags(argument: str) -> list[tuple[str, bool]]:
+    """Split one argument into its flags, each with whether anything follows it there. -ys is two flags."""
+    name, equals, _ = argument.partition("=")
+    if name.startswith("--"):
+        return [(name, bool(equals))]
+    return [(f"-{letter}", place < len(argument)) for place, letter in enumerate(name[1:], 2)]
+
+
+def find_engine() -> EngineProcess:
+    """Find the parent of the language host, whatever its name. Failing that, name the `pulumi` on PATH."""
+    try:
+        for ancestor in psutil.Process().parents():
+            command = ancestor.cmdline()
+            if command and Path(command[0]).name.startswith("pulumi-language-"):
+                engine = psutil.Process(ancestor.ppid())
+                return EngineProcess(engine.exe(), tuple(engine.cmdline()[1:]))
+    except psutil.Error:
+        pass
+    return EngineProcess()

@@ -17,8 +17,7 @@ from typing import Any, Self
 from pydantic import SecretStr
 from pydantic.alias_generators import to_camel, to_snake
 
-from orgpipes.engine.state import State
-from orgpipes.engine.urns import REPUBLISHER_OUTPUT
+from orgpipes.engine.state import REPUBLISHER_OUTPUT, State
 from orgpipes.settings.config import Config
 from orgpipes.settings.republisher import IDLE_SECONDS, LedgerBucket, RepublisherSettings
 from orgpipes.settings.stack import OrgSettings, Settings

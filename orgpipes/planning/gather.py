@@ -9,12 +9,12 @@ from orgpipes import proca
 from orgpipes.broker import writer
 from orgpipes.broker.management import Management
 from orgpipes.broker.survey import survey
-from orgpipes.checks.stack import wrong_stack
+from orgpipes.checks.owners import wrong_stack
 from orgpipes.engine.command import Engine
 from orgpipes.engine.state import State, parse
 from orgpipes.engine.user_program import code_digest
 from orgpipes.errors import Refusal
-from orgpipes.planning.snapshot import Snapshot
+from orgpipes.planning.steps import Snapshot
 from orgpipes.settings.config import Config
 from orgpipes.settings.connections import ManagementSettings
 from orgpipes.topology.fleet import routes_to_keep, routes_wanted

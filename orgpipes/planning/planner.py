@@ -1,37 +1,49 @@
 """From a snapshot to a plan. Every command gets its findings and its steps here."""
 
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import replace
+import hashlib
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
-from orgpipes.checks import backlogs, dead_letters, drift, owners, stack
+from orgpipes.checks import backlogs, dead_letters, drift, owners
 from orgpipes.checks.finding import Finding, gravest_first
 from orgpipes.checks.suite import check
-from orgpipes.engine.state import State
-from orgpipes.planning import records, removals, wanted
-from orgpipes.planning.passwords import login_changes
-from orgpipes.planning.snapshot import Snapshot
+from orgpipes.engine.last_deploy import changes_since_last_deploy
+from orgpipes.engine.state import State, component_name
+from orgpipes.planning import removals, wanted
 from orgpipes.planning.steps import (
     Add,
     DropLine,
     DropOldExchange,
     DropPolicy,
+    MigrateRecords,
     Plan,
     Record,
+    Snapshot,
     Step,
     StoreLine,
     Unblock,
     blocked_by,
 )
+from orgpipes.settings.config import Config
 from orgpipes.settings.stack import Settings
 from orgpipes.text import count, some
 from orgpipes.topology import names
 from orgpipes.topology.delays import WITHHELD_SECONDS, delayed_orgs, growing_first
+from orgpipes.topology.deployed_settings import lines_after_deploy, settings_lines
 from orgpipes.topology.fleet import Fleet
 from orgpipes.topology.live import Live
 from orgpipes.topology.matching import imposed_keys
+from orgpipes.topology.names import LOGIN_TAG
 from orgpipes.topology.orgs import Database
-from orgpipes.topology.records import blocked_fail_queues, blocked_line, latest_records, managing_stack
-from orgpipes.topology.values import Binding, Policy, Topology, describe, is_safeguard, org_of_value
+from orgpipes.topology.records import (
+    StackRecord,
+    announced_unbinds,
+    blocked_fail_queues,
+    blocked_line,
+    latest_records,
+    managing_stack,
+)
+from orgpipes.topology.values import Binding, Login, Policy, Topology, describe, is_safeguard, org_of_value
 
 MOST_ORGS_PLANNED_ALONE = 100  # for more, it is quicker to plan the whole fleet
 
@@ -60,7 +72,7 @@ def plan_fleet(snapshot: Snapshot, fleet: Fleet, live: Live, errors: Sequence[Fi
     findings = [*_stack_findings(snapshot), *check(fleet, live, config), *_refusals(snapshot), *errors]
     findings += owners.unrecorded_owners(fleet, live, state.urns if state else ())
     blocked, deployable = blocked_by(findings), wanted.deployable(fleet, live, state, findings)
-    lines = records.lines_for(snapshot, fleet, live)
+    lines = _records(snapshot, fleet, live)
     additions, waiting_routes = _additions(deployable, blocked, fleet, live, state, settings)
     spent_policies = drift.unwanted_policies(fleet, live)
 
@@ -74,8 +86,8 @@ def plan_fleet(snapshot: Snapshot, fleet: Fleet, live: Live, errors: Sequence[Fi
     going, about_going = removals.plan_removals(declared, blocked, fleet, live, state, config)
     leaving = [step.value for step in going if step.phase == "record" and isinstance(step.value, Binding)]
     if state is not None:  # the other two phases need it
-        spent, contested = records.announcements(live, state, leaving)
-        new_logins, rotated, resets = login_changes(declared, deployable, fleet, live, state, config)
+        spent, contested = announcements(live, state, leaving)
+        new_logins, rotated, resets = _logins(declared, deployable, fleet, live, state, config)
         # An id's old owner loses its password before the id gets its new owner's routes and record.
         steps += [*resets, *waiting_routes, *(step for step in lines.steps if step.phase == "record"), *spent]
         steps += (DropPolicy(policy, "record") for policy in spent_policies if is_safeguard(policy))
@@ -98,7 +110,7 @@ def _additions(
     settings: Settings,
 ) -> tuple[list[Add], list[Add]]:
     """List what the broker lacks, logins aside. Second come the routes that wait for a new password."""
-    changing_owner = records.changing_owner(fleet, live)
+    changing_owner = _changing_owner(fleet, live)
     at_once, waiting = [], []
     for org, topology in deployable.items():
         missing = drift.missing(replace(topology, logins=()), org, live, settings)
@@ -169,9 +181,9 @@ def _refusals(snapshot: Snapshot) -> Iterator[Finding]:
 def _stack_findings(snapshot: Snapshot) -> Iterator[Finding]:
     config, live, state = snapshot.config, snapshot.live, snapshot.state
     if live is not None:
-        yield from stack.wrong_stack(managing_stack(live.records), config, snapshot.claimed_as)
+        yield from owners.wrong_stack(managing_stack(live.records), config, snapshot.claimed_as)
     if state is not None and state.urns:
-        yield from stack.unbinding_everything(config.settings, state.vhost, state.protected)
+        yield from owners.unbinding_everything(config.settings, state.vhost, state.protected)
 
 
 def _without_topology(snapshot: Snapshot) -> Plan:
@@ -217,3 +229,135 @@ def _changes_a_policy(step: Step, live: Live) -> bool:
     if isinstance(step, Add) and isinstance(step.value, Policy):
         return not is_safeguard(step.value) or any(policy.name == step.value.name for policy in live.policies)
     return isinstance(step, DropPolicy | DropOldExchange)
+
+
+@dataclass
+class _Records:
+    steps: list[Step] = field(default_factory=list)
+    claim: str = ""
+
+
+def _records(snapshot: Snapshot, fleet: Fleet, live: Live) -> _Records:
+    """Plan the records of the stack and of the orgs.
+
+    The add phase says only whom a new id stands for. Its config may not have been deployed, so it retires no
+    password. A new name or a lost record waits for a run that has warned of it.
+    """
+    lines = _claim(snapshot, live)
+    if snapshot.state is not None and lines.claim:  # a deploy, and never the watcher
+        lines.steps += _settings(snapshot, live, lines.claim)
+    if owners.needs_migration(live):
+        lines.steps.append(MigrateRecords())
+    known, waiting_for_password = latest_records(live.records), _changing_owner(fleet, live)
+    lost = owners.without_record(fleet.orgs, live, snapshot.state.urns if snapshot.state else ())
+    for org, record in fleet.records.items():
+        if record == known.get(org):
+            continue
+        if org in waiting_for_password or org in lost or (org in known and record.owner == known[org].owner):
+            lines.steps.append(StoreLine(record.line, "record"))
+        else:
+            owner_alone = replace(record, password_version=1, first_login=1)
+            lines.steps.append(StoreLine(owner_alone.line, "add"))
+            if owner_alone != record:
+                lines.steps += [StoreLine(record.line, "record"), DropLine(owner_alone.line)]
+    return lines
+
+
+def _changing_owner(fleet: Fleet, live: Live) -> set[int]:
+    """Find the orgs whose old owner has a password that works until the record phase."""
+    known = latest_records(live.records)
+    with_logins = (org for org, topology in fleet.orgs.items() if topology.logins and org in known)
+    return {org for org in with_logins if fleet.records[org].owner > known[org].owner}
+
+
+def announcements(
+    live: Live, state: State, leaving: Collection[Binding]
+) -> tuple[list[DropLine], tuple[str, ...]]:
+    """Sort other runs' announcements: those of unbinds that are over, and those of routes we want."""
+    announced = announced_unbinds(live.records)
+    if not announced:
+        return [], ()
+    recorded = {route for deployed in state.topologies.values() for route in deployed.routes}
+    spent = [DropLine(line) for line, route in announced.items() if route not in recorded]
+    return spent, tuple(
+        line for line, route in announced.items() if route in recorded and route not in leaving
+    )
+
+
+def _settings(snapshot: Snapshot, live: Live, claim: str) -> list[Step]:
+    """Tell watchers this run's settings before it acts on them, so that none undoes its work."""
+    found, wanted = settings_lines(live.records), lines_after_deploy(snapshot.config, claim, live.records)
+    return [
+        *(StoreLine(line, "add") for line in sorted(wanted - found)),
+        *map(DropLine, sorted(found - wanted)),
+    ]
+
+
+def _claim(snapshot: Snapshot, live: Live) -> _Records:
+    name, found = snapshot.config.stack, managing_stack(live.records)
+    if not name:
+        return _Records(claim=snapshot.claimed_as)
+    if found is None or not owners.is_managing(found, snapshot.config, snapshot.claimed_as):
+        serial = found.serial + 1 if found else 1
+        # A name can be used again for another broker's stack, so the claim also says where it was made.
+        where = (name, serial, snapshot.config.management.endpoint, snapshot.config.settings.vhost)
+        taken = StackRecord(serial, hashlib.sha256(repr(where).encode()).hexdigest()[:12], name)
+        return _Records([StoreLine(taken.line, "add")], claim=taken.claim)
+    if found.name != name:
+        renamed = replace(found, serial=found.serial + 1, name=name)
+        return _Records([StoreLine(renamed.line, "record")], claim=found.claim)
+    return _Records(claim=found.claim)
+
+
+def _logins(
+    declared: Mapping[int | None, Topology],
+    deployable: Mapping[int | None, Topology],
+    fleet: Fleet,
+    live: Live,
+    state: State,
+    config: Config,
+) -> tuple[tuple[Login, ...], tuple[Login, ...], list[Add]]:
+    """Give the logins that Pulumi creates, those that get a new password, and the steps that set logins.
+
+    Every password that replaces another is set by a step, since Pulumi would leave the connections open.
+    """
+    new = (
+        login for org, part in declared.items() for login in part.logins if login not in state.of(org).logins
+    )
+    rotated = _new_passwords(declared, fleet, state, config)
+    ours = {name for name, user in live.users.items() if LOGIN_TAG in user.tags}
+    replaced = [login for login in rotated if login.name in ours]
+    changing_owner, steps = _changing_owner(fleet, live), [Add(login, "record") for login in replaced]
+    for org, part in deployable.items():
+        for login in (login for login in part.logins if login not in replaced):
+            is_wrong = bool(drift.missing(Topology(logins=(login,)), org, live, config.settings))
+            if login in state.of(org).logins and is_wrong:
+                steps.append(Add(login, "record", is_repair=True))
+            elif login.name in ours and (is_wrong or org in changing_owner):
+                steps.append(Add(login, "record"))
+    return tuple(new), tuple(rotated), steps
+
+
+def _new_passwords(
+    declared: Mapping[int | None, Topology], fleet: Fleet, state: State, config: Config
+) -> list[Login]:
+    existing = {
+        org: logins
+        for org, topology in declared.items()
+        if org is not None
+        and (logins := [login for login in topology.logins if login in state.of(org).logins])
+    }
+    if not existing:
+        return []
+    is_new_secret = "clientSecret" in changes_since_last_deploy(state, config, None).keys
+    last_records = latest_records(state.client_records)
+
+    def is_changing(org: int) -> bool:
+        record = fleet.records.get(org)
+        if is_new_secret or record is None:  # a stale database may lack the org
+            return is_new_secret
+        last_version = state.outputs.get(component_name(org), {}).get("clientPasswordVersion")
+        last_owner = last_records[org].owner if org in last_records else 1
+        return (last_version, last_owner) != (record.password_version, record.owner)
+
+    return [login for org, logins in existing.items() if is_changing(org) for login in logins]

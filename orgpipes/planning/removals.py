@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from orgpipes.checks import drift, removal
 from orgpipes.checks.finding import Finding
-from orgpipes.checks.logins import logins_going
+from orgpipes.checks.owners import logins_going
 from orgpipes.engine.state import State
 from orgpipes.planning.steps import Remove
 from orgpipes.settings.config import Config

@@ -1,4 +1,4 @@
-"""Which Pulumi runs bring the state in line with a plan. Usually none, or one for a few orgs."""
+"""What Pulumi is given for a plan: the stack's outputs, and the runs. Usually there is one run, or none."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -6,22 +6,24 @@ from dataclasses import dataclass, field, replace
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any, Literal
 
-from orgpipes.engine.handover import Declaration, Handover, WholeFleet
+from orgpipes.engine.command import Declaration, Handover, WholeFleet
 from orgpipes.engine.last_deploy import amended, last_deploy_outputs
-from orgpipes.engine.state import State
-from orgpipes.engine.urns import (
+from orgpipes.engine.state import (
     CLAIMED_AS,
+    CLIENT_RECORDS,
     ORG,
     REPUBLISHER,
     REPUBLISHER_OUTPUT,
     SHARED,
+    State,
     component_name,
     urns,
     value_urns,
 )
-from orgpipes.planning import outputs as out
 from orgpipes.planning.steps import Plan, Record
+from orgpipes.text import printable
 from orgpipes.topology import names
+from orgpipes.topology.records import latest_records
 from orgpipes.topology.values import Topology
 
 BATCH = 250  # orgs a run: bounds memory, the command line, and the work that a kill loses
@@ -54,7 +56,7 @@ def pulumi_runs(plan: Plan, prefix: str, *, is_reviewed: bool = True) -> list[Ru
     google = plan.state.republisher_resources if plan.snapshot.config.settings.republisher else 0
     after = plan.changes.now.as_outputs(google) if is_reviewed else before
     if not runs and after != before:
-        nothing = Declaration(None, {}, False, out.ours(plan.state.outputs), plan.record.logins)
+        nothing = Declaration(None, {}, False, kept_outputs(plan.state.outputs), plan.record.logins)
         runs = [Run("orgs", nothing, [prefix + NOTHING])]
     meanwhile = before
     for place, run in enumerate(runs):
@@ -78,7 +80,7 @@ def _runs_for_resources(plan: Plan, prefix: str) -> list[Run]:
     is_republisher_due = changes.reach_republisher or (is_untargeted and config.settings.republisher)
     outdated = _own_with_an_old_provider(state) if is_republisher_due or is_topology_due else []
     if is_republisher_due or outdated:
-        outputs = runs[-1].handover.outputs if runs else out.ours(state.outputs)
+        outputs = runs[-1].handover.outputs if runs else kept_outputs(state.outputs)
         declaration = Declaration(
             None, {}, True, _updated(outputs, {REPUBLISHER_OUTPUT: None}), plan.record.logins
         )
@@ -103,8 +105,8 @@ def _own_with_an_old_provider(state: State) -> list[str]:
 
 def _batches(plan: Plan, prefix: str) -> Iterator[Run]:
     record, leaving, state = plan.record, plan.leaving, plan.state
-    outputs, wanted = out.ours(state.outputs), out.named(out.outputs_by_org(plan))
-    with_output = map(out.org_of_output, outputs)
+    outputs, wanted = kept_outputs(state.outputs), org_outputs(plan)
+    with_output = map(_org_of_output, outputs)
     known = {org for org in (*record.declared, *state.urns, *with_output) if org is not None}
     targets = {org: _targets(org, record, state, prefix) for org in (None, *known)}
     orgs = sorted(
@@ -112,7 +114,7 @@ def _batches(plan: Plan, prefix: str) -> Iterator[Run]:
         for org in known
         if targets[org] or wanted.get(component_name(org)) != outputs.get(component_name(org))
     )
-    final = {CLAIMED_AS: None, **out.copies_of_records(plan)}  # these change only once every batch has run
+    final = {CLAIMED_AS: None, **copies_of_records(plan)}  # these change only once every batch has run
     batches = [orgs[start : start + BATCH] for start in range(0, len(orgs), BATCH)]
     # A contested route needs a run only for its lock: the other run must have ended before this one does.
     if not batches and (targets[None] or record.contested or _updated(outputs, final) != outputs):
@@ -150,3 +152,51 @@ def _targets(org: int | None, record: Record, state: State, prefix: str) -> set[
     changed |= {login for login in declared.logins if login in record.new_passwords}
     added_or_gone = listed.symmetric_difference(state.urns.get(org, ()))
     return added_or_gone | {urn for value in changed for urn in value_urns(prefix, org, value)}
+
+
+def org_outputs(plan: Plan) -> dict[str, Any]:
+    """Each org has an output of its own, because a preview prints a changed output whole."""
+    if plan.fleet is None:
+        return {}
+    declared, last = plan.record.declared, plan.state.outputs
+    # An org that a stale database lacks keeps its output.
+    unread = (org for org in declared.keys() - plan.fleet.orgs.keys() if org is not None)
+    outputs = {name: last[name] for name in map(component_name, unread) if name in last}
+    for org in plan.fleet.database.orgs:
+        if not (topology := declared.get(org.id)):
+            continue
+        record = plan.fleet.records[org.id]
+        name = record.name if record.is_of_another(org) else printable(org.name)
+        output = outputs[component_name(org.id)] = {
+            "name": name,
+            "actionSchemaVersion": org.action_schema_version or 2,
+        }
+        if custom := sorted(queue.name for queue in topology.queues if queue.name.startswith("cus.")):
+            output["customQueues"] = custom
+        if topology.logins:
+            output["clientUsername"] = topology.logins[-1].name
+            output["clientPasswordVersion"] = record.password_version
+        if old := [login.name for login in topology.logins[:-1]]:
+            output["oldClientUsernames"] = old
+    return outputs
+
+
+def copies_of_records(plan: Plan) -> dict[str, Any]:
+    """Give the outputs with the stack's claim, and the record of every org that has ever had a login."""
+    declared, records = plan.record.declared, latest_records(plan.state.client_records)
+    for org, record in plan.fleet.records.items() if plan.fleet else ():
+        if org in records or (org in declared and declared[org].logins):
+            records[org] = record
+    copies = {CLIENT_RECORDS: [record.line for record in sorted(records.values())], CLAIMED_AS: plan.claim}
+    return {key: value for key, value in copies.items() if value}
+
+
+def kept_outputs(outputs: dict[str, Any]) -> dict[str, Any]:
+    """Leave out what is about the last deploy, and what the user's own program exports anew in every run."""
+    fixed = (REPUBLISHER_OUTPUT, CLIENT_RECORDS, CLAIMED_AS)
+    return {key: value for key, value in outputs.items() if key in fixed or _org_of_output(key) is not None}
+
+
+def _org_of_output(key: str) -> int | None:
+    kind, _, id = key.partition(".")
+    return int(id) if kind == "org" and id.isdecimal() else None

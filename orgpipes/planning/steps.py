@@ -1,17 +1,24 @@
-"""A plan: its findings, and its steps in their order. A command chooses the phases that it carries out."""
+"""A plan: what it is made from, its findings, its steps in their order, and its digest.
 
-from collections.abc import Collection
-from dataclasses import dataclass, field
+A command chooses the phases that it carries out.
+"""
+
+import hashlib
+import json
+from collections.abc import Collection, Mapping
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import TypeVar
 
 from orgpipes.checks.finding import PHASES, Finding, Phase
 from orgpipes.engine.last_deploy import Changes, changes_since_last_deploy
-from orgpipes.engine.state import State
-from orgpipes.planning.snapshot import Snapshot
+from orgpipes.engine.state import CLAIMED_AS, State
+from orgpipes.settings.config import Config
 from orgpipes.text import count, some
 from orgpipes.topology import names
 from orgpipes.topology.fleet import Fleet
+from orgpipes.topology.live import Live
+from orgpipes.topology.orgs import Database
 from orgpipes.topology.values import (
     Binding,
     Login,
@@ -19,9 +26,35 @@ from orgpipes.topology.values import (
     Removable,
     Topology,
     Value,
+    describe,
     keeps_dead_letters,
     org_of_value,
 )
+
+DIGEST_HALF = 8  # characters
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """What a plan is made from.
+
+    A source that was not read is None. That means unknown, never empty: nothing is concluded from it.
+    """
+
+    config: Config
+    database: Database | None = None
+    live: Live | None = None
+    state: State | None = None
+    own_code: str | None = None  # a hash of the user's own code, if the project has any
+    slowed: frozenset[int] = frozenset()  # the orgs that the retry limit wants one backoff tier further up
+    refused: Mapping[Value, str] = field(default_factory=dict)  # what the broker would not create, and why
+    remembered_claim: str = ""  # a watcher's `Plan.claim` from before, which stands in for the state's
+
+    @property
+    def claimed_as(self) -> str:
+        """Give the claim that this stack made when it took its vhost, if that is known."""
+        return str(self.state.outputs.get(CLAIMED_AS, "")) if self.state else self.remembered_claim
+
 
 # A difference is told in one of two ways: `verify` says how things stand, and a run says what it will do.
 HOW_THINGS_STAND = frozenset(
@@ -220,3 +253,62 @@ class Plan:
 
 def blocked_by(findings: Collection[Finding]) -> frozenset[int]:
     return frozenset(finding.org for finding in findings if finding.blocks_org and finding.org is not None)
+
+
+def digest_of(plan: Plan) -> str:
+    """Give the digest that ties a deploy to the preview that was reviewed.
+
+    Its first half covers what is asked for, and where. Its second covers what the run removes and repairs,
+    which follows from the broker. Message counts, backoff, and how far the additions have got are in neither.
+    """
+    return _hash(_asked_for(plan)) + _hash(_removed_and_repaired(plan))
+
+
+def why_not_the_reviewed_plan(plan: Plan, *, has_begun: bool = False) -> str:
+    """Give "" if no digest is expected, or this plan has it.
+
+    Once a deploy has begun, only the first half counts, since its own work changes the second.
+    """
+    expected = plan.snapshot.config.expect
+    if not expected:
+        return ""
+    actual = digest_of(plan)
+    is_same_request = expected[:DIGEST_HALF] == actual[:DIGEST_HALF]
+    if expected == actual or (has_begun and is_same_request):
+        return ""
+    if len(expected) != len(actual):
+        return f"A plan's digest has {len(actual)} characters. Copy all of it from the preview."
+    if is_same_request:
+        return (
+            "The broker has moved on since that preview, its user could not see the logins, or an "
+            "ORGPIPES_ALLOW_* variable differs: this run would remove or repair something else. "
+            "Review it again."
+        )
+    return (
+        "The database, the config or the program has moved on since that preview, "
+        "or this is another broker. Review it again."
+    )
+
+
+def _asked_for(plan: Plan) -> object:
+    inputs = json.dumps(asdict(plan.changes.now), sort_keys=True)
+    if plan.fleet is None:
+        return inputs
+    orgs = [(org.name, org.inserted_at, org.action_schema_version) for org in plan.fleet.database.orgs]
+    # Whether an org's dead letters are kept follows from the broker, and can change during a run.
+    topologies = [replace(topology, dead_letters=()) for topology in plan.fleet.orgs.values()]
+    return inputs, plan.snapshot.config.management.endpoint, orgs, topologies
+
+
+def _removed_and_repaired(plan: Plan) -> object:
+    """Cover what this very run would do, so that no override makes it do more than was reviewed."""
+    repaired = (step.value for step in plan.each(Add) if step.is_repair and not _follows_backoff(step.value))
+    return sorted(map(describe, plan.removals())), sorted(map(describe, repaired)), sorted(plan.blocked_orgs)
+
+
+def _follows_backoff(value: Value) -> bool:
+    return isinstance(value, Policy) and value.name.startswith(f"{names.DEFAULT_POLICY}-")
+
+
+def _hash(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:DIGEST_HALF]

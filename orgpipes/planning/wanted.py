@@ -10,8 +10,7 @@ from orgpipes.checks.dead_ends import withheld_delays
 from orgpipes.checks.dead_letters import is_somebody_elses
 from orgpipes.checks.finding import Finding
 from orgpipes.engine.last_deploy import has_recorded_owners
-from orgpipes.engine.state import State
-from orgpipes.engine.urns import component_name
+from orgpipes.engine.state import State, component_name
 from orgpipes.planning.steps import blocked_by
 from orgpipes.settings.config import Config
 from orgpipes.settings.stack import Settings

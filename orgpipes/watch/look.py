@@ -16,8 +16,7 @@ from orgpipes.checks.finding import Finding
 from orgpipes.errors import Refusal
 from orgpipes.planning.gather import state_if_readable
 from orgpipes.planning.planner import plan_for
-from orgpipes.planning.snapshot import Snapshot
-from orgpipes.planning.steps import Plan
+from orgpipes.planning.steps import Plan, Snapshot
 from orgpipes.settings.config import Config
 from orgpipes.topology import names
 from orgpipes.topology.live import Live

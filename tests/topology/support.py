@@ -6,12 +6,10 @@ import re
 import pika
 
 from orgpipes import executor
-from orgpipes.engine.state import State
-from orgpipes.engine.urns import urns
+from orgpipes.engine.state import State, urns
 from orgpipes.planning.gather import read
 from orgpipes.planning.planner import plan_fleet, plan_for
-from orgpipes.planning.snapshot import Snapshot
-from orgpipes.planning.steps import Add, StoreLine
+from orgpipes.planning.steps import Add, Snapshot, StoreLine
 from orgpipes.settings.config import parse
 from orgpipes.topology.fleet import fleet_for
 from orgpipes.topology.live import Live, LiveExchange, LiveQueue

@@ -9,8 +9,8 @@ import pytest
 
 from orgpipes import executor
 from orgpipes.broker.management import Management
-from orgpipes.broker.migration import migrate_records
 from orgpipes.broker.survey import survey
+from orgpipes.broker.writer import migrate_records
 from orgpipes.errors import Refusal
 from orgpipes.topology.values import Binding
 from tests.broker.support import proxy_for

@@ -18,15 +18,12 @@ from orgpipes.checks.finding import PHASES
 from orgpipes.cli.verify import verify
 from orgpipes.deploy import run as deploying
 from orgpipes.doctor.servers import check_plan
-from orgpipes.engine.command import Engine
-from orgpipes.engine.handover import Declaration, Handover
-from orgpipes.engine.process import EngineProcess
+from orgpipes.engine.command import Declaration, Engine, EngineProcess, Handover
 from orgpipes.engine.state import State
 from orgpipes.errors import Refusal
 from orgpipes.planning import gather
 from orgpipes.planning.planner import plan_for
-from orgpipes.planning.snapshot import Snapshot
-from orgpipes.planning.steps import Add, Record, Remove
+from orgpipes.planning.steps import Add, Record, Remove, Snapshot
 from orgpipes.report.findings import as_dict, lines
 from orgpipes.topology import names
 from orgpipes.topology.orgs import Database, Org

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from orgpipes.api import Org, OrgArgs, Refusal
-from orgpipes.engine.process import EngineProcess
+from orgpipes.engine.command import EngineProcess
 from orgpipes.engine.user_program import code_digest
 from tests.support.site import ROOT
 from tests.topology.support import SECRET, config, fleet, text

@@ -7,9 +7,8 @@ from orgpipes.deploy.review import plan_as_text
 from orgpipes.engine import last_deploy
 from orgpipes.engine.state import State, parse
 from orgpipes.errors import Refusal
-from orgpipes.planning.digest import digest_of
 from orgpipes.planning.runs import pulumi_runs
-from orgpipes.planning.steps import DropLine
+from orgpipes.planning.steps import DropLine, digest_of
 from orgpipes.topology.live import Live, LiveUser
 from orgpipes.topology.orgs import Org
 from tests.topology.support import (

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from orgpipes.deploy.preview import describe_steps
 from orgpipes.deploy.review import plan_as_markdown, plan_as_text
+from orgpipes.deploy.runner import describe_steps
 from orgpipes.engine.last_deploy import DeployInputs
 from orgpipes.engine.state import State
 from orgpipes.planning.runs import pulumi_runs

@@ -7,7 +7,7 @@ import pytest
 
 from orgpipes.broker.survey import survey
 from orgpipes.planning.planner import plan_for
-from orgpipes.planning.snapshot import Snapshot
+from orgpipes.planning.steps import Snapshot
 from orgpipes.topology.orgs import Database, Org
 from orgpipes.watch.apply import Adder
 from orgpipes.watch.look import BrokerLook

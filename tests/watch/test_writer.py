@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from orgpipes.broker import order, writer
+from orgpipes.broker import writer
 from orgpipes.errors import Refusal
 from orgpipes.topology.values import Binding, Exchange, Login, Policy, Queue
 
@@ -51,7 +51,7 @@ def either_way(request, monkeypatch):
 
 
 def test_the_delay_comes_before_any_binding_and_the_route_last():
-    steps = order.steps([*org(1), Login("proca-org-1", "^cus"), DELAY])
+    steps = writer.in_safe_order([*org(1), Login("proca-org-1", "^cus"), DELAY])
     assert [[value.name for value in step] for step in steps] == [
         ["org.1.deliver", "org.1.fail", "org.1.retry"],
         ["org.1.fail", "cus.1.deliver"],

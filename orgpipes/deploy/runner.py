@@ -1,18 +1,69 @@
-"""Asks Pulumi what the runs would do that the plan cannot tell: Google Cloud's steps, and a full run's."""
+"""Starts a deploy's Pulumi runs, and passes on what they say: an update's log, and a preview's steps."""
 
 import json
+import re
+import subprocess
+import sys
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
-from orgpipes.deploy.apply import start_pulumi
-from orgpipes.engine.command import Engine
+from orgpipes.engine.command import Engine, StackLockedError, hand_over
 from orgpipes.engine.last_deploy import NOT_SET, SECRET_NAME, as_text
-from orgpipes.engine.urns import ORG, REPUBLISHER, SHARED, TOKENS
+from orgpipes.engine.state import ORG, REPUBLISHER, SHARED, TOKENS
 from orgpipes.errors import Refusal
 from orgpipes.planning.runs import Run
-from orgpipes.text import some
+from orgpipes.progress import say
+from orgpipes.text import count, some
 from orgpipes.topology.values import Policy
+
+# A file or bucket backend rewrites the whole state at every step. RabbitMQ's creates can be repeated, so a
+# killed run needs no checkpoints to recover; Google Cloud's cannot.
+_NO_CHECKPOINTS = {"PULUMI_EXPERIMENTAL": "true", "PULUMI_SKIP_CHECKPOINTS": "true"}
+_CHECKPOINTS = {"PULUMI_SKIP_CHECKPOINTS": ""}
+# Pulumi's log also lists what stays the same, and what is under way.
+_UNCHANGED = r"    \w+:\w+:\w+ \S+( -> \S+( \(\S+\))?)?( running)?"
+_UNDER_WAY = r" [-+~] .*ing \(0s\)(\[retain\])?"
+_NOISE = re.compile(rf"({_UNCHANGED}|{_UNDER_WAY}) *\n")
+_UP = ("up", "--yes", "--suppress-outputs", "--suppress-progress")
+_LOCKED = ("stack is currently locked", "Another update is currently in progress")
+
+
+def run_pulumi(runs: list[Run], engine: Engine) -> bool:
+    """Stop at the first run that fails. Returns whether all succeeded."""
+    return all(_up(run, engine, f"{place}/{len(runs)}") for place, run in enumerate(runs, 1))
+
+
+@contextmanager
+def start_pulumi(run: Run, engine: Engine, *arguments: str, **env: str) -> Iterator[subprocess.Popen[str]]:
+    """Start a Pulumi command for just this run's part of the stack."""
+    arguments += tuple(f"--target={urn}" for urn in run.targets)
+    with hand_over(run.handover) as variables, engine.start(*arguments, env=env | variables) as process:
+        yield process
+
+
+def _up(run: Run, engine: Engine, place: str) -> bool:
+    match run.scope:
+        case "orgs":
+            title, flags, env = count(len(run.orgs), "org"), ["--skip-preview"], _NO_CHECKPOINTS
+        case "republisher":
+            title = "the republisher" if len(run.targets) == 1 else "the resources with a new provider"
+            flags, env = [], _CHECKPOINTS
+        case "topology":
+            title, flags, env = "all of RabbitMQ's resources", ["--skip-preview"], _NO_CHECKPOINTS
+        case "everything":
+            title, flags, env = "everything", ["--skip-preview"], _CHECKPOINTS
+    say(f"Pulumi run {place}: {title}.")
+    with start_pulumi(run, engine, *_UP, *flags, **env) as process:
+        lines = iter(process.stdout or ())
+        for line in lines:
+            if any(sign in line for sign in _LOCKED):
+                raise StackLockedError("".join([line, *lines]).strip().removeprefix("error: "))
+            if not _NOISE.fullmatch(line):
+                sys.stderr.write(line)
+    return process.returncode == 0
+
 
 Step = dict[str, Any]
 
@@ -22,8 +73,8 @@ _SECRET = "[secret]"  # how Pulumi's preview spells any secret
 _UNKNOWN = "04da6b54-80e4-46f7-96ec-b56ff0331ba9"  # and any value that it does not know yet
 
 
-def further_steps(runs: list[Run], engine: Engine, secret_keys: Collection[str] | None = None) -> list[str]:
-    """Describe Pulumi's steps. Without `secret_keys`, any value may be secret, so none is given.
+def further_steps(runs: list[Run], engine: Engine, secret_keys: Collection[str]) -> list[str]:
+    """Ask Pulumi for the steps that the plan cannot tell: Google Cloud's, and those of the user's own code.
 
     The last run covers all that the earlier ones do beyond the plan, so one preview is enough.
     """
@@ -41,7 +92,7 @@ def further_steps(runs: list[Run], engine: Engine, secret_keys: Collection[str] 
     return describe_steps(report.get("steps", []), secret_keys)
 
 
-def describe_steps(steps: Sequence[Step], secret_keys: Collection[str] | None) -> list[str]:
+def describe_steps(steps: Sequence[Step], secret_keys: Collection[str]) -> list[str]:
     """Give a line for each step that the plan lacks, the worst first. Creates of one type share a line."""
     lines, created = [], defaultdict(list)
     for step in sorted(filter(_is_news, steps), key=_rank):
@@ -69,9 +120,9 @@ def _rank(step: Step) -> tuple[int, str]:
     return _WORST_FIRST.index(step["op"]) if step["op"] in _WORST_FIRST else len(_WORST_FIRST), step["urn"]
 
 
-def _may_hold_a_secret(types: str, secret_keys: Collection[str] | None) -> bool:
+def _may_hold_a_secret(types: str, secret_keys: Collection[str]) -> bool:
     """Tell whether a resource may be made from a secret key. Pulumi hides only what stayed marked as one."""
-    if secret_keys is None or types.startswith((ORG, SHARED)):  # only a password changes in those
+    if types.startswith((ORG, SHARED)):  # only a password changes in those
         return True
     if types.startswith(REPUBLISHER):
         return any(key == "republisher" or key.startswith("gcp:") for key in secret_keys)
