@@ -13,7 +13,7 @@ from orgpipes.engine.state import State
 from orgpipes.engine.state import parse as parse_state
 from orgpipes.engine.user_program import share_folder_name
 from orgpipes.errors import Refusal
-from orgpipes.planning import runs as out
+from orgpipes.planning.runs import copies_of_records, kept_outputs, org_outputs
 from orgpipes.planning.steps import Plan, why_not_the_reviewed_plan
 from orgpipes.pulumi_private import all_config, encrypted_keys
 from orgpipes.report.findings import lines
@@ -113,12 +113,12 @@ def _refuse_or_warn(findings: list[Finding]) -> None:
 
 def _outputs(plan: Plan, engine: EngineProcess, handover: WholeFleet | None) -> dict[str, Any]:
     """The outputs tell the next deploy what is still to do, so they cover only what this run does."""
-    outputs = out.named(out.outputs_by_org(plan)) | out.copies_of_records(plan)
+    outputs = org_outputs(plan) | copies_of_records(plan)
     if handover:
         return outputs | handover.outputs
     if engine.is_partial:
         # An engine that was not found probably has no targets, and its user needs the orgs' outputs.
-        return (out.kept_outputs(plan.state.outputs) if engine.arguments else outputs) | last_deploy_outputs(
+        return (kept_outputs(plan.state.outputs) if engine.arguments else outputs) | last_deploy_outputs(
             plan.state
         )
     return outputs | plan.changes.now.as_outputs(republisher_resources=0)  # `declare` counts them
