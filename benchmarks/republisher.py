@@ -26,8 +26,9 @@ from google.pubsub_v1.services.subscriber.transports import SubscriberGrpcTransp
 from orgpipes.sandbox import pubsub
 from orgpipes.sandbox.processes import Processes
 from republisher_job import storage
-from republisher_job.run.ledger import records
-from republisher_job.run.ledger.bucket import WRITES_PER_GROUP
+from republisher_job.run.ledger import to_line
+from republisher_job.run.ledger_bucket import WRITES_PER_GROUP
+from republisher_job.run.ledger_store import HEADER
 from republisher_job.settings import MEMORY_LIMIT_MIB, JobSettings
 
 WARM_UPS, ROUNDS = 4, 3  # until the emulator's Java is compiled, the compiler takes one of two cores
@@ -75,12 +76,14 @@ class Bench:
     def project(self, bodies: list[bytes], expected: int | None) -> Iterator[str]:
         """Fresh topics holding `bodies`. Afterwards the output topic must hold `expected` messages."""
         project = f"projects/b{uuid4().hex}"
-        kept = ["input"] if expected is None else ["input", "output"]
-        for name in ("input", "output", "errors"):
-            self.topics.create_topic(types.Topic(name=f"{project}/topics/{name}"))
-        for name in kept:
+        names = "input", "output", "errors"
+        for name in names:
+            topic = f"{project}/topics/{name}"
+            self.topics.create_topic(types.Topic(name=topic))
+            # A filter that matches nothing keeps uncounted outputs out of the emulator's memory.
+            unwanted = "attributes:nothing" if name == "output" and expected is None else ""
             self.subscriptions.create_subscription(
-                types.Subscription(name=f"{project}/subscriptions/{name}", topic=f"{project}/topics/{name}")
+                types.Subscription(name=f"{project}/subscriptions/{name}", topic=topic, filter=unwanted)
             )
         step = min(1000, 10_000_000 // (len(bodies[0]) + 100)) if bodies else 1
         for start in range(0, len(bodies), step):
@@ -89,7 +92,7 @@ class Bench:
         yield project
         if expected is not None and (arrived := self.count(f"{project}/subscriptions/output")) != expected:
             sys.exit(f"{arrived} outputs arrived, not {expected}.")
-        for name in kept:
+        for name in names:
             request = types.DeleteSubscriptionRequest(subscription=f"{project}/subscriptions/{name}")
             self.subscriptions.delete_subscription(request)
 
@@ -121,7 +124,8 @@ class Bench:
         bodies: list[bytes],
         contacts: int,
         keep_outputs: bool = True,
-        ledger: str = "",
+        ledger: str = "off",
+        file: Path | None = None,
         **variables: str,
     ) -> Result:
         with self.project(bodies, contacts if keep_outputs else None) as project:
@@ -131,9 +135,9 @@ class Bench:
                 topic_name="output",
                 errors_topic="errors",
                 idle_seconds=0.3 if keep_outputs else 5,
-                ledger=ledger or None,
+                ledger=ledger,
             )
-            lines, peak = self.measure(["republisher_job"], settings.to_env() | variables)
+            lines, peak = self.measure(["republisher_job", str(file or "run")], settings.to_env() | variables)
         summary = lines["summary"]
         if summary["published"] != contacts:
             sys.exit(f"The job published {summary['published']} outputs, not {contacts}.")
@@ -200,38 +204,45 @@ def speed(bench: Bench) -> Iterator[Row]:
     job, in_folder, textbook, job_one, textbook_one = medians(near)
     yield compared("100 contacts an input", job, textbook, "textbook client", 8)
     yield compared("1 contact an input", job_one, textbook_one, "textbook client", 1)
-    yield compared("100 contacts, ledger in a folder", in_folder, job, "no ledger", 0.75)
+    yield compared("100 contacts, ledger in a folder", in_folder, job, "no ledger", 0.85)
 
-    with far_away(bench.host) as host, local_storage() as (_, address), far_away(address) as storage_host:
+    with far_away(bench.host) as host:
 
         def far() -> list[float]:
-            in_bucket = {
-                "ledger": f"gs://ledger/{uuid4()}",
-                "STORAGE_EMULATOR_HOST": f"http://{storage_host}",
-            }
             return [
                 bench.job(hundreds[:300], 30_000, PUBSUB_EMULATOR_HOST=host).per_second,
-                bench.job(hundreds[:150], 15_000, True, PUBSUB_EMULATOR_HOST=host, **in_bucket).per_second,
                 bench.textbook(hundreds[:100], 10_000, PUBSUB_EMULATOR_HOST=host),
                 bench.job(singles[:300], 300, PUBSUB_EMULATOR_HOST=host).per_second,
                 bench.textbook(singles[:200], 200, PUBSUB_EMULATOR_HOST=host),
             ]
 
-        job, in_bucket, textbook, job_one, textbook_one = medians(far)
+        job, textbook, job_one, textbook_one = medians(far)
     yield compared("30 ms away, 100 contacts", job, textbook, "textbook client", 1.2)
     yield compared("30 ms away, 1 contact", job_one, textbook_one, "textbook client", 1.2)
-    # An input then takes two round trips instead of one, so 0.5x is the most that can be reached.
-    yield compared("30 ms away, 100 contacts, ledger in a bucket", in_bucket, job, "no ledger", 0.4)
+
+
+def far_bucket(bench: Bench) -> Iterator[Row]:
+    hundreds = backlog(400, 100)
+    with far_away(bench.host) as host, local_storage() as (_, address), far_away(address) as storage_host:
+        far = {"PUBSUB_EMULATOR_HOST": host, "STORAGE_EMULATOR_HOST": f"http://{storage_host}"}
+
+        def one_round() -> list[float]:
+            places = "off", f"gs://ledger/{uuid4()}"
+            return [bench.job(hundreds, 40_000, True, place, None, **far).per_second for place in places]
+
+        one_round()  # to warm up
+        job, in_bucket = medians(one_round)
+    yield compared("30 ms away, 100 contacts, ledger in a bucket", in_bucket, job, "no ledger", 0.8)
 
 
 def large_ledger(bench: Bench) -> Iterator[Row]:
-    """Load a million entries at their most costly: each is a request of its own, written five at a time."""
-    lines = [records.to_line((b"%032x" % (5 * n + m), 1) for m in range(5)) for n in range(200_000)]
+    """Load a million entries at their most costly: each is a request of its own, with two keys."""
+    lines = [to_line((b"%032x" % (10 * n + m), 1) for m in range(10)) for n in range(200_000)]
     with tempfile.TemporaryDirectory() as folder, local_storage() as (bucket, address):
         Path(folder, "sent").mkdir()
-        Path(folder, "sent/all").write_bytes(records.HEADER + b"".join(lines))
+        Path(folder, "sent/all").write_bytes(HEADER + b"".join(lines))
         for start in range(0, len(lines), WRITES_PER_GROUP):
-            group = records.HEADER + b"".join(lines[start : start + WRITES_PER_GROUP])
+            group = HEADER + b"".join(lines[start : start + WRITES_PER_GROUP])
             bucket.blob(f"sent/{start}.all").upload_from_string(group)
         with far_away(address) as host:
             for case, place in ("a folder", folder), ("a bucket 30 ms away", "gs://ledger"):
@@ -254,23 +265,32 @@ def memory(bench: Bench) -> Iterator[Row]:
     yield Row(
         "10,000 inputs", f"{large:.0f} MiB", f"{small:.0f} MiB, 1,000 inputs", growth, large <= small * 1.1
     )
-    crowd = [contact(number) for number in range(113_000)]
-    for what, bodies, contacts in (
-        ("Ten 10 MB inputs", [body(n, crowd).ljust(9_999_000) for n in range(10)], 10 * len(crowd)),
-        ("1 MB request, 1,000 contacts", [body(1, crowd[:1000], "x" * 1_000_000)], 1000),
-    ):
-        peak = bench.job(bodies, contacts, keep_outputs=False).peak_mib
-        share = f"{peak / MEMORY_LIMIT_MIB:.0%} (under 100%)"
-        yield Row(
-            what,
-            f"{peak:.0f} MiB",
-            f"{MEMORY_LIMIT_MIB:,} MiB, the Job's limit",
-            share,
-            peak < MEMORY_LIMIT_MIB,
-        )
+    with tempfile.TemporaryDirectory() as folder:
+        for what, bodies, contacts, log_rows in largest_inputs():
+            file = Path(folder, "log.jsonl") if log_rows else None
+            if file:
+                file.write_bytes(b"\n".join(log_rows))
+            peak = bench.job(bodies, contacts, False, f"{folder}/{uuid4()}", file).peak_mib
+            limit = f"{MEMORY_LIMIT_MIB:,} MiB, the Job's limit"
+            share = f"{peak / MEMORY_LIMIT_MIB:.0%} (under 100%)"
+            yield Row(what, f"{peak:.0f} MiB", limit, share, peak < MEMORY_LIMIT_MIB)
 
 
-PARTS = {"speed": speed, "ledger": large_ledger, "memory": memory}
+def largest_inputs() -> Iterator[tuple[str, list[bytes], int, list[bytes]]]:
+    """Yield the allowed inputs that cost most: a name, the messages, their contacts, or else a log's rows."""
+    tiny: list[dict[str, object]] = [{"contactId": 1}] * 620_000
+    yield "Ten 10 MB inputs of tiny contacts", [body(n, tiny) for n in range(10)], 10 * len(tiny), []
+    crowd = [contact(number) for number in range(1000)]
+    yield "1 MB request, 1,000 contacts", [body(1, crowd, "x" * 1_000_000)], 1000, []
+    yield "Ten 10 MB requests, 5 contacts", [body(n, crowd[:5], "x" * 9_990_000) for n in range(10)], 50, []
+    keys: dict[str, object] = {"contactId": 1, **{f"{number:x}": {} for number in range(900_000)}}
+    yield "Ten 10 MB inputs with a map of 900,000 keys", [body(n, [keys]) for n in range(10)], 10, []
+    padding = ("x" * 22_000_000 + "\N{GRINNING FACE}").encode()  # one such character quadruples a str
+    rows = [b'{"note":"%s","jsonPayload":%s}' % (padding, body(n, tiny[:500_000])) for n in range(6)]
+    yield "Six log rows of 30 MB with an emoji", [], 6 * 500_000, rows
+
+
+PARTS = {"speed": speed, "bucket": far_bucket, "ledger": large_ledger, "memory": memory}
 
 
 def main() -> int:

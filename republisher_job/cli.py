@@ -7,11 +7,11 @@ from typing import Annotated
 
 import typer
 
-from republisher_job import __version__, process
+from republisher_job import __version__
 from republisher_job.contract.message import original
 from republisher_job.errors import CannotRunError
 from republisher_job.log import log, printable
-from republisher_job.settings import JobSettings, split_pair
+from republisher_job.settings import JobSettings, split_pair, variable
 
 app = typer.Typer(
     help="Replay personalisation results as one request a contact. With no command, `run`.",
@@ -39,6 +39,9 @@ Strict = Annotated[bool | None, _option("Treat an input that would be held as ma
 SendAnyway = Annotated[bool | None, _option("Send inputs whose failures or attributes are in doubt.")]
 Template = Annotated[str | None, _option("Reshape each output.", "JSON")]
 OutputTopic = Annotated[str | None, _option("The output topic, or a {mode}.{group} template.", "NAME")]
+Repeats = Annotated[
+    str | None, _option("What to do with another message whose request was sent.", "keep|send|discard")
+]
 DryRun = Annotated[bool | None, _option("Report, and send nothing.")]
 
 
@@ -65,6 +68,7 @@ def run(
     where: Annotated[
         list[str] | None, _option("Only inputs with this attribute. Repeatable.", "NAME=VALUE")
     ] = None,
+    only: Annotated[list[str] | None, _option("Only this input, or `repeats`. Repeatable.", "ID")] = None,
     published_after: Annotated[str | None, _option("Only inputs from this time on.", "TIME")] = None,
     published_before: Annotated[str | None, _option("Only inputs before this time.", "TIME")] = None,
     max_inputs: Annotated[int | None, _option("Stop after this many matching inputs.", "N")] = None,
@@ -78,9 +82,11 @@ def run(
     output_template: Template = None,
     files: Annotated[list[str] | None, _FILE] = None,
     attribute: Supplied = None,
-    ledger: Annotated[str | None, _option("Remember sent contacts here.", "FOLDER|gs://...")] = None,
+    ledger: Annotated[str | None, _option("Remember sent contacts here.", "FOLDER|gs://...|off")] = None,
+    repeats: Repeats = None,
     resend: Annotated[bool | None, _option("Send contacts even if the ledger has them.")] = None,
     show_outputs: Annotated[bool | None, _option("In a dry run, log one input's output bodies.")] = None,
+    ignore_mode: Annotated[bool | None, _option("Send mode=bulk to a tx topic, and the reverse.")] = None,
     ignore_ordering: Annotated[bool | None, _option("The subscription has no message ordering.")] = None,
     request_field: RequestField = None,
     contacts_field: ContactsField = None,
@@ -90,13 +96,14 @@ def run(
     """Replay the files, or else drain the subscription, then exit."""
     from republisher_job.run.task import run
 
-    process.switch_threads_quickly()  # or each confirmation waits for the thread that reads inputs
+    sys.setswitchinterval(0.001)  # or each confirmation waits 5 ms for the thread that reads inputs
     try:
         if files and subscription:
             raise CannotRunError("Give files or --subscription, not both.")
         if attribute and not files:
             raise CannotRunError("--attribute is for files. To choose among inputs, use --where.")
-        raise typer.Exit(run(_settings(context, connects=True), files or (), _supplied(attribute)))
+        settings = _settings(context, connects=True)
+        raise typer.Exit(run(settings, files or (), _supplied(attribute), _command(context, settings)))
     except CannotRunError as refusal:
         log("ERROR", "error", str(refusal))
         raise typer.Exit(2) from None
@@ -107,6 +114,7 @@ def inspect(
     context: typer.Context,
     files: Files,
     attribute: Supplied = None,
+    repeats: Repeats = None,
     topic_name: OutputTopic = None,
     contact_id_field: IdField = None,
     failures_field: FailuresField = None,
@@ -128,6 +136,7 @@ def submit(
     context: typer.Context,
     files: Files,
     attribute: Supplied = None,
+    repeats: Repeats = None,
     skip_bad: Annotated[bool, typer.Option("--skip-bad", help="Send the good records even so.")] = False,
     project: Project = None,
     input_topic: Annotated[str | None, _option("The republisher's own topic.", "NAME")] = None,
@@ -154,6 +163,22 @@ def _settings(context: typer.Context, connects: bool) -> JobSettings:
     if connects and not settings.project:
         raise CannotRunError("No project. Set GOOGLE_CLOUD_PROJECT or pass --project.")
     return settings
+
+
+def _command(context: typer.Context, settings: JobSettings) -> list[str]:
+    """Write this run as a command, less the flags that would keep it from settling repeats."""
+    words = ["republisher", "run", *(context.params["files"] or ())]
+    words += [f"--attribute={pair}" for pair in context.params["attribute"] or ()]
+    variables = settings.to_env()
+    for name, value in settings:
+        flag = name.replace("_", "-")
+        if name not in settings.model_fields_set.intersection(context.params):
+            continue
+        if isinstance(value, bool):
+            words.append(f"--{flag}" if value and name != "resend" else f"--no-{flag}")
+        elif name not in ("only", "repeats"):
+            words.append(f"--{flag}={variables.get(variable(name), '')}")
+    return words
 
 
 def _supplied(pairs: list[str] | None) -> dict[str, str]:

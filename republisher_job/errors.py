@@ -7,3 +7,7 @@ class CannotRunError(Exception):
 
 class RunFailedError(Exception):
     """Work that began could not be finished. The exit code is 1."""
+
+
+class AbandonedError(Exception):
+    """The run is ending, and has no time left for this call. It releases whatever the call was for."""

@@ -7,7 +7,6 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from typing import IO
 
 from msgspec import Raw
@@ -16,23 +15,28 @@ from republisher_job.contract.message import Attributes, Output
 from republisher_job.contract.rawjson import encode
 from republisher_job.errors import RunFailedError
 from republisher_job.log import printable
-from republisher_job.run.from_files import read_inputs
-from republisher_job.run.rate import OrderingKeyLimiter
+from republisher_job.run.inputs import read_files
+from republisher_job.run.ledger import Ledger
 from republisher_job.run.report import RunReport
-from republisher_job.run.stop import Stop
-from republisher_job.run.triage import InputPlan, Triage
+from republisher_job.run.triage import InputPlan, Triage, mode_mismatch
 from republisher_job.settings import JobSettings
-from republisher_job.sources import files
 
 PROGRESS_SECONDS = 5
 _CONTROLS = re.compile(rb"\x7f|\xc2[\x80-\x9f]|\xe2\x80[\xa8-\xae]")  # JSON allows them; terminals obey them
-_NO_SELECTION = {"where": (), "published_after": None, "published_before": None, "dry_run": False}
+# These commands judge each record by itself. Choosing inputs and their topic is for a run.
+_EVERY_RECORD = {
+    "where": (), "only": (), "published_after": None, "published_before": None,
+    "dry_run": False, "ignore_mode": True,
+}  # fmt: skip
+_FAULTS = ("malformed", "held", "repeat")
 
 
 def inspect(names: list[str], supplied: Attributes, settings: JobSettings) -> int:
     report = RunReport()
-    for plan in _good_inputs(names, supplied, settings, report, files.MAX_BAD_RECORDS):
+    for plan in _good_inputs(names, supplied, settings, report):
         ordering_key, topic = plan.input.message.ordering_key, plan.result.topic
+        if not settings.ignore_mode and (mismatch := mode_mismatch(plan.input.message.attributes, topic)):
+            _say(f"{plan.input.id}: a run would hold this: {mismatch}")
         extras = {"orderingKey": ordering_key} if ordering_key else {}
         extras |= {"topic": topic} if topic != settings.topic_name else {}
         for data, attributes in plan.outputs() if plan.outputs else ():
@@ -41,7 +45,7 @@ def inspect(names: list[str], supplied: Attributes, settings: JobSettings) -> in
             sys.stdout.buffer.write(line + b"\n")
         sys.stdout.buffer.flush()
     counts = report.counts()
-    return 1 if counts["malformed"] or not counts["taken"] else 0
+    return 1 if any(counts[name] for name in _FAULTS) or not counts["taken"] else 0
 
 
 def submit(names: list[str], supplied: Attributes, settings: JobSettings, skip_bad: bool) -> int:
@@ -50,16 +54,14 @@ def submit(names: list[str], supplied: Attributes, settings: JobSettings, skip_b
     # What was judged is what is sent, even from a pipe or a file that is still changing.
     with tempfile.TemporaryFile() as spool:
         offsets: dict[str, list[int]] = defaultdict(list)  # by ordering key, since a request has only one
-        for plan in _good_inputs(
-            names, supplied, settings, report, None if skip_bad else files.MAX_BAD_RECORDS
-        ):
+        for plan in _good_inputs(names, supplied, settings, report, stop_at_many_bad=not skip_bad):
             message = plan.input.message
             offsets[message.ordering_key].append(spool.tell())
             marshal.dump((message.data, dict(message.attributes)), spool)
         counts, total = report.counts(), sum(map(len, offsets.values()))
         if not counts["taken"]:
             return 1
-        if counts["malformed"] and not skip_bad:
+        if any(counts[name] for name in _FAULTS) and not skip_bad:
             _say("Nothing was sent. Fix the records above, or pass --skip-bad to send the others.")
             return 1
         if settings.dry_run:
@@ -76,20 +78,21 @@ def _read_back(spool: IO[bytes], offsets: list[int]) -> Iterator[Output]:
 
 def _send(by_ordering_key: dict[str, Iterable[Output]], total: int, topic: str) -> int:
     # This is slow to import, and `inspect` connects to nothing.
-    from republisher_job.run.pubsub import PubSubConnection, publish_requests
+    from republisher_job.run.pubsub import PubSubConnection, Throttle, publish_requests
 
-    connection, key_limiter, progress = PubSubConnection(Stop()), OrderingKeyLimiter(Stop()), _Progress()
+    connection, throttle, progress = PubSubConnection(), Throttle(), _Progress()
     sent = 0
     try:
+        connection.check_keeps_messages(topic, must_know=False)  # nothing is acked, and the files remain
         for ordering_key, messages in by_ordering_key.items():
-            for request, size in publish_requests(topic, ordering_key, messages):
-                key_limiter.wait(ordering_key, size)
-                connection.send(request)
-                sent += len(request.messages)
+            for request in publish_requests(topic, ordering_key, messages):
+                throttle.wait_for_ordering_key(request)
+                connection.publish(request)
+                sent += request.outputs
                 if progress.due():
                     _say(f"Sent {sent:,} of {total:,}.")
     except RunFailedError as error:
-        _say(f"{error} Submit everything again before the job runs: a task sends identical inputs once.")
+        _say(f"{error} Submit everything again: the job will keep the second copies as repeats.")
         return 1
     finally:
         connection.close()
@@ -98,23 +101,24 @@ def _send(by_ordering_key: dict[str, Iterable[Output]], total: int, topic: str) 
 
 
 def _good_inputs(
-    names: list[str], supplied: Attributes, settings: JobSettings, report: RunReport, max_bad: int | None
+    names: list[str],
+    supplied: Attributes,
+    settings: JobSettings,
+    report: RunReport,
+    stop_at_many_bad: bool = True,
 ) -> Iterator[InputPlan]:
-    """Yield the good inputs, once each. Faults, warnings, progress and the summary go to stderr."""
-    triage = Triage(settings.model_copy(update=_NO_SELECTION), None, from_files=True)
+    """Yield the good inputs, once each. Faults, progress and the summary go to stderr."""
+    triage = Triage(settings.model_copy(update=_EVERY_RECORD), Ledger(), from_files=True)
     progress, without_attributes = _Progress(), 0
-    for number, taken in enumerate(read_inputs(names, supplied, settings, max_bad), 1):
+    for number, taken in enumerate(read_files(names, supplied, settings, stop_at_many_bad), 1):
         plan = triage.plan(taken)
-        # Where a run would stop, these commands go on, so that every fault is listed.
-        result = replace(plan.result, outcome="malformed") if plan.stop else plan.result
+        result = plan.result
         report.took(1)
-        report.count(taken, result)
+        report.count(plan)
         if progress.due():
             _say(f"Read {number:,}, now at {taken.id}.")
         if result.reason:
             _say(f"{taken.id}: {result.reason}")
-        for warning in result.warnings:
-            _say(f"{taken.id}: warning: {warning}")
         if result.outcome in ("republished", "no_work"):
             without_attributes += bool(result.kept and not taken.message.attributes)
             yield plan
@@ -123,11 +127,14 @@ def _good_inputs(
         _say("No messages were found. Check that the export finished.")
     if without_attributes:
         _say(f"Inputs with no attributes: {without_attributes:,}. Supply them with --attribute NAME=VALUE.")
+    if counts["repeat"]:
+        _say("If the repeats are copies, add --repeats=discard. If they failed again, add --repeats=send.")
     summary = (
         "Inputs: {taken:,} read ({republished:,} to republish, {no_work:,} no work, {duplicate:,} duplicate,"
-        " {malformed:,} malformed). Contacts: {kept:,} kept, {dropped:,} dropped as failed."
+        " {malformed:,} malformed{others}). Contacts: {kept:,} kept, {dropped:,} dropped as failed."
     )
-    _say(summary.format_map(counts))
+    others = "".join(f", {counts[name]:,} {name}" for name in ("held", "repeat", "discarded") if counts[name])
+    _say(summary.format(others=others, **counts))
 
 
 class _Progress:

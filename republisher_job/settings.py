@@ -23,6 +23,11 @@ from republisher_job.errors import CannotRunError
 
 MEMORY_LIMIT_MIB = 1024  # what the Job declares, and what the benchmark checks
 LONGEST_LEASE_SECONDS = 20  # a killed run's inputs come back after this, plus the subscription's backoff
+DEFAULT_IDLE_SECONDS = 30
+# A half-sent input can wait 62 days: 31 in its subscription, and 31 more as a dead letter.
+DEFAULT_LEDGER_DAYS = 70
+LEDGER_OFF = "off"
+ALL_REPEATS = "repeats"  # as a value of `only`
 PREFIX = "REPUBLISHER_"
 PLACEHOLDER = re.compile(r"\{([^{}]+)\}")
 
@@ -62,17 +67,18 @@ class JobSettings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     strict: bool = False
     output_template: Text | None = None
     dedup_attribute: Text | None = None
-    ledger: Text | None = None  # a folder, or gs://BUCKET/PREFIX
+    ledger: Text | None = None  # a folder, gs://BUCKET/PREFIX or off; unset, the user's state folder
+    ledger_days: int = Field(DEFAULT_LEDGER_DAYS, ge=1, le=36_500)  # how long its bucket keeps an object
 
     max_outstanding_messages: int = Field(10, ge=1, le=1000)
     subscription_num_goroutines: int = Field(10, ge=1, le=100)
-    # Keep this above the subscription's longest backoff plus max(its ack deadline, LONGEST_LEASE_SECONDS).
-    idle_seconds: float = Field(30, gt=0)
+    idle_seconds: float = Field(DEFAULT_IDLE_SECONDS, gt=0)
     timeout_seconds: float | None = Field(None, gt=0)  # the Job's task timeout; the run stops before it
     max_malformed_in_a_row: int = Field(20, ge=1)
 
     # Overrides for one run.
     where: tuple[str, ...] = ()  # NAME=VALUE
+    only: tuple[str, ...] = ()  # ids of inputs
     published_after: AwareDatetime | None = None
     published_before: AwareDatetime | None = None
     max_inputs: int | None = Field(None, ge=1)
@@ -80,6 +86,9 @@ class JobSettings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     dry_run: bool = False
     show_outputs: bool = False  # a dry run logs what its first input becomes, bodies included
     resend: bool = False  # send the contacts that the ledger has, too
+    # What becomes of another message with a request that was sent before.
+    repeats: Literal["keep", "send", "discard"] = "keep"
+    ignore_mode: bool = False  # send mode=bulk to a tx topic, and the reverse
     ignore_ordering: bool = False  # the subscription has no message ordering, and the job may not read that
     send_anyway: bool = False  # send the inputs that the message contract holds
     accept_lowercase_keys: bool = False  # send what a log sink stored, although it changed the keys' case
@@ -89,6 +98,12 @@ class JobSettings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     def _split(cls, value: object) -> object:
         text = ",".join(value) if isinstance(value, list | tuple) else value  # a repeated flag
         return [part.strip() for part in text.split(",") if part.strip()] if isinstance(text, str) else text
+
+    @field_validator("only", mode="before")
+    @classmethod
+    def _split_variable(cls, value: object) -> object:
+        """A flag's value stays whole, since a file's name may hold a comma."""
+        return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
 
     @field_validator("published_after", "published_before", mode="before")
     @classmethod
@@ -120,7 +135,7 @@ class JobSettings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
         # A mistyped address would become a new, empty folder, and everything would be sent again.
         if place and re.match(r"""["']|\w+:""", place) and not re.match(r"gs://[^/]", place):
             raise ValueError("give a folder or gs://BUCKET/PREFIX, without quotes")
-        return place
+        return LEDGER_OFF if place and place.lower() == LEDGER_OFF else place
 
     @field_validator("where")
     @classmethod

@@ -48,6 +48,12 @@ def pytest_terminal_summary(terminalreporter):
     terminalreporter.write_line(f"Pub/Sub tests run on {pubsub.describe(pubsub.find())}.")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def state_folder(tmp_path_factory):
+    """The republisher keeps its default ledger there."""
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+
+
 @pytest.fixture(scope="session")
 def servers():
     with sandbox_servers.running() as started:

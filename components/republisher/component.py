@@ -12,11 +12,6 @@ from components.republisher.pubsub import declare_pubsub
 from orgpipes.engine import state
 from orgpipes.settings.republisher import RepublisherSettings
 
-NO_LEDGER = (
-    "The republisher has no ledger, so a second replay of the same input sends every contact again. "
-    "Set republisher.ledger to true, or to false to accept that."
-)
-
 
 class Republisher(pulumi.ComponentResource):
     """The republisher's topics, subscriptions, ledger, job, grants and alerts.
@@ -66,6 +61,4 @@ class Republisher(pulumi.ComponentResource):
         self.outputs = outputs_for(args)
         if "note" in self.outputs:
             pulumi.log.info(self.outputs["note"], resource=self)
-        if args.ledger is None and pulumi.runtime.is_dry_run():
-            pulumi.log.warn(NO_LEDGER, resource=self)
         self.register_outputs(self.outputs)

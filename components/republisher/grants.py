@@ -8,7 +8,7 @@ from pulumi import Input, Resource, ResourceOptions
 from orgpipes.settings.republisher import RepublisherSettings
 
 JOB = "job"  # the job's service account
-JOB_AS_VIEWER = "job as viewer"  # the same account, in the names of its second grant on a subscription
+JOB_AS_VIEWER = "job as viewer"  # the same account, in the names of its second grant on a resource
 AGENT = "pubsub-agent"  # Google's own account, which forwards dead letters
 
 
@@ -72,6 +72,18 @@ def declare_pubsub_grants(
             opts=opts,
         )
         for subscription in dict.fromkeys(access_for(args)[JOB].consumes)
+    ]
+    # It also asks whether a topic has a subscription, which the publisher role does not allow.
+    grants += [
+        gcp.pubsub.TopicIAMMember(
+            _grant_name(prefix, JOB_AS_VIEWER, topic),
+            project=args.project,
+            topic=topic,
+            role="roles/pubsub.viewer",
+            member=account.member,
+            opts=opts,
+        )
+        for topic in access_for(args)[JOB].publishes
     ]
     for operator in dict.fromkeys(args.operators):
         for role in dict.fromkeys(args.operator_project_roles):

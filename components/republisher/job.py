@@ -65,7 +65,8 @@ def declare_job(
             "task_count": args.tasks,
             "template": {
                 "service_account": account.email,
-                "max_retries": 0,  # a rerun can send duplicates, so that is for a person to decide
+                # A task that leaves work for a person fails. A retry could only hide that, or send more.
+                "max_retries": 0,
                 "timeout": f"{args.timeout_seconds}s",
                 "containers": [container],
             },

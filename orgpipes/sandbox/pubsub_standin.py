@@ -122,6 +122,11 @@ class PubSubService:
     def ListTopics(self, request: Any) -> Any:
         return new("ListTopicsResponse", topics=_in_project(self._topics, request.project))
 
+    def ListTopicSubscriptions(self, request: Any) -> Any:
+        topic = self._topic(request.topic).name
+        names = [name for name, each in self._subscriptions.items() if each.topic == topic]
+        return new("ListTopicSubscriptionsResponse", subscriptions=names)
+
     def UpdateTopic(self, request: Any) -> Any:
         return _update(self._topic(request.topic.name), request.topic, request.update_mask)
 

@@ -87,6 +87,8 @@ class Sandbox:
         jar = pubsub.find()
         env["PUBSUB_EMULATOR_HOST"] = host = pubsub.start(processes, jar)
         say(f"Pub/Sub on {host}, for the project {pubsub.PROJECT}: {pubsub.describe(jar)}.")
+        # What was sent on this Pub/Sub is forgotten with it, and stays out of the user's own ledger.
+        env["REPUBLISHER_LEDGER"] = str(processes.folder / "ledger")
         # A gs:// name typed in this shell must not reach Google with the user's own login.
         env["GOOGLE_APPLICATION_CREDENTIALS"] = os.devnull
         (self.state / "sandbox.json").write_text(json.dumps(env))

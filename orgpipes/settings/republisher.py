@@ -11,7 +11,14 @@ from pydantic import AfterValidator, Field, ValidationError, field_validator, mo
 from pydantic.alias_generators import to_camel
 
 from orgpipes.settings.model import Block
-from republisher_job.settings import LONGEST_LEASE_SECONDS, PLACEHOLDER, JobSettings, variable
+from republisher_job.settings import (
+    DEFAULT_LEDGER_DAYS,
+    LEDGER_OFF,
+    LONGEST_LEASE_SECONDS,
+    PLACEHOLDER,
+    JobSettings,
+    variable,
+)
 
 ACK_DEADLINE_SECONDS = LONGEST_LEASE_SECONDS
 MIN_BACKOFF_SECONDS, MAX_BACKOFF_SECONDS = 5, 20
@@ -37,7 +44,7 @@ _CONFIGURABLE = (
     "contacts_per_second",
 )
 # Older images refuse these variables, so the job gets them only when they differ from its defaults.
-_UNKNOWN_TO_OLDER_IMAGES = ("request_field", "contacts_field")
+_UNKNOWN_TO_OLDER_IMAGES = ("request_field", "contacts_field", "ledger_days")
 # Those that follow from the declared resources. All others belong to one run.
 _DERIVED = (
     "project",
@@ -47,6 +54,7 @@ _DERIVED = (
     "allowed_topics",
     "timeout_seconds",
     "ledger",
+    "ledger_days",
 )
 JOB_KEYS = {to_camel(name): name for name in _CONFIGURABLE}
 _JOB_DEFAULTS = JobSettings()
@@ -111,8 +119,7 @@ class LedgerBucket(Block):
     """The bucket in which the job remembers what it sent."""
 
     bucket: BucketName | None = None
-    # A half-sent input can wait 62 days: 31 in its subscription, and 31 more as a dead letter.
-    retention_days: int = Field(70, ge=1, le=3650)
+    retention_days: int = Field(DEFAULT_LEDGER_DAYS, ge=1, le=3650)
 
 
 class Topic(Block):
@@ -142,7 +149,7 @@ class RepublisherSettings(Block):
     )
     errors_topic: ErrorsTopic = ErrorsTopic()
     drain_subscriptions: tuple[Name, ...] = ()
-    ledger: LedgerBucket | Literal[False] | None = None  # None also means off, but the preview warns
+    ledger: LedgerBucket | Literal[False] = LedgerBucket()
     read_buckets: tuple[BucketName, ...] = ()
     adopt: tuple[str, ...] = ()
     operators: tuple[Member, ...] = ()
@@ -234,6 +241,8 @@ class RepublisherSettings(Block):
             "errors_topic": self.errors_topic.name,
             "allowed_topics": [topic.name for topic in self.request_topics],
             "timeout_seconds": self.timeout_seconds,
+            "ledger": self.ledger_url or LEDGER_OFF,
+            "ledger_days": self.ledger.retention_days if self.ledger else DEFAULT_LEDGER_DAYS,
         }
         chosen = {JOB_KEYS[key]: value for key, value in self.job.items()}
         return JobSettings.model_validate(defaults | chosen | derived)
@@ -249,19 +258,16 @@ class RepublisherSettings(Block):
         for name in _UNKNOWN_TO_OLDER_IMAGES:
             if getattr(settings, name) == getattr(_JOB_DEFAULTS, name):
                 declared.remove(variable(name))
-        variables = {name: value for name, value in settings.to_env().items() if name in declared}
-        if self.ledger_url:
-            variables[variable("ledger")] = self.ledger_url
-        return variables
+        return {name: value for name, value in settings.to_env().items() if name in declared}
 
     @field_validator("ledger", mode="before")
     @classmethod
-    def _true_false_or_a_bucket(cls, given: object) -> LedgerBucket | Literal[False] | None:
+    def _true_false_or_a_bucket(cls, given: object) -> LedgerBucket | Literal[False]:
         word = str(given).lower()  # stack config may give a boolean as text
-        if given is None:
-            return None
-        if word in ("true", "false"):
-            return LedgerBucket() if word == "true" else False
+        if given is None or word == "true":
+            return LedgerBucket()
+        if word in ("false", LEDGER_OFF):
+            return False
         return LedgerBucket.model_validate({"bucket": given} if isinstance(given, str) else given)
 
     @field_validator("job")

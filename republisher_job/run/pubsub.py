@@ -7,8 +7,9 @@ high-level client cannot publish an attribute named `topic` or `data`, and retri
 import os
 import re
 import threading
+import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote
 
 import grpc  # type: ignore[import-untyped]
@@ -19,14 +20,16 @@ from google.pubsub_v1 import PublisherClient, SubscriberClient, types
 from google.pubsub_v1.services.publisher.transports import PublisherGrpcTransport
 from google.pubsub_v1.services.subscriber.transports import SubscriberGrpcTransport
 
-from republisher_job.contract.message import MAX_REQUEST_BYTES, MAX_REQUEST_MESSAGES, Output
-from republisher_job.errors import CannotRunError, RunFailedError
-from republisher_job.run.rate import KEYED_REQUEST_BYTES
-from republisher_job.run.stop import AbandonedError, AckExpiredError, Stop
+from republisher_job.contract.message import MAX_REQUEST_MESSAGES, Output
+from republisher_job.errors import AbandonedError, CannotRunError, RunFailedError
 
 RETRY_PAUSES = (0.1, 0.3, 1.0, 3.0, 8.0, 15.0)
 POLL_TIMEOUT_SECONDS = 5
 MAX_IDS_BYTES = 500_000  # of the 512 KB that an ack or deadline request may have
+REQUEST_BYTES = 2_000_000  # unless one output is larger; each request in flight is in memory several times
+# An ordering key takes 1 MB a second. Any second holds at most this rate and one request more.
+KEYED_BYTES_PER_SECOND = 900_000
+KEYED_REQUEST_BYTES = 100_000
 TRANSIENT = {
     "ABORTED", "CANCELLED", "DEADLINE_EXCEEDED", "INTERNAL", "RESOURCE_EXHAUSTED", "UNAVAILABLE", "UNKNOWN"
 }  # fmt: skip
@@ -38,6 +41,7 @@ _OPTIONS = [
 ]
 _PERMISSIONS = {"topic": "pubsub.topics.publish", "subscription": "pubsub.subscriptions.consume"}
 _ROLES = {"topic": "roles/pubsub.publisher", "subscription": "roles/pubsub.subscriber"}
+_CANNOT_ASK = ("UNIMPLEMENTED", "PERMISSION_DENIED")
 _LOG_IN = "Run: gcloud auth application-default login"
 # gRPC reports any failure to get a token as UNAVAILABLE. These are the failures that waiting cannot cure.
 _EXPIRED_LOGIN = re.compile(
@@ -48,12 +52,23 @@ _FRAMING_BYTES = 10  # the tags and lengths around a message and its data, at mo
 _PublishRequest, _PubsubMessage = types.PublishRequest.pb(), types.PubsubMessage.pb()
 
 
+class OutputRefusedError(RunFailedError):
+    """Pub/Sub found a message of a publish request invalid, and took none of the request."""
+
+
+class PublishRequest(NamedTuple):
+    body: Any  # the protobuf
+    ordering_key: str
+    outputs: int
+    size: int
+
+
 def publish_requests(
     topic: str, ordering_key: str, outputs: Iterable[Output], most: int = MAX_REQUEST_MESSAGES
-) -> Iterator[tuple[Any, int]]:
-    """Pack outputs into requests within Pub/Sub's limits, and yield each with its size."""
-    room = KEYED_REQUEST_BYTES if ordering_key else MAX_REQUEST_BYTES - len(topic) - _FRAMING_BYTES
-    request, count, size = _PublishRequest(topic=topic), 0, 0
+) -> Iterator[PublishRequest]:
+    """Pack outputs into requests within Pub/Sub's limits."""
+    room = KEYED_REQUEST_BYTES if ordering_key else REQUEST_BYTES
+    body, count, size = _PublishRequest(topic=topic), 0, 0
     shared, encoded = None, b""
     for data, attributes in outputs:
         if attributes is not shared:  # an input's outputs share them, so they are encoded once
@@ -61,18 +76,38 @@ def publish_requests(
             encoded = _PubsubMessage(attributes=attributes, ordering_key=ordering_key).SerializeToString()
         message_size = len(data) + len(encoded) + _FRAMING_BYTES
         if count and (count == most or size + message_size > room):
-            yield request, size
-            request, count, size = _PublishRequest(topic=topic), 0, 0
-        request.messages.add(data=data).MergeFromString(encoded)
+            yield PublishRequest(body, ordering_key, count, size)
+            body, count, size = _PublishRequest(topic=topic), 0, 0
+        body.messages.add(data=data).MergeFromString(encoded)
         count += 1
         size += message_size
     if count:
-        yield request, size
+        yield PublishRequest(body, ordering_key, count, size)
+
+
+class Throttle:
+    """Spaces the requests of all threads, for each of several limits. Idle time earns no burst."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._free_at: dict[str, float] = {}
+
+    def wait(self, limit: str, seconds: float) -> None:
+        """Wait for this limit to be free, and use it for the next `seconds`."""
+        with self._lock:
+            now = time.monotonic()
+            self._free_at = {name: free_at for name, free_at in self._free_at.items() if free_at > now}
+            turn = self._free_at.get(limit, now)
+            self._free_at[limit] = turn + seconds
+        time.sleep(turn - now)
+
+    def wait_for_ordering_key(self, request: PublishRequest) -> None:
+        if request.ordering_key:
+            self.wait(request.ordering_key, request.size / KEYED_BYTES_PER_SECOND)
 
 
 class PubSubConnection:
-    def __init__(self, stop: Stop) -> None:
-        self._stop = stop
+    def __init__(self) -> None:
         self._closed = threading.Event()
         try:
             host = os.environ.get("PUBSUB_EMULATOR_HOST")
@@ -93,33 +128,53 @@ class PubSubConnection:
         self._closed.set()
         self._channel.close()
 
-    def check(self, path: str) -> None:
+    def check_access(self, path: str) -> None:
         """Raise if this topic or subscription is missing, or this account may not use it."""
         kind = _kind(path)
         request = {"resource": path, "permissions": [_PERMISSIONS[kind]]}
-        unable = ("UNIMPLEMENTED", "PERMISSION_DENIED")
-        if (held := self._call(self._topics.test_iam_permissions, path, request, 10, unable)) is None:
+        if (held := self._call(self._topics.test_iam_permissions, path, request, 10, _CANNOT_ASK)) is None:
             # An emulator has no roles, so ask only whether the resource exists.
             get = self._topics.get_topic if kind == "topic" else self._subscriptions.get_subscription
-            self._call(get, path, {kind: path}, 10, unable)
+            self._call(get, path, {kind: path}, 10, _CANNOT_ASK)
         elif not held.permissions:  # Google documents the same answer for both causes
             raise CannotRunError(
                 f"{path} does not exist, or this account may not use it."
                 f" Check the project and the {kind}'s name. Grant this account {_ROLES[kind]} on it."
             )
 
+    def check_keeps_messages(self, topic: str, must_know: bool = True) -> None:
+        """Raise if what is published to this topic would reach nobody, or if we may not ask."""
+        request = {"topic": topic, "page_size": 1}
+        listing = self._call(self._topics.list_topic_subscriptions, topic, request, 10, _CANNOT_ASK)
+        _, project, _, name = topic.split("/")
+        if listing is None and must_know:
+            raise CannotRunError(
+                f"This account may not ask whether {topic} has a subscription, so nothing is sent."
+                " Grant it roles/pubsub.viewer on the topic. A deploy does that for the stack's job."
+            )
+        if listing is None or listing.subscriptions:
+            return
+        found = self._call(self._topics.get_topic, topic, {"topic": topic}, 10)
+        if not found.message_retention_duration:
+            raise CannotRunError(
+                f"{topic} has no subscription and retains no messages, so Pub/Sub would drop what is sent."
+                " Check the topic's name, or run: gcloud pubsub subscriptions create"
+                f" {name}.retained --topic={name} --project={project}"
+            )
+
     def describe(self, subscription: str) -> Any | None:
         """Read a subscription's settings. None if this account may not, as with the subscriber role alone."""
         get, request = self._subscriptions.get_subscription, {"subscription": subscription}
-        found = self._call(get, subscription, request, 10, ("UNIMPLEMENTED", "PERMISSION_DENIED"))
+        found = self._call(get, subscription, request, 10, _CANNOT_ASK)
         return None if found is None else types.Subscription.pb(found)
 
-    def send(self, request: Any) -> None:
-        """Publish one of `publish_requests`, and return once all its messages are confirmed."""
-        reply = self._call(self._publish, request.topic, request, 60)
-        confirmed, sent = len(types.PublishResponse.pb().FromString(reply).message_ids), len(request.messages)
-        if confirmed != sent:
-            raise RunFailedError(f"{request.topic} confirmed {confirmed} of {sent} messages. Run again.")
+    def publish(self, request: PublishRequest) -> None:
+        """Return once all the request's messages are confirmed."""
+        topic = request.body.topic
+        reply = self._call(self._publish, topic, request.body, 60)
+        confirmed = len(types.PublishResponse.pb().FromString(reply).message_ids)
+        if confirmed != request.outputs:
+            raise RunFailedError(f"{topic} confirmed {confirmed} of {request.outputs} messages. Run again.")
 
     def pull(self, subscription: str, count: int, seconds: float) -> Sequence[Any]:
         """Wait up to `seconds` for messages."""
@@ -129,16 +184,13 @@ class PubSubConnection:
         """Ask for the messages that are ready now. None if Pub/Sub does not answer."""
         return self._pull(subscription, count, POLL_TIMEOUT_SECONDS, at_once=True)
 
-    def ack(self, subscription: str, ack_ids: Sequence[str]) -> None:
-        """Ack these messages. An AckExpiredError lists those that were refused; the rest are acked."""
+    def ack(self, subscription: str, ack_ids: Sequence[str]) -> list[str]:
+        """Ack these messages, and return the ids that exactly-once delivery refused as expired."""
         refused = []
         for ids in _split(ack_ids):
             request = types.AcknowledgeRequest.pb()(subscription=subscription, ack_ids=ids)
             refused += self._call_with_ack_ids(self._acknowledge, request, 10)
-        if refused:
-            error = AckExpiredError(f"{subscription} refused {len(refused)} acks as expired. Run again.")
-            error.ack_ids = refused
-            raise error
+        return refused
 
     def lease(self, subscription: str, ack_ids: Sequence[str], seconds: int) -> None:
         """Set the messages' ack deadline; zero releases them. One that has expired is passed over."""
@@ -208,7 +260,7 @@ class PubSubConnection:
     def _pause_or_raise(self, may_pass: bool, pauses: Iterator[float], error: Exception) -> None:
         if not may_pass or (pause := next(pauses, None)) is None:
             raise error from None
-        if self._closed.wait(pause) or self._stop.abandoned.is_set():
+        if self._closed.wait(pause):
             raise AbandonedError
 
 
@@ -251,6 +303,10 @@ def _explain(error: GoogleAPICallError, method: Callable[..., Any], path: str) -
     if status == "UNAUTHENTICATED":
         return CannotRunError(f"Google refused the credentials, which may have expired. {_LOG_IN}")
     call = method.__name__.title().replace("_", "")
+    if call == "Publish" and status == "INVALID_ARGUMENT":
+        # Pub/Sub's own words can quote the body, which must reach no log.
+        cause = "does not fit the topic's schema" if "schema" in error.message.lower() else "is invalid"
+        return OutputRefusedError(f"{path} refused an output that {cause}")
     return RunFailedError(
         f"{call} on {path} failed with {status}: {error.message}. Run again once that is resolved."
     )

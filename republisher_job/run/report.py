@@ -1,19 +1,43 @@
-"""What became of each input: one log line apiece, and the counts that the summary adds up."""
+"""What became of each input: one log line apiece, the summary that adds them up, and the exit code."""
 
-import threading
+import shlex
 import time
 from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from itertools import islice
 from typing import get_args
 
 from republisher_job.contract.decision import Republish
+from republisher_job.errors import CannotRunError, RunFailedError
 from republisher_job.log import format_line, log, write_lines
-from republisher_job.run.triage import ACKED_OUTCOMES, InputOutcome, InputResult, JobInput
+from republisher_job.run.triage import ACKED_OUTCOMES, InputOutcome, InputPlan, InputResult
+from republisher_job.settings import ALL_REPEATS
 
-_TOTALS = ("kept", "dropped", "already_sent", "published", "warned", "would_reject")
+ENDINGS = {
+    "idle": "Nothing new arrived.",
+    "end_of_files": "Reached the end of the files.",
+    "spare_task": "Task 0 does this run alone.",
+    "no_answer": "Pub/Sub did not answer the last pulls; work may remain, so run again.",
+    "no_match": "No input matched the filters; work may remain, so check them.",
+    "no_records": "The files hold no messages; check that the export finished.",
+    "held_back": (
+        "Inputs with an ordering key were left, which holds back later ones; work may remain. "
+        "If the subscription has no message ordering, add --ignore-ordering."
+    ),
+    "inputs_left": "Some inputs were not replayed; work may remain, so read their log lines.",
+    "max_inputs": "Reached the maximum number of inputs; work may remain.",
+    "timeout": "Stopped before the task timeout; work may remain, so run again.",
+    "signal": "Stopped by a signal; work may remain, so run again.",
+    "malformed": "Stopped on malformed inputs; work may remain.",
+    "error": "Stopped on an error; work may remain.",
+}
+_DONE = ("idle", "end_of_files", "spare_task")
+_OUTCOMES = get_args(InputOutcome)
+_TOTALS = ("kept", "dropped", "already_sent", "published", "would_reject")
+_NOT_REPLAYED = ("malformed", "held", "repeat", "still_malformed", "released", "would_reject")
 MAX_MODES = 20  # a mode comes from outside, and the summary must stay one log entry
+MAX_IDS_IN_A_COMMAND = 20
 SHOWN_OUTPUTS = 100
 SHOWN_CHARACTERS = 30_000  # even when escaped, within Cloud Logging's 256 KB an entry
 
@@ -27,68 +51,58 @@ class ModeCount:
 
 
 class RunReport:
-    """Any thread may use it."""
-
     def __init__(self, show_outputs: bool = False) -> None:
-        self._lock = threading.RLock()
         self._counts: Counter[str] = Counter()
         self._modes: dict[tuple[str, str], ModeCount] = {}
         self._first = self._last = 0.0
         self._has_outputs_to_show = show_outputs
         self.highest_attempt = 0  # among the inputs that stay in the subscription
-        self.has_wrong_schema = False  # a dry run met an input at which a real run stops
+        self.repeats: list[str] = []  # their ids
 
     def took(self, count: int) -> None:
-        with self._lock:
-            self._counts["taken"] += count
-            if count and not self._first:
-                self._first = time.monotonic()
+        self._counts["taken"] += count
+        if count and not self._first:
+            self._first = time.monotonic()
 
-    def published(self, count: int) -> None:
-        with self._lock:
-            self._counts["published"] += count
+    def published(self, contacts: int) -> None:
+        self._counts["published"] += contacts
 
-    def finished(self, results: Iterable[tuple[JobInput, InputResult]]) -> None:
+    def finished(self, plans: Iterable[InputPlan]) -> None:
         """Count these inputs, and log a line for each."""
         lines = []
-        with self._lock:
-            for taken, result in results:
-                self.count(taken, result)
-                lines.append(_input_line(taken, result))
-                if self._has_outputs_to_show and result.would_be and isinstance(taken.decision, Republish):
-                    self._has_outputs_to_show = False
-                    log_outputs(taken.id, taken.decision)
-            if lines:
-                write_lines("input", lines)
+        for plan in plans:
+            self.count(plan)
+            lines.append(_input_line(plan))
+            decision = plan.input.decision
+            if self._has_outputs_to_show and plan.result.would_be and isinstance(decision, Republish):
+                self._has_outputs_to_show = False
+                _log_outputs(plan.input.id, decision)
+        if lines:
+            write_lines("input", lines)
 
-    def count(self, taken: JobInput, result: InputResult) -> None:
-        with self._lock:
-            self._last = time.monotonic()
-            self._counts[result.outcome] += 1
-            self._counts["warned"] += bool(result.warnings)
-            self._counts["would_reject"] += result.would_be == "malformed"
-            self.has_wrong_schema |= result.would_be == "released"
-            if result.outcome not in ACKED_OUTCOMES:
-                self.highest_attempt = max(self.highest_attempt, taken.delivery_attempt)
-            if result.outcome != "released":
-                self._count_contacts(taken.message.attributes.get("mode", ""), result)
+    def count(self, plan: InputPlan) -> None:
+        taken, result = plan.input, plan.result
+        self._last = time.monotonic()
+        self._counts[result.outcome] += 1
+        self._counts["would_reject"] += result.would_be == "malformed"
+        if result.outcome == "repeat":
+            self.repeats.append(taken.id)
+        if result.outcome not in ACKED_OUTCOMES:
+            self.highest_attempt = max(self.highest_attempt, taken.delivery_attempt)
+        if result.outcome != "released":
+            self._count_contacts(taken.message.attributes.get("mode", ""), result)
 
     def counts(self) -> dict[str, int]:
-        with self._lock:
-            return {name: self._counts[name] for name in ("taken", *get_args(InputOutcome), *_TOTALS)}
+        return {name: self._counts[name] for name in ("taken", *_OUTCOMES, *_TOTALS)}
 
     def by_mode_and_topic(self) -> list[ModeCount]:
-        with self._lock:
-            return [replace(self._modes[key]) for key in sorted(self._modes)]
+        return [self._modes[key] for key in sorted(self._modes)]
 
     def describe(self) -> str:
-        counts = self.counts()
+        counts = self._counts
         inputs = f"{counts['taken']:,} taken"
-        outcomes = [f"{counts[name]:,} {name}" for name in get_args(InputOutcome) if counts[name]]
-        if outcomes:
+        if outcomes := [f"{counts[name]:,} {name}" for name in _OUTCOMES if counts[name]]:
             inputs += f" ({', '.join(outcomes).replace('_', ' ')})"
-        if counts["warned"]:
-            inputs += f"; {counts['warned']:,} had warnings"
         if counts["would_reject"]:
             inputs += f"; {counts['would_reject']:,} would go to the errors topic"
         contacts = f"{counts['kept']:,} kept, {counts['dropped']:,} dropped as failed"
@@ -105,31 +119,30 @@ class RunReport:
         self._counts["already_sent"] += result.already_sent
         if result.kept:
             key = mode, result.topic
-            if key not in self._modes and len(self._modes) >= MAX_MODES and mode != "bulk":
+            if key not in self._modes and len(self._modes) >= MAX_MODES:
                 key = "(other)", result.topic
             mode_count = self._modes.setdefault(key, ModeCount(*key))
             mode_count.inputs += 1
             mode_count.kept += result.kept
 
 
-def _input_line(taken: JobInput, result: InputResult) -> str:
+def _input_line(plan: InputPlan) -> str:
+    taken, result = plan.input, plan.result
     said = f"previewed, would be {result.would_be}" if result.would_be else result.outcome
     text = f"Input {taken.id} {said}: {result.kept} kept, {result.dropped} dropped"
     if result.already_sent:
         text += f", {result.already_sent} already sent"
-    notes = [note for note in (result.reason, *result.warnings) if note]
     details = {
         "would_be": result.would_be,
         "already_sent": result.already_sent,
         "topic": result.topic,
         "reason": result.reason,
-        "warnings": result.warnings,
         "delivery_attempt": taken.delivery_attempt,
     }
     return format_line(
-        "ERROR" if result.reason else "WARNING" if notes or result.outcome == "released" else "INFO",
+        "ERROR" if result.reason else "WARNING" if result.outcome == "released" else "INFO",
         "input",
-        "; ".join([text, *notes]),
+        f"{text}; {result.reason}" if result.reason else text,
         message_id=taken.id,
         outcome=result.outcome,
         kept=result.kept,
@@ -138,7 +151,7 @@ def _input_line(taken: JobInput, result: InputResult) -> str:
     )
 
 
-def log_outputs(input_id: str, decision: Republish) -> None:
+def _log_outputs(input_id: str, decision: Republish) -> None:
     """Log one input's outputs. Each body is text, since Cloud Logging would round its numbers."""
     for number, (data, attributes) in enumerate(islice(decision.outputs(), SHOWN_OUTPUTS), 1):
         body = data.decode()
@@ -146,3 +159,68 @@ def log_outputs(input_id: str, decision: Republish) -> None:
             body = f"{body[:SHOWN_CHARACTERS]}... (cut short)"
         text = f"Output {number} of {decision.kept:,}: {body}"
         log("INFO", "output", text, message_id=input_id, topic=decision.topic, attributes=attributes)
+
+
+def log_repeat_commands(ids: Sequence[str], command: Sequence[str], can_find_again: bool) -> None:
+    """Give the two commands that settle these repeats, and that leave every other input alone."""
+    if not ids:
+        return
+    names = [ALL_REPEATS] if can_find_again and len(ids) > MAX_IDS_IN_A_COMMAND else dict.fromkeys(ids)
+    selected = shlex.join([*command, *(f"--only={name}" for name in names)])
+    for choice, advice in (
+        ("send", "If they failed a second time, send them again"),
+        ("discard", "If they are copies, discard the contacts that were sent, and send only any others"),
+    ):
+        line = f"{selected} --repeats={choice}"
+        log("WARNING", "repeats", f"Repeats kept: {len(ids):,}. {advice}: {line}", command=line)
+
+
+def summarise(ending: str, error: Exception | None, report: RunReport, ledger_is_new: bool = False) -> int:
+    """Log the summary, and return the exit code."""
+    if isinstance(error, RunFailedError | CannotRunError):
+        log("ERROR", "error", str(error))
+    if report.highest_attempt:
+        log(
+            "WARNING",
+            "attempts",
+            f"Inputs left in the subscription have used up to {report.highest_attempt} delivery attempts, and"
+            " each run adds one. At the subscription's limit they move to its dead-letter topic.",
+            delivery_attempt=report.highest_attempt,
+        )
+    counts, modes = report.counts(), report.by_mode_and_topic()
+    ending = true_ending(ending, counts)
+    code = exit_code(ending, error, counts)
+    sentences = [report.describe()]
+    sentences += [f"Mode {each.mode or '(none)'} to {each.topic}: {each.kept:,}." for each in modes]
+    if ledger_is_new:
+        sentences.append("The ledger was new.")
+    log(
+        "ERROR" if code else "INFO" if ending in _DONE else "WARNING",
+        "summary",
+        " ".join([*sentences, ENDINGS[ending]]),
+        ended_by=ending,
+        work_may_remain=ending not in _DONE,
+        working_seconds=report.working_seconds(),
+        **counts,
+        by_mode_and_topic=modes,
+    )
+    if error and not isinstance(error, RunFailedError | CannotRunError):
+        raise error  # a fault in this program, so show where
+    return code
+
+
+def true_ending(ending: str, counts: dict[str, int]) -> str:
+    """Keep an ending that says "done" only if the counts agree."""
+    if ending not in _DONE:
+        return ending
+    if counts["taken"] and counts["filtered"] == counts["taken"]:
+        return "no_match"
+    return "inputs_left" if any(counts[name] for name in _NOT_REPLAYED) else ending
+
+
+def exit_code(ending: str, error: Exception | None, counts: dict[str, int]) -> int:
+    """Give 0 if all that was asked is done, 2 if the run could not start and changed nothing, or else 1."""
+    if isinstance(error, CannotRunError):
+        return 1 if counts["published"] or any(counts[name] for name in ACKED_OUTCOMES) else 2
+    is_done = ending in (*_DONE, "max_inputs") and not any(counts[name] for name in _NOT_REPLAYED)
+    return 0 if is_done else 1

@@ -1,129 +1,171 @@
-"""One task from start to summary: the checks, the clock and the signals."""
+"""One task from start to summary: the checks before the first pull, the clock and the signals."""
 
 import os
 import signal
-import threading
 import time
 from collections.abc import Sequence
+from pathlib import Path
+from urllib.parse import quote
 
 from republisher_job.contract.message import Attributes
+from republisher_job.errors import AbandonedError, CannotRunError
 from republisher_job.log import log
-from republisher_job.run.leases import Leases
-from republisher_job.run.ledger.contacts import ContactLedger
-from republisher_job.run.pipeline import Pipeline, SourceOfInputs
-from republisher_job.run.plan import TaskLimits, limits_for, output_topics, window_for
-from republisher_job.run.publisher import BatchPublisher
+from republisher_job.run.inputs import FileSource, InputSource, Leases, SubscriptionSource, read_files
+from republisher_job.run.ledger import Ledger
+from republisher_job.run.ledger_store import FolderStore, LedgerStore, Share
+from republisher_job.run.pipeline import Pipeline, Stop, Window
 from republisher_job.run.pubsub import PubSubConnection
-from republisher_job.run.rate import RateLimiter
-from republisher_job.run.report import RunReport
-from republisher_job.run.stop import GRACE_SECONDS, LAST_ACK_SECONDS, LAST_PULL_SECONDS, Stop
-from republisher_job.run.subscription import SubscriptionSource
-from republisher_job.run.summary import summarise
+from republisher_job.run.report import RunReport, log_repeat_commands, summarise
 from republisher_job.run.triage import Triage
-from republisher_job.settings import JobSettings
+from republisher_job.settings import LEDGER_OFF, PLACEHOLDER, JobSettings
 
 PROGRESS_SECONDS = 10
+LAST_PULL_SECONDS = 2  # after a stop, for a pull that is on its way to be answered
 
 
-def run(settings: JobSettings, files: Sequence[str] = (), supplied: Attributes | None = None) -> int:
-    """Replay the files, or else the subscription, and return the exit code."""
+def run(settings: JobSettings, files: Sequence[str], supplied: Attributes, command: Sequence[str]) -> int:
+    """Replay the files, or else the subscription, and return the exit code. `command` would do it again."""
+    _refuse_an_unsafe_retry(settings)
     index, count = int(os.getenv("CLOUD_RUN_TASK_INDEX", "0")), int(os.getenv("CLOUD_RUN_TASK_COUNT", "1"))
-    limits = limits_for(settings, index, count, from_files=bool(files))
-    if index >= limits.share.tasks:
-        return summarise("spare_task", None, RunReport(), bool(files))
-    return Task(settings, limits, files, supplied or {}).run()
+    share = Share(index, 1 if needs_one_task(settings, bool(files)) else count)
+    if index >= share.tasks:
+        return summarise("spare_task", None, RunReport())
+    return Task(settings, share, files, supplied).run(command)
+
+
+def needs_one_task(settings: JobSettings, from_files: bool) -> bool:
+    if settings.dry_run or settings.max_inputs:
+        return True  # tasks cannot share a count
+    if from_files:
+        return False
+    if settings.ledger != LEDGER_OFF:
+        return True  # Pub/Sub could give two tasks the same contact at the same moment
+    # What one task leaves in the subscription, the next would take again.
+    return bool(settings.where or settings.only or settings.published_after or settings.published_before)
+
+
+def timeout_margin(timeout_seconds: float) -> float:
+    """Say how long before its timeout a task stops. The timeout also covers a start-up we cannot see."""
+    return min(60, timeout_seconds / 2)
+
+
+def _refuse_an_unsafe_retry(settings: JobSettings) -> None:
+    """Cloud Run starts a failed task again, three times by default, and work that is left fails a task."""
+    sends_more = settings.resend or settings.max_inputs or settings.ledger == LEDGER_OFF
+    if os.getenv("CLOUD_RUN_TASK_ATTEMPT", "0") != "0" and sends_more and not settings.dry_run:
+        raise CannotRunError(
+            "Cloud Run is retrying a failed task, which would send more than was asked, so nothing is sent."
+            " Read the first attempt's summary, and set the job's maximum retries to 0."
+        )
+
+
+def _ledger_store(settings: JobSettings) -> LedgerStore | None:
+    place = settings.ledger
+    if place == LEDGER_OFF:
+        return None
+    if place and place.startswith("gs://"):
+        from republisher_job.run.ledger_bucket import BucketStore  # Google's client is slow to import
+
+        return BucketStore(place, settings.ledger_days)
+    if place:
+        return FolderStore(place)
+    if os.getenv("CLOUD_RUN_JOB"):
+        raise CannotRunError(
+            "On Cloud Run the default ledger would vanish with the task."
+            " Set REPUBLISHER_LEDGER to gs://BUCKET/PREFIX, or to off."
+        )
+    state = os.getenv("XDG_STATE_HOME", "")
+    home = state if Path(state).is_absolute() else "~/.local/state"  # as the XDG specification asks
+    return FolderStore(f"{home}/republisher/{quote(settings.project, safe='')}")
 
 
 class Task:
     def __init__(
-        self, settings: JobSettings, limits: TaskLimits, files: Sequence[str], supplied: Attributes
+        self, settings: JobSettings, share: Share, files: Sequence[str], supplied: Attributes
     ) -> None:
-        self._settings, self._limits, self._files, self._supplied = settings, limits, files, supplied
+        self._settings, self._share, self._files, self._supplied = settings, share, files, supplied
         self._subscription = settings.path("subscriptions", settings.subscription)
         self._stop, self._report = Stop(), RunReport(settings.show_outputs)
-        self._ledger = ContactLedger(settings.ledger) if settings.ledger else None
+        self._ledger = Ledger(_ledger_store(settings))
         # Closing a connection cancels its calls, and these three must end at different times.
-        self._pulls = PubSubConnection(self._stop)
-        self._publishes = PubSubConnection(self._stop)
-        self._acks = PubSubConnection(Stop())
-        self._leases = Leases(self._acks, self._subscription, limits.lease_seconds)
-        self._ending = "error"
+        self._pulls, self._publishes, self._acks = PubSubConnection(), PubSubConnection(), PubSubConnection()
+        self._leases = Leases(self._acks, self._subscription, settings.idle_seconds)
+        self._source: InputSource | None = None
+        self._started = self._reported = time.monotonic()
 
-    def run(self) -> int:
-        for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, lambda *_: self._stop.request("signal", GRACE_SECONDS))
-        self._log_start()
-        worker = threading.Thread(target=self._work, daemon=True)
-        worker.start()
-        self._watch(worker)
-        self._shut_down(worker)
-        return summarise(self._stop.reason or self._ending, self._stop.error, self._report, bool(self._files))
-
-    def _log_start(self) -> None:
+    def run(self, command: Sequence[str]) -> int:
         settings = self._settings
         verb = "Dry run of" if settings.dry_run else "Replaying" if self._files else "Draining"
         inputs = ", ".join(self._files) or self._subscription
         log("INFO", "start", f"{verb} {inputs}.", settings=settings.to_env())
-        if self._files and not settings.ledger:
-            log("WARNING", "ledger", "With no REPUBLISHER_LEDGER, a second run sends these files again.")
+        ending = "error"
+        try:
+            for number in (signal.SIGTERM, signal.SIGINT):
+                signal.signal(number, self._on_signal)
+            ending = self._prepare().run(self._watch_the_clock)
+        except AbandonedError:
+            pass
+        except Exception as error:
+            self._stop.request("error", error)
+        self._shut_down()
+        if not settings.dry_run:
+            # Another run knows a repeat only by the ledger, and only in an input that keeps its id.
+            log_repeat_commands(self._report.repeats, command, self._ledger.is_on and "-" not in self._files)
+        return summarise(self._stop.reason or ending, self._stop.error, self._report, self._ledger.is_new)
 
-    def _work(self) -> None:
-        settings, report, stop = self._settings, self._report, self._stop
-        with stop.on_error():
-            self._check_resources()
-            if self._ledger:
-                self._ledger.open(settings, self._limits.share, stop)
-            rate = self._limits.contacts_per_second
-            rate_limiter = RateLimiter(rate, stop) if rate else None
-            publisher = BatchPublisher(settings, self._publishes, self._ledger, rate_limiter, report, stop)
-            window = window_for(settings, rate_limiter.burst if rate_limiter else None)
-            self._ending = Pipeline(*self._source_and_triage(), publisher, report, window, stop).run()
+    def _on_signal(self, *_: object) -> None:
+        is_preparing = not (self._source or self._stop.reason)
+        self._stop.request("signal")
+        if is_preparing:  # nothing is taken yet, so there is nothing to finish
+            raise AbandonedError
+
+    def _prepare(self) -> Pipeline:
+        settings, ledger = self._settings, self._ledger
+        self._check_resources()
+        ledger.open(self._share, settings.dry_run, settings.resend)
+        if self._files:
+            self._source = FileSource(read_files(self._files, self._supplied, settings), self._share)
+            triage = Triage(settings, ledger, from_files=True)
+        else:
+            follows_a_kill = not settings.dry_run and ledger.note_leases(self._subscription)
+            self._source = source = SubscriptionSource(settings, self._pulls, self._leases, follows_a_kill)
+            triage = Triage(settings, ledger, from_files=False, is_ordered=source.may_be_ordered)
+        window = Window.of(settings, self._share.tasks)
+        return Pipeline(
+            settings, window, self._source, triage, self._publishes, ledger, self._report, self._stop
+        )
 
     def _check_resources(self) -> None:
-        topics = list(output_topics(self._settings))
-        if not self._files:
-            self._pulls.check(self._subscription)
-            topics.append(self._settings.errors_topic)
-        if not self._settings.dry_run:
-            for topic in topics:
-                self._pulls.check(self._settings.path("topics", topic))
-
-    def _source_and_triage(self) -> tuple[SourceOfInputs, Triage]:
         settings = self._settings
-        if self._files:
-            from republisher_job.run.from_files import FileSource  # the file readers are slow to import
+        is_template = PLACEHOLDER.search(settings.topic_name)
+        topics = list(settings.allowed_topics) if is_template else [settings.topic_name]
+        if not self._files:
+            self._pulls.check_access(self._subscription)
+            topics.append(settings.errors_topic)
+        for topic in () if settings.dry_run else topics:
+            self._pulls.check_access(settings.path("topics", topic))
+            self._pulls.check_keeps_messages(settings.path("topics", topic))
 
-            files = FileSource(settings, self._files, self._supplied, self._limits.share)
-            return files, Triage(settings, self._ledger, from_files=True)
-        source = SubscriptionSource(settings, self._pulls, self._leases, self._stop)
-        source.warn_of_a_short_idle_time()
-        return source, Triage(settings, self._ledger, from_files=False, is_ordered=source.may_be_ordered)
+    def _watch_the_clock(self) -> None:
+        now, timeout = time.monotonic(), self._settings.timeout_seconds
+        if timeout and now - self._started > timeout - timeout_margin(timeout):
+            # The inputs in hand get half of what is left: one that is cut off is partly sent.
+            self._stop.request("timeout", grace=timeout_margin(timeout) / 2)
+        # Not at once: if a pull is cancelled as it is answered, nobody can release its inputs.
+        if now > self._stop.requested_at + LAST_PULL_SECONDS:
+            self._pulls.close()
+        if now - self._reported > PROGRESS_SECONDS:
+            self._reported = now
+            log("INFO", "progress", self._report.describe(), **self._report.counts())
 
-    def _watch(self, worker: threading.Thread) -> None:
-        started = reported = time.monotonic()
-        while worker.is_alive() and not self._stop.reason:
-            worker.join(0.05)
-            now = time.monotonic()
-            if self._limits.stop_after_seconds and now - started > self._limits.stop_after_seconds:
-                self._stop.request("timeout", self._limits.finish_seconds)
-            if now - reported > PROGRESS_SECONDS:
-                reported = now
-                log("INFO", "progress", self._report.describe(), **self._report.counts())
-
-    def _shut_down(self, worker: threading.Thread) -> None:
-        """Let the inputs in hand finish until the deadline, and release the rest."""
-        # If a pull is cancelled as it is answered, its inputs stay leased with nobody to release them.
-        worker.join(min(LAST_PULL_SECONDS, self._stop.deadline - time.monotonic()))
+    def _shut_down(self) -> None:
         self._pulls.close()
-        while worker.is_alive() and time.monotonic() < self._stop.deadline:  # a signal can bring it forward
-            worker.join(0.05)
-        self._stop.abandoned.set()
         self._publishes.close()
-        worker.join(2 * LAST_ACK_SECONDS)  # the pipeline waits half of this for an ack, and then reports
         patience = 2 if self._stop.reason == "signal" else 20
-        if not self._leases.release(patience):
-            seconds = self._limits.lease_seconds
+        if not (released := self._leases.release(patience)):
+            seconds = self._leases.seconds
             log("WARNING", "lease", f"Held inputs were not released; they return within {seconds} s.")
         self._acks.close()
-        if self._ledger:
-            self._ledger.close(patience)
+        nothing_is_hidden = isinstance(self._source, SubscriptionSource) and self._source.has_seen_everything
+        is_clear = released and nothing_is_hidden and not self._settings.dry_run
+        self._ledger.close(patience, self._subscription if is_clear else None)

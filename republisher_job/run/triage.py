@@ -1,40 +1,27 @@
-"""Works out what each input needs: whether it is selected, whether it was seen before, and what to send."""
+"""Works out what each input needs: whether it is selected, whether it was sent before, and what to send.
 
+In doubt an input stays where it is, and nothing of it is sent.
+"""
+
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from hashlib import sha256
 from itertools import compress
-from typing import Literal, NamedTuple
+from typing import Literal
 
-from republisher_job.contract.decision import BadRecord, Decision, Hold, Reject, Republish, Skip, ledger_keys
-from republisher_job.contract.message import ERROR_ATTRIBUTE, Output, PubSubMessage, original, with_reason
-from republisher_job.run.ledger.contacts import ContactLedger
-from republisher_job.run.ledger.records import bits_of, positions_of
-from republisher_job.run.plan import selected
-from republisher_job.settings import JobSettings
+from republisher_job.contract.decision import BadRecord, Hold, Reject, Republish, Skip
+from republisher_job.contract.message import ERROR_ATTRIBUTE, Attributes, Output, with_reason
+from republisher_job.run.inputs import JobInput
+from republisher_job.run.ledger import InputKeys, Ledger, bits_of, positions_of
+from republisher_job.settings import ALL_REPEATS, JobSettings, split_pair
 
 InputOutcome = Literal[
-    "republished", "no_work", "duplicate", "malformed",
-    "filtered", "held_back", "previewed", "still_malformed", "released",
+    "republished", "no_work", "duplicate", "discarded", "malformed",
+    "filtered", "held", "repeat", "held_back", "previewed", "still_malformed", "released",
 ]  # fmt: skip
-ACKED_OUTCOMES = ("republished", "no_work", "duplicate", "malformed")  # the others stay where they are
-NO_TIME = "its record has no publish time to filter by"
-
-
-@dataclass(frozen=True, slots=True)
-class JobInput:
-    """An input as a source gives it, with what the message contract makes of it."""
-
-    id: str  # Pub/Sub's message id, or FILE:LINE
-    message: PubSubMessage
-    decision: Decision
-    delivery_attempt: int = 0  # 0 on a subscription with no dead-letter policy
-    is_backlog: bool = True  # False if it arrived after the run began
-
-
-class TakenInputs(NamedTuple):
-    inputs: Sequence[JobInput]
-    ending: str | None = None  # why there are no more
+# The others stay where they are.
+ACKED_OUTCOMES = ("republished", "no_work", "duplicate", "discarded", "malformed")
+MODES = frozenset({"tx", "bulk"})
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,142 +34,196 @@ class InputResult:
     dropped: int = 0
     already_sent: int = 0
     reason: str = ""
-    warnings: tuple[str, ...] = ()
     would_be: InputOutcome | None = None  # in a dry run, the outcome of a real one
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False)
 class InputPlan:
-    """What to send for an input, and its result if all of that is sent."""
+    """What to send for an input, its result if all of that is sent, and how far it has got."""
 
     input: JobInput
     result: InputResult
     outputs: Callable[[], Iterable[Output]] | None = None
-    identity: bytes = b""
-    ledger_key: bytes = b""
     positions: Sequence[int] = ()  # of each output's contact in the request's list
-    stop: tuple[str, str] | None = None  # if the run must stop here: its ending, and the way out
+    discarded: int = 0  # a bit for each contact that the operator chose not to send again
+    confirmed: int = 0  # outputs that Pub/Sub has confirmed
+    is_safe: bool = False  # all are confirmed and recorded
+
+    @property
+    def unconfirmed(self) -> int:
+        """A malformed input has one output, which is no contact."""
+        return (len(self.positions) or bool(self.outputs)) - self.confirmed
 
 
 class Triage:
     """Remembers the inputs so far, so give it them in order, from one thread."""
 
     def __init__(
-        self, settings: JobSettings, ledger: ContactLedger | None, from_files: bool, is_ordered: bool = False
+        self, settings: JobSettings, ledger: Ledger, from_files: bool, is_ordered: bool = False
     ) -> None:
         self._settings, self._ledger = settings, ledger
         self._from_files, self._is_ordered = from_files, is_ordered
-        self._seen: set[bytes] = set()
+        self._only = set(settings.only)
         self._blocked_keys: set[str] = set()  # ordering keys with an input that a real run leaves
         self._malformed_in_a_row = 0
         self.inputs_wanted = settings.max_inputs or float("inf")
-        self.incomplete: str | None = None  # the run's ending, if its source has inputs that it cannot reach
+        self.may_hide_inputs = False  # an input was left, and Pub/Sub holds back later ones of its key
+        self.stop_advice: str | None = None  # set when so much is malformed that the run must stop
 
     def plan(self, taken: JobInput) -> InputPlan:
-        plan = self._plan_unselected(taken) or self._plan_selected(taken)
-        key, outcome = taken.message.ordering_key, plan.result.outcome
+        return self._note_if_left(self._plan_unselected(taken) or self._plan_selected(taken))
+
+    def plan_refused(self, plan: InputPlan, reason: str) -> InputPlan:
+        """Plan again for an input of which Pub/Sub refused an output."""
+        if plan.result.outcome == "malformed":
+            reason = f"{plan.result.reason}; the errors topic refused its copy"
+            return self._note_if_left(_left(plan.input, "still_malformed", reason))
+        return self._note_if_left(self._plan_malformed(plan.input, reason))
+
+    def _note_if_left(self, plan: InputPlan) -> InputPlan:
+        key, outcome = plan.input.message.ordering_key, plan.result.outcome
         if key and self._is_ordered and outcome not in ACKED_OUTCOMES:
-            self.incomplete = "held_back"
+            self.may_hide_inputs = True
             if outcome != "previewed":
                 self._blocked_keys.add(key)
         return plan
 
     def _plan_unselected(self, taken: JobInput) -> InputPlan | None:
         message, settings = taken.message, self._settings
+        after, before = settings.published_after, settings.published_before
+        if not self._is_named(taken):
+            return _left(taken, "filtered")
         if isinstance(taken.decision, BadRecord):
-            return InputPlan(taken, InputResult("malformed", reason=taken.decision.reason))
-        if not message.publish_time and (settings.published_after or settings.published_before):
-            self.incomplete = "inputs_left"
-            return InputPlan(taken, InputResult("filtered", warnings=(NO_TIME,)))
-        if not selected(message.attributes, message.publish_time, settings):
-            return InputPlan(taken, InputResult("filtered"))
+            return _left(taken, "malformed", taken.decision.reason)
+        if not matches(message.attributes, settings.where):
+            return _left(taken, "filtered")
+        if after or before:
+            if not message.publish_time:
+                reason = (
+                    f"it has no publish time to filter by; run without the filter, with --only={taken.id}"
+                )
+                return _left(taken, "held", reason)
+            if (after and message.publish_time < after) or (before and message.publish_time >= before):
+                return _left(taken, "filtered")
         if message.ordering_key in self._blocked_keys:
             # When Pub/Sub redelivers an input it redelivers the later ones of its key, even if acked.
-            return InputPlan(taken, InputResult("held_back"))
+            return _left(taken, "held_back")
         return None
+
+    def _is_named(self, taken: JobInput) -> bool:
+        if not self._only or taken.id in self._only:
+            return True
+        return ALL_REPEATS in self._only and bool(self._sent_for_others(taken))
 
     def _plan_selected(self, taken: JobInput) -> InputPlan:
         plan = self._plan_real_run(taken)
-        # A duplicate stays in its file. If it counted, each run would stop at the same inputs.
-        if not (self._from_files and plan.result.outcome == "duplicate"):
+        outcome = plan.result.outcome
+        # These would meet each run of a file. If they counted, it would stop at the same inputs every time.
+        if not (self._from_files and outcome in ("duplicate", "repeat", "held")):
             self.inputs_wanted -= 1
-        if self._settings.dry_run and self._can_preview(plan):
-            return InputPlan(taken, replace(plan.result, outcome="previewed", would_be=plan.result.outcome))
+        stays_in_its_file = self._from_files and outcome == "malformed"
+        if self._settings.dry_run and outcome in ACKED_OUTCOMES and not stays_in_its_file:
+            return InputPlan(taken, replace(plan.result, outcome="previewed", would_be=outcome))
         return plan
-
-    def _can_preview(self, plan: InputPlan) -> bool:
-        """Say whether a dry run reports this as a preview. A fault that stays put is reported as it is."""
-        if isinstance(plan.input.decision, Hold):
-            return True
-        is_bad_record = self._from_files and plan.result.outcome == "malformed"
-        return plan.result.outcome in ACKED_OUTCOMES and not is_bad_record
 
     def _plan_real_run(self, taken: JobInput) -> InputPlan:
         match decision := taken.decision:
             case Skip():
-                result = InputResult("no_work", dropped=decision.dropped)
-                return InputPlan(taken, result)
+                return InputPlan(taken, InputResult("no_work", dropped=decision.dropped))
             case Hold():
-                advice = f"Input {taken.id} was not sent: {decision.reason}."
-                result = InputResult("released", reason=decision.reason)
-                return InputPlan(taken, result, stop=("wrong_schema", advice))
-            case Reject() if self._from_files:
-                return InputPlan(taken, InputResult("malformed", reason=decision.reason))
-            case Reject() if ERROR_ATTRIBUTE in taken.message.attributes:
-                # It came from the errors topic, so sending it there again could loop for ever.
-                return InputPlan(taken, InputResult("still_malformed", reason=decision.reason))
-        if self._identity(taken) in self._seen:
-            return InputPlan(taken, InputResult("duplicate"), identity=self._identity(taken))
-        self._seen.add(self._identity(taken))
-        if isinstance(decision, Reject):
-            return self._plan_error_copy(taken, decision)
+                return _left(taken, "held", decision.reason)
+            case Reject():
+                return self._plan_malformed(taken, decision.reason)
         self._malformed_in_a_row = 0
-        return self._plan_contacts(taken, decision)
+        assert taken.keys
+        return self._plan_contacts(taken, decision, taken.keys)
 
-    def _identity(self, taken: JobInput) -> bytes:
-        if isinstance(decision := taken.decision, Republish):
-            keys = ledger_keys(decision, self._settings)
-            return keys.with_attributes + b"%x" % bits_of(decision.positions)
-        message = taken.message
-        return sha256(
-            repr((original(message.attributes), message.ordering_key)).encode() + message.data
-        ).digest()
-
-    def _plan_error_copy(self, taken: JobInput, decision: Reject) -> InputPlan:
+    def _plan_malformed(self, taken: JobInput, reason: str) -> InputPlan:
+        if self._from_files:
+            return _left(taken, "malformed", reason)
+        if ERROR_ATTRIBUTE in taken.message.attributes:
+            # It came from the errors topic, so sending it there again could loop for ever.
+            return _left(taken, "still_malformed", reason)
         self._malformed_in_a_row += 1
         if self._malformed_in_a_row > (limit := self._settings.max_malformed_in_a_row):
-            advice = (
-                f"More than {limit} inputs in a row are malformed ({decision.reason}). Correct the settings,"
+            self.stop_advice = (
+                f"More than {limit} inputs in a row are malformed ({reason}). Correct the settings,"
                 " which `republisher inspect` can check, or raise REPUBLISHER_MAX_MALFORMED_IN_A_ROW."
             )
-            return InputPlan(
-                taken, InputResult("released", reason=decision.reason), stop=("malformed", advice)
-            )
+            return _left(taken, "released", reason)
         topic = self._settings.errors_topic
-        copy = with_reason(taken.message, decision.reason, self._settings.path("topics", topic), taken.id)
-        result = InputResult("malformed", topic, reason=decision.reason)
-        return InputPlan(taken, result, lambda: [(copy.data, copy.attributes)], self._identity(taken))
+        copy = with_reason(taken.message, reason, self._settings.path("topics", topic), taken.id)
+        result = InputResult("malformed", topic, reason=reason)
+        return InputPlan(taken, result, lambda: [(copy.data, copy.attributes)])
 
-    def _plan_contacts(self, taken: JobInput, decision: Republish) -> InputPlan:
-        """Plan to send the contacts that did not fail, less those that the ledger has."""
-        key, positions = b"", decision.positions
-        outputs: Callable[[], Iterable[Output]] = decision.outputs
-        if self._ledger:
-            key = ledger_keys(decision, self._settings).request
-            unsent = self._ledger.claim(key, bits_of(positions))
-            if unsent.bit_count() < decision.kept:
-                positions = positions_of(unsent)
-                outputs = _only(positions, decision)
-        result = InputResult(
-            "republished" if positions else "duplicate",
-            decision.topic,
-            kept=len(positions),
-            dropped=decision.dropped,
-            already_sent=decision.kept - len(positions),
-        )
-        return InputPlan(taken, result, outputs if positions else None, self._identity(taken), key, positions)
+    def _plan_contacts(self, taken: JobInput, decision: Republish, keys: InputKeys) -> InputPlan:
+        """Plan to send the contacts that did not fail, less those that are done."""
+        wanted, choice = bits_of(decision.positions), self._settings.repeats
+        sent_for_others = self._sent_for_others(taken)
+        if sent_for_others and choice == "keep":
+            return _left(taken, "repeat", describe_repeat(wanted, sent_for_others))
+        if not self._ledger.is_on and taken.id in self._only:
+            sent_for_others = wanted  # only the operator knows what an earlier run sent
+        discarded = wanted & sent_for_others if choice == "discard" else 0
+        unsent = wanted & ~discarded & ~self._ledger.done_for_message(keys)
+        mismatch = mode_mismatch(taken.message.attributes, decision.topic)
+        if unsent and mismatch and not self._settings.ignore_mode:
+            return _left(taken, "held", mismatch)
+        self._ledger.claim(keys, wanted)
+
+        positions = decision.positions if unsent == wanted else positions_of(unsent)
+        outcome: InputOutcome = "republished" if unsent else "discarded" if discarded else "duplicate"
+        already_sent = decision.kept - len(positions)
+        result = InputResult(outcome, decision.topic, len(positions), decision.dropped, already_sent)
+        return InputPlan(taken, result, _outputs_at(positions, decision), positions, discarded)
+
+    def _sent_for_others(self, taken: JobInput) -> int:
+        """Give the contacts that another message sent for this request, if that makes this one a repeat."""
+        if not (taken.keys and isinstance(taken.decision, Republish)):
+            return 0
+        own = self._ledger.done_for_message(taken.keys)
+        others = self._ledger.sent_for_request(taken.keys) & ~own
+        # A message that was begun goes on, unless another has since sent some of its contacts.
+        return 0 if own and not others & bits_of(taken.decision.positions) else others
 
 
-def _only(positions: Sequence[int], decision: Republish) -> Callable[[], Iterable[Output]]:
-    wanted = set(positions)
-    return lambda: compress(decision.outputs(), (position in wanted for position in decision.positions))
+def matches(attributes: Attributes, where: Iterable[str]) -> bool:
+    """Every name in `where` must match one of its values, and * matches any."""
+    wanted = defaultdict(set)
+    for name, value in map(split_pair, where):
+        wanted[name].add(value)
+    return all(name in attributes and values & {attributes[name], "*"} for name, values in wanted.items())
+
+
+def mode_mismatch(attributes: Attributes, topic: str) -> str | None:
+    """Say if the topic is named for the other mode. Bulk messages on the tx topic delay urgent ones."""
+    mode = attributes.get("mode", "").lower()
+    named = MODES.intersection(topic.rpartition("/")[2].split("."))
+    if mode not in MODES or not named or mode in named:
+        return None
+    return (
+        f"mode={mode} would go to the {min(named)} topic {topic}; give the {mode} topic as --topic-name,"
+        " or add --ignore-mode to send it here"
+    )
+
+
+def describe_repeat(wanted: int, sent: int) -> str:
+    reason = "its request was sent before, so this is either a copy or a second failure"
+    for differing, how in (sent & ~wanted, "sent then, failed here"), (wanted & ~sent, "not sent then"):
+        if differing:
+            first, more = (differing & -differing).bit_length(), differing.bit_count() - 1
+            others = f" and {more:,} more" if more else ""
+            reason += f"; the two disagree about contact {first} of the list{others} ({how})"
+    return reason
+
+
+def _left(taken: JobInput, outcome: InputOutcome, reason: str = "") -> InputPlan:
+    return InputPlan(taken, InputResult(outcome, reason=reason))
+
+
+def _outputs_at(positions: Sequence[int], decision: Republish) -> Callable[[], Iterable[Output]] | None:
+    if not positions:
+        return None
+    if len(positions) == decision.kept:
+        return decision.outputs
+    return lambda: compress(decision.outputs(), map(set(positions).__contains__, decision.positions))

@@ -19,9 +19,10 @@ def test_values_mean_the_same_as_strings():
 @pytest.mark.parametrize(
     ("given", "url"),
     [
-        ({}, None),
-        ({"ledger": False}, None),
-        ({"ledger": "false"}, None),
+        ({}, "gs://my-project-republisher-ledger/ledger"),
+        ({"ledger": False}, "off"),
+        ({"ledger": "false"}, "off"),
+        ({"ledger": "off"}, "off"),
         ({"ledger": True}, "gs://my-project-republisher-ledger/ledger"),
         ({"ledger": "true", "name": "replay"}, "gs://my-project-replay-ledger/ledger"),
         ({"ledger": {}, "project": "example.org:my-app"}, "gs://my-app-republisher-ledger/ledger"),
@@ -34,6 +35,11 @@ def test_the_ledger_is_a_switch_a_name_or_a_block(given, url):
     settings = RepublisherSettings(**BASE | given)
     assert settings.job_variables.get("REPUBLISHER_LEDGER") == url
     assert RepublisherSettings.model_validate_json(settings.model_dump_json(by_alias=True)) == settings
+
+
+def test_the_job_is_told_how_long_its_bucket_keeps_a_record_unless_that_is_the_default():
+    blocks = [RepublisherSettings(**BASE, ledger={"retentionDays": days}) for days in (7, 70)]
+    assert [block.job_variables.get("REPUBLISHER_LEDGER_DAYS") for block in blocks] == ["7", None]
 
 
 def test_the_job_publishes_to_the_first_request_topic_unless_told_otherwise():

@@ -3,11 +3,9 @@
 import json
 from pathlib import Path
 
-import pytest
-
 from components.republisher import Republisher
 from orgpipes.settings.republisher import RepublisherSettings
-from tests.google_cloud.declared import BASE, FULL, declare, key, record
+from tests.google_cloud.declared import FULL, declare, key, record
 
 EUROPE = RepublisherSettings(**FULL)
 AMERICA = RepublisherSettings(**FULL | {"project": "us-project", "region": "us-east1"})
@@ -29,7 +27,7 @@ def test_two_republishers_share_no_urn_and_register_their_outputs():
 
     recorded = record(program)  # which fails on a URN that it has seen before
     children = [name for name, child in recorded.declared.items() if child.parent.endswith("::us")]
-    assert len(children) == len(recorded.declared) / 2 == 43
+    assert len(children) == len(recorded.declared) / 2 == 46
     assert all(name.split(" ", 1)[1].startswith("us/") for name in children)
     assert recorded.declared["Topic us/push.bulk.eu"].inputs == {
         "project": "us-project",
@@ -43,15 +41,6 @@ def test_without_a_prefix_the_components_name_does_not_change_its_childrens():
     assert record(lambda: Republisher("eu", EUROPE)).declared.keys() == declare(FULL).keys()
 
 
-@pytest.mark.parametrize(
-    ("given", "preview", "warnings"),
-    [({}, True, 1), ({}, False, 0), ({"ledger": True}, True, 0), ({"ledger": False}, True, 0)],
-)
-def test_the_preview_warns_once_where_the_ledger_is_absent(caplog, given, preview, warnings):
-    record(lambda: Republisher("republisher", RepublisherSettings(**BASE | given)), preview)
-    assert caplog.text.count("a second replay of the same input sends every contact again") == warnings
-
-
 def test_the_released_config_declares_the_released_urns_and_inputs():
     state = json.loads((Path(__file__).parents[1] / "released/8e30fc9/state.json").read_text())
     released = {key(each["urn"]): each for each in state["deployment"]["resources"] if "$gcp:" in each["urn"]}
@@ -59,7 +48,20 @@ def test_the_released_config_declares_the_released_urns_and_inputs():
     assert declared.keys() - released.keys() == {
         f"SubscriptionIAMMember job as viewer on event-pers.{name}"
         for name in ("republisher", "republisher.dead-letter.retained", "errors.retained")
+    } | {
+        "TopicIAMMember job as viewer on event-pers.errors",
+        "TopicIAMMember job as viewer on event-pers.push.request-publisher.tx.default",
+        "Service storage",
+        "Bucket released-project-republisher-ledger",
+        "BucketIAMMember job on released-project-republisher-ledger",
     }
+    (container,) = declared["Job job"].inputs["template"]["template"]["containers"]
+    container["envs"].remove(
+        {"name": "REPUBLISHER_LEDGER", "value": "gs://released-project-republisher-ledger/ledger"}
+    )
+    # Naming the field now confirms it, so it is no longer given by default.
+    (container,) = released["Job job"]["inputs"]["template"]["template"]["containers"]
+    container["envs"].remove({"name": "REPUBLISHER_FAILURES_FIELD", "value": "failures"})
     for name in released:
         # The mocks make up the accounts' addresses.
         text = json.dumps(declared[name].inputs).replace(

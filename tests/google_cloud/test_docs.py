@@ -46,7 +46,7 @@ def test_the_outputs_table_lists_every_output():
     }
 
 
-@pytest.mark.parametrize(("example", "resources"), list(zip(EXAMPLES, [25, 43], strict=True)))
+@pytest.mark.parametrize(("example", "resources"), list(zip(EXAMPLES, [27, 46], strict=True)))
 def test_the_examples_declare_their_resources(example, resources):
     config = {"republisher": example["config"]["orgpipes:republisher"]}
     assert Settings(**config).republisher.ledger

@@ -11,7 +11,11 @@ KEPT_TOPIC = KEPT | {"ignoreChanges": ["messageRetentionDuration", "kmsKeyName",
 KEPT_REPOSITORY = KEPT | {
     "ignoreChanges": ["description", "dockerConfig", "cleanupPolicies", "cleanupPolicyDryRun", "kmsKeyName"]
 }
+LEDGER = "my-project-republisher-ledger"
 SMALLEST = {
+    "Service storage": KEPT,
+    f"Bucket {LEDGER}": KEPT | {"ignoreChanges": ["location", "project", "encryption", "logging"]},
+    f"BucketIAMMember job on {LEDGER}": {},
     "Service artifactregistry": KEPT,
     "Service iam": KEPT,
     "Service pubsub": KEPT,
@@ -27,6 +31,7 @@ SMALLEST = {
     "TopicIAMMember pubsub-agent on event-pers.republisher.dead-letter": KEPT,
     "SubscriptionIAMMember pubsub-agent on event-pers.republisher": KEPT,
     "TopicIAMMember job on event-pers.errors": {},
+    "TopicIAMMember job as viewer on event-pers.errors": {},
     "SubscriptionIAMMember job on event-pers.republisher": {},
     "SubscriptionIAMMember job on event-pers.republisher.dead-letter.retained": {},
     "SubscriptionIAMMember job on event-pers.errors.retained": {},
@@ -35,7 +40,6 @@ SMALLEST = {
     "SubscriptionIAMMember job as viewer on event-pers.errors.retained": {},
 }
 ONCALL = "group:oncall@example.org"
-LEDGER = "my-project-republisher-ledger"
 
 
 @pytest.fixture(scope="module")
@@ -49,22 +53,22 @@ def options(declared):
 
 def test_a_first_deploy_needs_no_image_and_only_references_the_pipelines_topics():
     assert options(declare(BASE)) == SMALLEST | {
-        "TopicIAMMember job on event-pers.push.request-publisher.tx.default": {}
+        "TopicIAMMember job on event-pers.push.request-publisher.tx.default": {},
+        "TopicIAMMember job as viewer on event-pers.push.request-publisher.tx.default": {},
     }
 
 
 def test_everything_switched_on(full):
     assert options(full) == SMALLEST | {
         "Service monitoring": KEPT,
-        "Service storage": KEPT,
-        f"Bucket {LEDGER}": KEPT | {"ignoreChanges": ["location", "project", "encryption", "logging"]},
-        f"BucketIAMMember job on {LEDGER}": {},
         "BucketIAMMember job on exports": {},
         "Topic event-pers.errors": KEPT_TOPIC,
         "Topic push.bulk.eu": KEPT_TOPIC,
         "Subscription push.bulk.eu.retained": KEPT,
         "TopicIAMMember job on push.tx.default": {},
         "TopicIAMMember job on push.bulk.eu": {},
+        "TopicIAMMember job as viewer on push.tx.default": {},
+        "TopicIAMMember job as viewer on push.bulk.eu": {},
         "SubscriptionIAMMember job on results.dlq": {},
         "SubscriptionIAMMember job as viewer on results.dlq": {},
         f"TopicIAMMember {ONCALL} on event-pers.republisher": {},
@@ -173,6 +177,9 @@ def test_who_may_do_what(full):
         (job, "roles/pubsub.viewer", "event-pers.republisher.dead-letter.retained"),
         (job, "roles/pubsub.viewer", "event-pers.errors.retained"),
         (job, "roles/pubsub.viewer", "results.dlq"),
+        (job, "roles/pubsub.viewer", "push.tx.default"),
+        (job, "roles/pubsub.viewer", "push.bulk.eu"),
+        (job, "roles/pubsub.viewer", "event-pers.errors"),
         (job, "roles/storage.objectUser", LEDGER),
         (job, "roles/storage.objectViewer", "exports"),
         (ONCALL, "roles/pubsub.publisher", "event-pers.republisher"),

@@ -82,7 +82,7 @@ def problems(tmp_path_factory):
 
 def test_the_provider_accepts_every_declared_input_without_a_warning(problems):
     resources = terraform(declare(FULL))
-    assert sum(map(len, resources.values())) == 42
+    assert sum(map(len, resources.values())) == 45
     assert problems(resources) == []
 
 

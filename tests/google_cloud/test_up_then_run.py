@@ -68,7 +68,7 @@ def test_the_declared_job_replays_through_the_declared_topics(stack, cloud, emul
     (ledger,) = [each["inputs"]["name"] for each in state if each["type"] == "gcp:storage/bucket:Bucket"]
     storage.create_bucket(ledger)  # the offline plugin only records it
     run = run_as_declared(state, emulator)
-    assert run.returncode == 0, run.stdout + run.stderr
+    assert run.returncode == 1, run.stdout + run.stderr  # for the malformed input
     contacts = [{"campaignId": 7, "personId": 1, "x": "a"}, {"campaignId": 7, "personId": 3}]
     for subscription, attributes in [
         ("pipeline", {"mode": "tx", "group": "default", "trace": "t1"}),
@@ -81,10 +81,10 @@ def test_the_declared_job_replays_through_the_declared_topics(stack, cloud, emul
     assert {"group", "mode", "republisher_error"} <= attributes.keys()
     assert cloud.take("event-pers.republisher") == []
 
-    # The same request from a bucket, with its failed contact now a success, sends only that one.
-    row = {"data": RESULTS | {"data": None}, "attributes": {"mode": "tx", "group": "default"}}
+    # The same request from a bucket, with its failed contact now a success: only that one is sent.
+    row = {"data": RESULTS | {"data": None}, "attributes": {"mode": "tx", "group": "default", "trace": "t1"}}
     storage.create_bucket("exports").blob("day1/rows.json").upload_from_string(json.dumps(row))
-    run = run_as_declared(state, emulator, "gs://exports/day1")
+    run = run_as_declared(state, emulator, "gs://exports/day1", "--repeats=discard")
     assert run.returncode == 0, run.stdout + run.stderr
     assert [json.loads(text) for text, _ in cloud.take("pipeline")] == [{"campaignId": 7, "personId": 2}]
 

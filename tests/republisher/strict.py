@@ -21,6 +21,8 @@ REQUESTS = {
     "Acknowledge": types.AcknowledgeRequest.pb(),
     "ModifyAckDeadline": types.ModifyAckDeadlineRequest.pb(),
     "GetSubscription": types.GetSubscriptionRequest.pb(),
+    "GetTopic": types.GetTopicRequest.pb(),
+    "ListTopicSubscriptions": types.ListTopicSubscriptionsRequest.pb(),
     "TestIamPermissions": TestIamPermissionsRequest,
 }
 PERMISSIONS = {"topics": "pubsub.topics.publish", "subscriptions": "pubsub.subscriptions.consume"}
@@ -142,7 +144,7 @@ class Strict(grpc.GenericRpcHandler):
         send = self._upstream.unary_unary(path)
         if method == "TestIamPermissions":
             return self._test_permissions(request)
-        if method == "GetSubscription":
+        if method in ("GetSubscription", "GetTopic", "ListTopicSubscriptions"):
             return send(request.SerializeToString())
         if method != "Pull":
             if method != "Publish":

@@ -6,6 +6,7 @@ import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import SimpleNamespace
 
 import grpc
@@ -86,25 +87,25 @@ def test_an_input_is_not_acked_when_only_its_first_request_went_through(world):
     world.layer.hooks["Publish"] = after(1, fail("FAILED_PRECONDITION"))
     job = world.run()
     assert (job.code, job.counts, job.summary["published"]) == (1, {"released": 1}, 1000)
-    assert set(rerun(world, idle_seconds=30, max_inputs=1)) == set(range(1500))
+    assert rerun(world, idle_seconds=30, max_inputs=1) == list(range(1500))
 
 
-def test_a_duplicate_or_a_malformed_input_is_not_acked_until_it_is_safe_elsewhere(world):
+def test_a_discarded_or_a_malformed_input_is_not_acked_until_it_is_safe_elsewhere(world):
     world.put(*[results([1])] * 9, b"junk")
     world.layer.hooks["Publish"] = after(0, lambda _: time.sleep(0.5) or fail("FAILED_PRECONDITION")())
-    job = world.run()
+    job = world.run("--repeats=discard")
     assert (job.code, list(job.counts), world.acked()) == (1, ["released"], 0)
-    assert rerun(world, idle_seconds=30, max_inputs=10) == [1]
+    world.layer.hooks.clear()
+    world.run("--repeats=discard", idle_seconds=30, max_inputs=10)
+    assert world.contacts() == [1]
     assert [message.data for message in world.take(ERRORS)] == [b"junk"]
 
 
-def test_a_failed_ack_fails_the_run_and_the_rerun_sends_those_inputs_again(backlog):
+def test_a_failed_ack_fails_the_run_and_the_rerun_sends_nothing_twice(backlog):
     backlog.layer.hooks["Acknowledge"] = after(1, fail("FAILED_PRECONDITION"))
     job = backlog.run()
     assert (job.code, job.summary["republished"]) == (1, 10)
-    arrived = rerun(backlog)
-    assert sorted(set(arrived)) == ELIGIBLE
-    assert len(arrived) > len(ELIGIBLE)
+    assert rerun(backlog) == ELIGIBLE
 
 
 def test_an_input_that_returns_after_a_lost_ack_is_not_sent_again(world):
@@ -142,7 +143,7 @@ def test_a_service_that_stays_down_is_a_failure_and_never_an_empty_subscription(
 def test_leases_outlast_a_slow_publish_and_progress_shows_meanwhile(world, monkeypatch):
     world.put(results([1]), attributes={"mode": "tx"})
     world.put(results([2]), attributes={"mode": "bulk"})
-    monkeypatch.setattr("republisher_job.run.plan.SHORTEST_LEASE_SECONDS", 2)
+    monkeypatch.setattr("republisher_job.run.inputs.SHORTEST_LEASE_SECONDS", 2)
     monkeypatch.setattr("republisher_job.run.task.PROGRESS_SECONDS", 2)
     world.layer.hooks["Publish"] = after(0, lambda forward: time.sleep(4) or forward())
     job = world.run("--where=mode=tx")
@@ -184,43 +185,98 @@ def test_a_pull_that_is_answered_just_after_sigterm_leaves_nothing_leased(backlo
 
     backlog.layer.hooks["Pull"] = signal_before_answering
     job = backlog.start()
-    assert job.finish().summary["ended_by"] == "signal"
+    done = job.finish()
+    assert (done.code, done.summary["ended_by"]) == (1, "signal")
     backlog.layer.hooks.clear()
     backlog.run()  # with an idle time too short to outwait a lease
     assert backlog.contacts() == ELIGIBLE
 
 
-def test_an_idle_time_that_could_miss_hidden_inputs_is_warned_of(world):
+def test_a_default_run_outwaits_hidden_inputs_and_a_shorter_idle_time_is_warned_of(world):
     policy = {"minimum_backoff": {"seconds": 10}, "maximum_backoff": {"seconds": 60}}
     described = types.Subscription.serialize({"ack_deadline_seconds": 20, "retry_policy": policy})
     world.layer.hooks["GetSubscription"] = lambda *_: described
-    world.put(results([1]), results([2]))
-    (warning,) = world.run("--max-inputs=1", idle_seconds=30).events("idle")
+    world.put(results([1]), results([2]), results([3]))
+    (line,) = world.run("--max-inputs=1", idle_seconds=30).events("idle")
+    assert line["message"].endswith("for 80 s, so this run waits for them.")
+    (warning,) = world.run("--max-inputs=1", idle_seconds=29).events("idle")
     assert "for 80 s, and this run may end sooner" in warning["message"]
-    assert warning["message"].endswith("pass --idle-seconds=110.")
-    assert world.run("--max-inputs=1", idle_seconds=110).events("idle") == []
+    assert warning["message"].endswith("pass --idle-seconds=85.")
+    assert world.run("--max-inputs=1", idle_seconds=85).events("idle") == []
 
 
-def test_a_run_straight_after_sigkill_finds_the_leased_inputs(backlog):
-    def shortened(request, forward):
-        request.ack_deadline_seconds = 2
-        return forward()
-
-    backlog.layer.hooks = {
-        "Publish": after(0, lambda _: backlog.layer.hang()),
-        "ModifyAckDeadline": shortened,
-    }
+def test_a_run_after_sigkill_waits_for_the_leased_inputs_whatever_its_idle_time(backlog, monkeypatch):
+    backlog.layer.hooks["Publish"] = after(0, lambda _: backlog.layer.hang())
     job = backlog.start()
-    eventually(lambda: sum(len(call.ack_ids) for call in backlog.layer.calls["ModifyAckDeadline"]) >= 10)
+    eventually(lambda: sum(len(call.ack_ids) for call in backlog.layer.calls["ModifyAckDeadline"]) == 30)
     job.kill()
     backlog.layer.hooks.clear()
-    assert backlog.run(idle_seconds=30, max_inputs=30).code == 0  # 30 s is the default
-    assert backlog.contacts() == ELIGIBLE
+    backlog.hide_leases_for(3, monkeypatch)
+    backlog.put(results([1000]))
+    assert backlog.run("--max-inputs=1").code == 0  # which leaves the waiting to the next run
+
+    def lapse_after_a_second(_, forward):
+        pulled_at.append(time.monotonic())
+        if pulled_at[-1] - pulled_at[0] > 1 and not backlog.layer.calls["lapsed"]:
+            backlog.layer.calls["lapsed"].append(backlog.layer.lapse_leases())
+        return forward()
+
+    pulled_at = []
+    backlog.layer.hooks["Pull"] = lapse_after_a_second
+    job = backlog.run()
+    assert (job.code, backlog.contacts()) == (0, [*ELIGIBLE, 1000])
+    assert job.events("idle")[0]["message"].startswith("The last run did not release its inputs.")
+    assert "did not release" not in backlog.run().text
+
+
+@pytest.mark.parametrize("topic", [OUTPUT, ERRORS])
+def test_a_topic_that_would_drop_what_is_sent_stops_the_run_before_its_first_pull(backlog, topic):
+    backlog.subscriber.delete_subscription(subscription=backlog.subscription(topic))
+    job = backlog.run()
+    assert (job.code, backlog.layer.calls["delivered"]) == (2, [])
+    assert f"topics/{topic} has no subscription and retains no messages" in job.text
+
+    backlog.layer.hooks["ListTopicSubscriptions"] = fail("PERMISSION_DENIED")
+    job = backlog.run()
+    assert (job.code, backlog.layer.calls["delivered"], "roles/pubsub.viewer" in job.text) == (2, [], True)
+
+    backlog.layer.hooks.clear()
+    backlog.publisher.delete_topic(topic=backlog.topic(topic))
+    backlog.publisher.create_topic(
+        {"name": backlog.topic(topic), "message_retention_duration": {"seconds": 600}}
+    )
+    assert backlog.run().counts == {"republished": 30}
+
+
+@pytest.mark.parametrize("source", [[], ["in.json"]], ids=["subscription", "file"])
+def test_an_output_that_the_topics_schema_refuses_is_its_inputs_fault_alone(world, source):
+    if not world.create_with_schema("typed", {"name": "contactId", "type": "long"}):
+        pytest.skip("the sandbox's stand-in has no schemas")
+    bodies = [results([number]) for number in (1, 2)] + [results([3, "secret"])]
+    bodies += [results([number]) for number in (4, 5, 6)]
+    Path("in.json").write_bytes(b"\n".join(bodies))
+    world.put(*bodies)
+    job = world.run("run", *source, topic_name="typed")
+    assert (job.code, job.counts) == (1, {"republished": 5, "malformed": 1})
+    (line,) = [line for line in job.events("input") if line["outcome"] == "malformed"]
+    assert ("topics/typed refused an output" in line["reason"], "secret" in job.text) == (True, False)
+    assert world.contacts("typed") == [1, 2, 4, 5, 6]
+    assert [message.data for message in world.take(ERRORS)] == ([] if source else [bodies[2]])
+
+
+def test_a_copy_that_the_errors_topic_refuses_stays_and_blocks_no_other_input(world):
+    world.layer.hooks["Publish"] = lambda request, forward: (
+        fail("INVALID_ARGUMENT")() if request.topic.endswith(ERRORS) else forward()
+    )
+    world.put(b"junk", results([1]))
+    job = world.run()
+    assert (job.code, job.counts, world.contacts()) == (1, {"still_malformed": 1, "republished": 1}, [1])
+    assert [message.data for message in world.take(INPUT)] == [b"junk"]
 
 
 def test_the_run_stops_before_the_task_timeout_and_says_that_work_may_remain(backlog):
     job = backlog.run(timeout_seconds=2, contacts_per_second=10)
-    assert (job.summary["ended_by"], job.summary["work_may_remain"]) == ("timeout", True)
+    assert (job.code, job.summary["ended_by"], job.summary["work_may_remain"]) == (1, "timeout", True)
     assert "work may remain" in job.summary["message"]
     assert sorted(set(rerun(backlog))) == ELIGIBLE
 
@@ -330,7 +386,7 @@ def test_pulls_that_start_to_time_out_midway_leave_work_remaining(backlog):
 
     backlog.layer.hooks["Pull"] = until_ten_are_delivered
     job = backlog.run()
-    assert (job.summary["ended_by"], job.summary["work_may_remain"]) == ("no_answer", True)
+    assert (job.code, job.summary["ended_by"], job.summary["work_may_remain"]) == (1, "no_answer", True)
 
 
 def test_a_pull_that_waits_out_its_deadline_on_an_empty_subscription_is_no_fault(world):

@@ -198,7 +198,9 @@ def test_folders_are_read_in_order_and_the_summary_adds_up(command):
     ]
     assert done.err.splitlines() == [
         "in/a:3: no originalRequest; keys found: errors",
-        "Inputs: 5 read (2 to republish, 1 no work, 1 duplicate, 1 malformed)."
+        "in/deeper/b:1: its request was sent before, so this is either a copy or a second failure",
+        "If the repeats are copies, add --repeats=discard. If they failed again, add --repeats=send.",
+        "Inputs: 5 read (2 to republish, 1 no work, 0 duplicate, 1 malformed, 1 repeat)."
         " Contacts: 2 kept, 2 dropped as failed.",
     ]
 

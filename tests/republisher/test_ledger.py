@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from collections import Counter
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import pytest
@@ -14,7 +15,7 @@ import pytest
 from tests.republisher.strict import Fault
 from tests.republisher.world import INPUT, OUTPUT, Finished, eventually, results
 
-LOCK = "republisher_job.run.ledger.bucket_lock"
+LOCK = "republisher_job.run.ledger_bucket"
 
 
 class Folder:
@@ -26,6 +27,9 @@ class Folder:
 
     def write(self, name, content):
         Path(self.place, "sent", name).write_bytes(content)
+
+    def delete(self, name):
+        Path(name).unlink()
 
 
 class Bucket:
@@ -39,6 +43,9 @@ class Bucket:
 
     def write(self, name, content):
         self._bucket.blob(f"ledger/sent/{name}").upload_from_string(content)
+
+    def delete(self, name):
+        self._bucket.blob(name).delete()
 
 
 @pytest.fixture(params=["folder", "bucket"])
@@ -63,34 +70,79 @@ def hold_publishes(world):
     return go, waiting
 
 
-def test_a_later_result_sends_only_the_contacts_that_have_newly_succeeded(world, ledger):
+def test_another_message_with_a_request_that_was_sent_is_kept_until_a_person_decides(world, ledger):
     people = ["ada@example.org", "bob@example.org", "eve@example.org"]
     world.put(results(people, people[1:], text="Hello"))
     assert world.run(ledger=ledger.place).summary["published"] == 1
 
     world.put(results(people, people[2:], text="Hello"))
-    dry = world.run("--dry-run", ledger=ledger.place)
-    assert "Contacts: 1 kept, 1 dropped as failed, 1 already sent, 0 published." in dry.summary["message"]
-    job = world.run(ledger=ledger.place)
-    assert (job.counts, job.summary["already_sent"], job.summary["published"]) == ({"republished": 1}, 1, 1)
+    kept = world.run(ledger=ledger.place)
+    assert (kept.code, kept.counts, kept.summary["ended_by"]) == (1, {"repeat": 1}, "inputs_left")
+    assert "the two disagree about contact 2 of the list (not sent then)" in kept.events("input")[0]["reason"]
+    assert (world.contacts(), world.acked()) == (people[:1], 1)
 
-    world.put(results(people, people[2:], text="Hello"))
-    job = world.run(ledger=ledger.place)
-    assert (job.code, job.counts, job.summary["already_sent"]) == (0, {"duplicate": 1}, 2)
-    assert (world.contacts(), world.take(INPUT)) == (people[:2], [])
+    world.put(results([9]))  # the commands leave it alone
+    job = world.run(*kept.remedy("discard"))
+    assert (job.code, job.counts, job.summary["already_sent"]) == (0, {"republished": 1, "filtered": 1}, 1)
+    assert (world.contacts(), [message.data for message in world.take(INPUT)]) == (
+        people[1:2],
+        [results([9])],
+    )
+
+    for choice, outcome, sent in ("send", "republished", people[:2]), ("discard", "discarded", []):
+        world.put(results(people, people[2:], text="Hello"))
+        job = world.run(*world.run(ledger=ledger.place).remedy(choice))
+        assert (job.code, job.counts, world.contacts(), world.take(INPUT)) == (0, {outcome: 1}, sent, [])
     stored = b"".join(ledger.files().values())
-    assert stored.startswith(b"republisher-ledger 1\n")
+    assert stored.startswith(b"republisher-ledger 2\n")
     assert b"example" not in stored
     assert b"Hello" not in stored
 
 
-def test_a_file_and_a_dead_letter_with_the_same_payload_are_one_input(world, ledger):
-    world.put(results([1, 2], price=7, b=2), attributes={"CloudPubSubDeadLetterSourceDeliveryCount": "5"})
-    world.run(ledger=ledger.place)
+@pytest.mark.parametrize(("choice", "copies"), [("send", 2), ("discard", 1)])
+@pytest.mark.parametrize("place", ["ledger", "off"])
+def test_the_printed_commands_settle_many_repeats_with_or_without_a_ledger(world, place, choice, copies):
+    world.put(*[results([number]) for number in range(25)] * 2)
+    kept = world.run(f"--ledger={place}")
+    assert (kept.code, kept.counts) == (1, {"republished": 25, "repeat": 25})
+    assert ("--only=repeats" in kept.remedy(choice)) == (place == "ledger")
+    assert world.run(*kept.remedy(choice)).code == 0
+    assert (world.contacts(), world.take(INPUT)) == (sorted([*range(25)] * copies), [])
+
+
+def test_other_attributes_make_another_input_in_a_later_run_too(world):
+    for customer in "100", "200":
+        world.put(results([1]), attributes={"customerId": customer})
+        assert world.run().code == 0
+    assert sorted(message.attributes["customerId"] for message in world.take(OUTPUT)) == ["100", "200"]
+
+
+def test_a_file_and_a_dead_letter_with_the_same_payload_are_one_request(world):
+    attributes = {"CloudPubSubDeadLetterSourceDeliveryCount": "5", "mode": "tx"}
+    world.put(results([1, 2], price=7, b=2), attributes=attributes)
+    world.run()
     logged = {"originalRequest": {"data": [{"contactId": 1}, {"contactId": 2}], "b": 2, "price": 7.0}}
-    Path("log.json").write_text(json.dumps({"jsonPayload": {"results": logged}}, indent=2))
-    job = world.run("run", "log.json", "--attribute=mode=tx", ledger=ledger.place)
+    Path("my log.json").write_text(json.dumps({"jsonPayload": {"results": logged}}, indent=2))
+    arguments = "run", "my log.json", "--attribute=mode=tx"
+    kept = world.run(*arguments)
+    assert (kept.code, kept.counts) == (1, {"repeat": 1})
+    assert world.run(*kept.remedy("discard")).counts == {"discarded": 1}
+    job = world.run(*arguments)
     assert (job.code, job.counts, world.contacts()) == (0, {"duplicate": 1}, [1, 2])
+
+
+def test_the_ledger_is_on_by_default_for_each_project_and_says_when_it_is_new(world, tmp_path):
+    Path("in.json").write_bytes(results([1]))
+    first, second, mistyped = world.run("in.json"), world.run("in.json"), world.run("in.json", "--ledger=lgr")
+    assert [job.counts for job in (first, second)] == [{"republished": 1}, {"duplicate": 1}]
+    assert list((tmp_path / "state/republisher" / world.project / "sent").iterdir())
+    assert "new" not in second.text
+    (line,) = mistyped.events("ledger")
+    assert (line["severity"], line["message"].startswith("The ledger lgr is new")) == ("WARNING", True)
+    assert "The ledger was new." in mistyped.summary["message"]
+    off = world.run("in.json", "--ledger=off")
+    assert (off.counts, Path("off").exists()) == ({"republished": 1}, False)
+    assert "The ledger is off" in off.events("ledger")[0]["message"]
 
 
 def test_another_request_or_topic_is_sent_and_resend_sends_regardless(world):
@@ -104,7 +156,7 @@ def test_another_request_or_topic_is_sent_and_resend_sends_regardless(world):
 
 def test_results_for_one_request_that_arrive_together_send_each_contact_once(world, ledger):
     world.put(*(results(range(30), [n, n + 1], campaign=n % 2) for n in range(25)))
-    job = world.run(ledger=ledger.place)
+    job = world.run("--repeats=discard", ledger=ledger.place)
     assert (job.code, world.contacts(), world.acked()) == (0, sorted([*range(30)] * 2), 25)
 
 
@@ -150,11 +202,11 @@ def test_a_dry_run_writes_nothing(world, ledger):
 
 def test_a_ledger_that_cannot_be_read_stops_the_run_before_it_takes_anything(world, ledger):
     world.run(ledger=ledger.place)
-    ledger.write("newer", b"republisher-ledger 2\n")
+    ledger.write("newer", b"republisher-ledger 3\n")
     world.put(results([1]))
     job = world.run(ledger=ledger.place)
     assert (job.code, job.counts, world.contacts()) == (2, {}, [])
-    assert "sent/newer is not a ledger file of version 1" in job.events("error")[0]["message"]
+    assert "sent/newer is not a ledger file of version 1 or 2" in job.events("error")[0]["message"]
 
 
 def test_a_place_that_cannot_hold_a_ledger_is_named(world, bucket, storage):
@@ -169,15 +221,30 @@ def test_a_place_that_cannot_hold_a_ledger_is_named(world, bucket, storage):
 
 
 def test_a_ledger_that_cannot_be_written_stops_the_run_before_it_sends_more(world, bucket, storage):
-    def fail_from_the_third(method, name):
-        return 403 if method == "POST" and "sent/" in name and not name.endswith(("/1", "/2")) else None
-
-    storage.hook = fail_from_the_third
+    storage.hook = lambda method, name: 403 if "sent/" in name and not name.endswith("/1") else None
     world.put(*(results([number]) for number in range(60)))
     job = world.run(ledger=f"gs://{bucket.name}", max_outstanding_messages=5)
-    assert (job.code, job.summary["published"], world.acked()) == (1, 15, 10)
+    unrecorded = job.events("ledger")[-1]["unrecorded"]
+    assert (job.code, world.acked(), 5 <= unrecorded <= 20) == (1, 5, True)
+    assert job.summary["published"] == len(world.contacts()) == 5 + unrecorded
     assert "The ledger cannot be written" in job.events("error")[0]["message"]
-    assert job.events("ledger")[-1]["unrecorded"] == 5
+
+
+def test_up_to_four_windows_are_published_while_a_record_is_written_and_none_is_acked(world, bucket, storage):
+    def published():
+        return sum(len(request.messages) for request in world.layer.calls["Publish"])
+
+    def held_up(method, name):
+        if "sent/" in name and not seen_while_stuck:
+            eventually(lambda: published() >= 20)
+            time.sleep(0.3)
+            seen_while_stuck.extend([published(), world.acked()])
+
+    seen_while_stuck = []
+    storage.hook = held_up
+    world.put(*(results([number]) for number in range(60)))
+    assert world.run(ledger=f"gs://{bucket.name}", max_outstanding_messages=5).counts == {"republished": 60}
+    assert seen_while_stuck == [20, 0]
 
 
 @pytest.mark.parametrize("room", [5, 500], ids=["at the start", "midway"])
@@ -192,25 +259,37 @@ def test_a_full_disk_stops_the_run_and_says_how_many_contacts_the_next_one_doubl
     assert world.run(ledger="ledger").code == 0
     arrivals = Counter(world.contacts())
     assert (sorted(arrivals), arrivals.total() - 40) == (list(range(40)), unrecorded)
-    assert unrecorded <= 10
+    assert unrecorded <= 40
 
 
-def test_a_ledger_that_has_lost_records_stops_the_run(world, ledger):
+def test_a_ledger_that_has_lost_records_or_files_stops_the_run(world, ledger):
     Path("in.json").write_bytes(b"\n".join(results([number]) for number in range(3)))
-    world.run("in.json", ledger=ledger.place, max_outstanding_messages=1)
+    world.run("in.json", "--max-inputs=3", ledger=ledger.place, max_outstanding_messages=1)
     path, whole = max(ledger.files().items(), key=lambda file: len(file[1]))
     header, first, second, third = whole.splitlines(keepends=True)
     damages = [bytes(len(whole)), header + first + bytes(len(second + third)), whole[:-5], header, b""]
-    if isinstance(ledger, Folder):  # nothing but a person can take lines out of an object
-        damages += [header + first + third, header + first + second]
-    for number, content in enumerate(damages):
-        # An object takes one write a second, so each is a new one, which sorts before the others.
-        name = Path(path).name if isinstance(ledger, Folder) else f"0{9 - number}.all"
-        ledger.write(name, content)
+    for content in [*damages, header + first + third, header + first + second, None]:
+        ledger.delete(path)
+        if content is None:
+            for name in ledger.files():
+                if Path(path).stem in name:
+                    ledger.delete(name)
+        else:
+            ledger.write(Path(path).name, content)
         job = world.run("in.json", ledger=ledger.place)
         assert (job.code, job.counts) == (2, {})
-        assert f"{name} " in job.events("error")[0]["message"]
+        assert Path(path).stem in job.events("error")[0]["message"]
     assert world.contacts() == [0, 1, 2]
+
+
+@pytest.mark.parametrize(("days_old", "code"), [(69, 2), (71, 0)])
+def test_a_killed_runs_lost_object_is_noticed_unless_it_has_aged_out(world, bucket, days_old, code):
+    group = f"{datetime.now(UTC) - timedelta(days=days_old):%Y%m%dT%H%M%SZ}-0123456789ab"
+    bucket.blob(f"counts/{group}/1").upload_from_string("")
+    for number in 1, 3:
+        bucket.blob(f"sent/{group}/{number}").upload_from_string("republisher-ledger 2\n18706a80 aa:1:1\n")
+    job = world.run(ledger=f"gs://{bucket.name}")
+    assert (job.code, "has only 2 of its 3 records" in job.text) == (code, bool(code))
 
 
 def test_a_second_execution_stops_and_names_the_first(world, ledger):
@@ -224,7 +303,7 @@ def test_a_second_execution_stops_and_names_the_first(world, ledger):
     assert "is in use by execution republisher-x7" in second.events("error")[0]["message"]
     go.set()
     assert first.finish().code == 0
-    assert world.run("run", "same.json", ledger=ledger.place).counts == {"duplicate": 1}
+    assert world.run("run", "same.json", ledger=ledger.place).counts == {"repeat": 1}
     assert world.contacts() == [1]
 
 
@@ -243,17 +322,17 @@ def test_a_run_that_loses_its_lock_sends_nothing_more(world, bucket, monkeypatch
 
 
 def test_tasks_of_one_execution_do_not_both_send_a_contact(world):
-    world.put(*(results([number], [failure]) for number in range(10) for failure in (-1, -2, -3)))
+    world.put(*(results([number]) for number in [*range(10)] * 3))
     tasks = [world.start(ledger="ledger", CLOUD_RUN_TASK_COUNT=2, CLOUD_RUN_TASK_INDEX=n) for n in (0, 1)]
-    assert [task.finish().summary["ended_by"] for task in tasks] == ["idle", "spare_task"]
+    assert [task.finish().summary["ended_by"] for task in tasks] == ["inputs_left", "spare_task"]
     assert world.contacts() == list(range(10))
 
 
 def test_a_bucket_is_loaded_from_few_objects(world, bucket, storage, monkeypatch):
-    monkeypatch.setattr("republisher_job.run.ledger.bucket.WRITES_PER_GROUP", 20)
+    monkeypatch.setattr(f"{LOCK}.WRITES_PER_GROUP", 20)
     Path("in.json").write_bytes(b"\n".join(results([number]) for number in range(50)))
     arguments = "run", "in.json", f"--ledger=gs://{bucket.name}"
-    world.run(*arguments, max_outstanding_messages=1)
+    world.run(*arguments, "--max-inputs=50", max_outstanding_messages=1)  # which writes a line for each
     storage.calls.clear()
     assert world.run(*arguments).counts == {"duplicate": 50}
     assert len([name for _, name in storage.calls if name.startswith("sent/")]) == 3
@@ -277,7 +356,8 @@ def test_sigkill_at_random_moments_loses_nothing_and_doubles_only_what_was_in_fl
     world.put(*(results(range(n, n + 3)) for n in range(0, 900, 3)))
     monkeypatch.setattr(f"{LOCK}.EXPIRY_SECONDS", 0.5)
     monkeypatch.setattr(f"{LOCK}.TRUSTED_SECONDS", 60)
-    assert world.run(ledger=ledger.place).code == 0
+    world.hide_leases_for(1, monkeypatch)
+    assert world.run("--repeats=discard", ledger=ledger.place).code == 0
     arrivals = Counter(world.contacts(OUTPUT))
     assert sorted(arrivals) == list(range(900))
-    assert arrivals.total() - 900 <= 10 * 3  # ten outstanding inputs
+    assert arrivals.total() - 900 <= 4 * 10 * 3  # four times the ten outstanding inputs

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from republisher_job.contract.decision import decide, ledger_keys
 from republisher_job.contract.message import PubSubMessage
 from republisher_job.errors import CannotRunError
-from republisher_job.run.ledger import records
+from republisher_job.run import ledger as records
+from republisher_job.run.ledger_store import FolderStore
 from republisher_job.settings import JobSettings
 
 FIRST, SECOND = b"4d55e734 aa:0:5 bb:3e8:1\n", b"18706a80 aa:1:1\n"
@@ -23,7 +24,7 @@ def key(request):
 
 
 def parse(content):
-    return list(records.parse("f", BytesIO(content)))
+    return [entry for _, entries in records.parse("f", BytesIO(content)) for entry in entries]
 
 
 def test_the_key_is_a_hash_of_the_topic_and_the_request():
@@ -54,9 +55,9 @@ def test_one_number_has_one_key_however_it_is_spelt(spellings):
     assert len({key(f'{{"a":{number},"data":[{{"contactId":1}}]}}') for number in spellings}) == 1
 
 
-def test_version_1_is_written_and_read():
+def test_lines_are_written_and_read_in_both_versions():
     assert (records.to_line(SENT[:2]), records.to_line(SENT[2:])) == (FIRST, SECOND)
-    assert parse(FILE) == SENT
+    assert parse(FILE) == parse(FILE.replace(b"ledger 1", b"ledger 2")) == SENT
 
 
 def test_a_write_that_was_cut_short_loses_only_itself():
@@ -81,9 +82,19 @@ def test_damage_that_no_cut_short_write_explains_is_refused(content, problem):
         parse(content)
 
 
-def test_the_count_of_version_1_is_written_and_read():
-    assert records.to_count(12) == b"republisher-count 1 12\n"
-    assert [records.parse_count(text) for text in (b"republisher-count 1 12\n", b"", bytes(23))] == [12, 0, 0]
+def test_a_messages_key_is_a_hash_of_its_requests_key_and_its_id():
+    # printf 'bb42' | sha256sum
+    assert records.InputKeys.of(b"aa", b"bb", "42").message == b"9c6131753f4f0f327e48818ade5197da"
+
+
+def test_a_count_says_how_many_lines_a_file_has_unless_it_is_spoilt(tmp_path):
+    (tmp_path / "counts").mkdir()
+    (tmp_path / "sent").mkdir()
+    (tmp_path / "sent/old").touch()
+    old, new = b"republisher-count 1 12\n", b"republisher-count 2 7\n"
+    for name, text in {"old": old, "pruned": old, "lost": new, "empty": b"", "zeros": bytes(23)}.items():
+        (tmp_path / "counts" / name).write_bytes(text)
+    assert FolderStore(str(tmp_path)).contents() == (["old"], {"old": 12, "lost": 7})
 
 
 @settings(derandomize=True, max_examples=50, deadline=None)

@@ -22,11 +22,11 @@ def test_a_filtered_input_holds_back_later_ones_of_its_key_so_nothing_is_sent_tw
     for number, key, mode in (0, "a", "tx"), (1, "a", "bulk"), (2, "a", "tx"), (3, "b", "tx"):
         subscription.put(results([number]), key, mode=mode)
     job = world.run("--where=mode=tx")
-    assert (job.code, job.counts) == (0, {"republished": 2, "filtered": 1, "held_back": 1})
+    assert (job.code, job.counts) == (1, {"republished": 2, "filtered": 1, "held_back": 1})
     assert (job.summary["ended_by"], job.summary["work_may_remain"]) == ("held_back", True)
     assert subscription.unacked() == [1, 2]
 
-    assert world.run().summary["ended_by"] == "idle"
+    assert world.run("--ignore-mode").summary["ended_by"] == "idle"
     assert (in_order(world), subscription.unacked()) in [([0, 3, 1, 2], []), ([3, 0, 1, 2], [])]
 
 
@@ -60,7 +60,7 @@ def test_keys_hold_nothing_back_on_a_subscription_that_is_known_to_have_no_order
     ]
     world.publisher.publish(topic=world.topic(INPUT), messages=messages)
     job = world.run("--where=mode=tx", *flags)
-    assert (job.code, job.counts, job.summary["ended_by"]) == (0, counts, ending)
+    assert (job.code, job.counts, job.summary["ended_by"]) == (int(ending != "idle"), counts, ending)
     assert world.contacts() == [2] * counts.get("republished", 0)
 
 
@@ -69,8 +69,8 @@ def test_acks_keep_the_order_of_their_key_whatever_each_input_needs(world):
     for start in 0, 10, 20:
         for body in results([]), results([start]), b"junk%d" % start, results([start]), results([start + 1]):
             subscription.put(body, "a")
-    job = world.run()
-    assert (job.code, job.counts) == (0, {"republished": 6, "no_work": 3, "duplicate": 3, "malformed": 3})
+    job = world.run("--repeats=discard")
+    assert (job.code, job.counts) == (1, {"republished": 6, "no_work": 3, "discarded": 3, "malformed": 3})
     assert (subscription.out_of_order, subscription.unacked()) == ([], [])
     assert in_order(world) == [0, 1, 10, 11, 20, 21]
 

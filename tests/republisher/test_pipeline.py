@@ -11,13 +11,12 @@ import pytest
 from republisher_job.contract.decision import decide
 from republisher_job.contract.message import PubSubMessage
 from republisher_job.errors import RunFailedError
-from republisher_job.run.ledger.contacts import ContactLedger
-from republisher_job.run.pipeline import Pipeline
-from republisher_job.run.plan import Share, window_for
-from republisher_job.run.publisher import BatchPublisher
+from republisher_job.run.inputs import JobInput, TakenInputs, keys_of
+from republisher_job.run.ledger import Ledger
+from republisher_job.run.ledger_store import FolderStore, Share
+from republisher_job.run.pipeline import Pipeline, Stop, Window
 from republisher_job.run.report import RunReport
-from republisher_job.run.stop import Stop
-from republisher_job.run.triage import JobInput, TakenInputs, Triage
+from republisher_job.run.triage import Triage
 from republisher_job.settings import JobSettings
 from tests.republisher.world import results
 
@@ -34,10 +33,13 @@ class FakePubSub:
             campaign, key = chance.randrange(25), chance.choice(["", "", "a", "b"])
             contacts = range(150 if campaign % 5 == 0 else 3)
             failed = chance.sample(contacts, chance.randrange(4))
-            message = PubSubMessage(results(contacts, failed, campaign=campaign), {}, key)
+            campaign = f"{campaign}{key}"  # another ordering key makes another input
+            body = results(contacts, failed, campaign=campaign)
+            message = PubSubMessage(body, {}, key, id=str(len(self.waiting)))
+            decision = decide(message, settings)
             for _ in range(chance.choice([1, 1, 1, 12])):
                 name = str(len(self.waiting))
-                self.waiting.append(JobInput(name, message, decide(message, settings)))
+                self.waiting.append(JobInput(name, message, decision, keys_of(message, decision, settings)))
                 self.eligible[name] = {(campaign, contact) for contact in contacts if contact not in failed}
                 self.keys[name] = key
 
@@ -45,14 +47,14 @@ class FakePubSub:
         taken, self.waiting = self.waiting[:count], self.waiting[count:]
         return TakenInputs(taken, None if taken else "idle")
 
-    def finish(self, inputs):
+    def ack(self, inputs):
         with self._lock:
             self.acked_too_soon += [each for each in inputs if self.eligible[each.id] - self.confirmed.keys()]
             self.acked += [each.id for each in inputs]
         time.sleep(self._chance.choice([0, 0, 0.01]))
         return ()
 
-    def send(self, request):
+    def publish(self, request):
         with self._lock:
             self.in_flight += 1
             self.most_in_flight = max(self.most_in_flight, self.in_flight)
@@ -61,20 +63,19 @@ class FakePubSub:
             self.in_flight -= 1
             if self._fails and self._chance.random() < 0.1:
                 raise RunFailedError("injected")
-            self.confirmed.update(tuple(json.loads(each.data).values()) for each in request.messages)
+            self.confirmed.update(tuple(json.loads(each.data).values()) for each in request.body.messages)
 
 
 @pytest.mark.parametrize("seed", range(24))
 def test_nothing_is_acked_early_sent_twice_or_left_waiting(seed, tmp_path):
     outstanding, fails = [1, 2, 10][seed % 3], seed % 4 == 0
-    settings = JobSettings(project="p", max_outstanding_messages=outstanding)
+    settings = JobSettings(project="p", max_outstanding_messages=outstanding, repeats="discard")
     pubsub, stop, report = FakePubSub(random.Random(seed), settings, fails), Stop(), RunReport()
-    ledger = ContactLedger(str(tmp_path))
-    ledger.open(settings, Share(), stop)
-    publisher = BatchPublisher(settings, pubsub, ledger, None, report, stop)
+    ledger = Ledger(FolderStore(str(tmp_path)) if seed % 5 else None)
+    ledger.open(Share())
     triage = Triage(settings, ledger, from_files=False)
 
-    ending = Pipeline(pubsub, triage, publisher, report, window_for(settings), stop).run()
+    ending = Pipeline(settings, Window.of(settings), pubsub, triage, pubsub, ledger, report, stop).run()
     ledger.close(5)
 
     assert pubsub.acked_too_soon == []

@@ -26,7 +26,7 @@ def test_every_case_ends_in_its_topic_and_is_acked(world):
         world.put(case["data"].encode(), attributes=case["attributes"])
     job = world.run("run", CLOUD_RUN_EXECUTION="republisher-x7")
 
-    assert (job.code, job.counts) == (0, {"republished": 8, "no_work": 2, "malformed": 6})
+    assert (job.code, job.counts) == (1, {"republished": 8, "no_work": 2, "malformed": 6})
     assert seen(world.take(OUTPUT)) == sorted(
         (output, sorted(case["output_attributes"].items()))
         for case in CASES
@@ -41,7 +41,12 @@ def test_every_case_ends_in_its_topic_and_is_acked(world):
         line["message_id"] for line in job.events("input") if line["outcome"] == "malformed"
     )
     assert world.acked() == 16
-    assert [job.summary[name] for name in ("kept", "dropped", "published", "ended_by")] == [9, 6, 9, "idle"]
+    assert [job.summary[name] for name in ("kept", "dropped", "published", "ended_by")] == [
+        9,
+        6,
+        9,
+        "inputs_left",
+    ]
     assert job.events("input")[0]["execution"] == "republisher-x7"
     assert sorted(line["message_id"] for line in job.events("input")) == sorted(
         world.layer.calls["delivered"]
@@ -52,15 +57,15 @@ def test_every_case_ends_in_its_topic_and_is_acked(world):
 
 def test_identical_inputs_are_sent_once_and_other_attributes_make_another_input(world):
     world.put(*[results([1])] * 12, json.dumps(json.loads(results([1])), indent=2).encode())
-    world.put(results([1]), attributes={"mode": "bulk"})
+    world.put(results([1]), attributes={"mode": "tx"})
     world.put(results([1]), ordering_key="k")
     job = world.run(dedup_attribute="key")
-    assert job.counts == {"republished": 3, "duplicate": 12}
+    assert job.counts == {"republished": 3, "repeat": 12}
     outputs = world.take(OUTPUT)
     assert sorted((m.attributes.get("mode", ""), m.ordering_key) for m in outputs) == [
         ("", ""),
         ("", "k"),
-        ("bulk", ""),
+        ("tx", ""),
     ]
     assert len({message.attributes["key"] for message in outputs}) == 1
 
@@ -111,7 +116,7 @@ def test_a_dry_run_takes_each_input_once_sends_nothing_and_leaves_them_for_a_rea
     # More ack ids than one request may hold.
     world.put(*(results([number, -1], [-1]) for number in range(2500)), b"junk")
     dry = world.run("--dry-run", max_outstanding_messages=500)
-    assert (dry.code, dry.counts) == (0, {"previewed": 2501})
+    assert (dry.code, dry.counts) == (1, {"previewed": 2501})
     assert [dry.summary[name] for name in ("kept", "dropped", "published", "would_reject")] == [
         2500,
         2500,
@@ -178,7 +183,8 @@ def test_tasks_share_the_subscription_and_the_rate_limit(world):
     world.layer.hooks["Publish"] = stamp
     world.put(*(results(range(n, n + 10)) for n in range(0, 600, 10)))
     tasks = [
-        world.start(contacts_per_second=400, CLOUD_RUN_TASK_COUNT=2, CLOUD_RUN_TASK_INDEX=n) for n in (0, 1)
+        world.start(contacts_per_second=400, ledger="off", CLOUD_RUN_TASK_COUNT=2, CLOUD_RUN_TASK_INDEX=n)
+        for n in (0, 1)
     ]
     assert sum(task.finish().summary["republished"] for task in tasks) == 60
     assert world.contacts() == list(range(600))
@@ -208,20 +214,18 @@ def test_a_terminal_gets_text_with_no_control_characters(world):
     world.put(results([1]), attributes={"mode": "\x1b[2J"})
     ours, theirs = pty.openpty()
     environ = world.environ(topic_name="out.{mode}", allowed_topics=OUTPUT, max_inputs=1)
-    subprocess.run(
-        [sys.executable, "-m", "republisher_job"], env=environ, stdout=theirs, check=True, timeout=120
-    )
+    subprocess.run([sys.executable, "-m", "republisher_job"], env=environ, stdout=theirs, timeout=120)
     line, summary = os.read(ours, 4096).decode().splitlines()
     os.close(ours)
     os.close(theirs)
     assert "malformed: 0 kept, 0 dropped; its attributes choose out.\\x1b[2J, which" in line
-    assert summary[9:].startswith("WARNING Inputs: 1 taken (1 malformed). Contacts: 0 kept")
+    assert summary[9:].startswith("ERROR   Inputs: 1 taken (1 malformed). Contacts: 0 kept")
 
 
 @pytest.mark.parametrize("flag", ["--where=mode=tx,group=a", "--dry-run"])
 def test_a_run_ends_although_messages_that_it_only_leaves_keep_arriving(world, flag):
     def another_arrives(_, forward):
-        world.put(results([2]))
+        world.put(results([2], at=time.time()))
         time.sleep(0.05)
         return forward()
 
@@ -232,7 +236,9 @@ def test_a_run_ends_although_messages_that_it_only_leaves_keep_arriving(world, f
     assert world.contacts() == ([] if flag == "--dry-run" else [1])
 
 
-def test_it_stops_publishing_at_four_windows_of_unacked_inputs_and_stops_pulling_soon_after(world):
+def test_with_no_ledger_it_stops_at_four_windows_of_unacked_inputs_and_soon_stops_pulling(
+    world,
+):
     def published():
         return sum(len(request.messages) for request in world.layer.calls["Publish"])
 
@@ -246,48 +252,61 @@ def test_it_stops_publishing_at_four_windows_of_unacked_inputs_and_stops_pulling
     seen_while_stuck = []
     world.layer.hooks["Acknowledge"] = held_up
     world.put(*(results([number]) for number in range(60)))
-    assert world.run(max_outstanding_messages=5).counts == {"republished": 60}
+    assert world.run(max_outstanding_messages=5, ledger="off").counts == {"republished": 60}
     published_then, delivered_then = seen_while_stuck
-    assert (published_then, delivered_then <= 40) == (20, True)
+    assert (published_then, delivered_then <= 45) == (20, True)
 
 
-def test_an_input_that_lists_its_failures_under_another_key_stays_and_stops_the_run(world):
+def test_an_input_whose_failures_are_in_doubt_is_held_and_the_run_goes_on(world):
     renamed = results([3, 4], [4]).replace(b"failures", b"failed_contacts")
-    world.put(b'{"originalRequest":{"data":[{"contactId":1}]},"data":{"sent":[1]}}', renamed)
+    world.put(renamed, results([1]), results([12], ["012"]))
     dry = world.run("--dry-run")
-    assert (dry.code, dry.counts, dry.summary["kept"]) == (0, {"previewed": 2}, 1)
-    assert "a real run would stop" in dry.summary["message"]
+    assert (dry.code, dry.counts, dry.summary["kept"]) == (1, {"previewed": 1, "held": 2}, 1)
 
-    job = world.run(max_outstanding_messages=1, max_inputs=2)
-    assert (job.code, job.summary["released"], job.summary["ended_by"]) == (1, 1, "wrong_schema")
-    assert job.events("error")[0]["message"].endswith("add --failures-field=failed_contacts.")
-    assert world.run("--failures-field=failed_contacts").code == 0
-    assert (world.contacts(), world.take(ERRORS), world.take(INPUT)) == ([1, 3], [], [])
+    job = world.run(max_outstanding_messages=1)
+    assert (job.code, job.counts, job.summary["ended_by"]) == (
+        1,
+        {"republished": 1, "held": 2},
+        "inputs_left",
+    )
+    assert (world.contacts(), world.acked()) == ([1], 1)
+    ids = [line["message_id"] for line in job.events("input") if line["outcome"] == "held"]
+    assert world.run(f"--only={ids[0]}", "--failures-field=failed_contacts").code == 0
+    assert world.contacts() == [3]
+    assert world.run("--send-anyway").code == 0
+    assert (world.contacts(), world.take(ERRORS), world.take(INPUT)) == ([12], [], [])
+
+
+def test_a_time_filter_goes_by_a_dead_letters_first_publication(world):
+    for number, time_ in enumerate(["2026-03-01T09:00:00Z", "2026-03-01T11:00:00Z", "soon"]):
+        world.put(results([number]), attributes={"CloudPubSubDeadLetterSourceTopicPublishTime": time_})
+    job = world.run("--published-before=2026-03-01T10:00:00Z")
+    assert (job.code, job.counts, world.contacts()) == (1, {"republished": 1, "filtered": 1, "held": 1}, [0])
 
 
 def test_a_filter_that_matches_nothing_does_not_say_that_the_replay_is_done(world):
     world.put(results([1]), attributes={"mode": "tx"})
     job = world.run("--where=mod=tx")
-    assert (job.summary["ended_by"], job.summary["work_may_remain"]) == ("no_match", True)
+    assert (job.code, job.summary["ended_by"], job.summary["work_may_remain"]) == (1, "no_match", True)
     assert job.summary["message"].endswith("No input matched the filters; work may remain, so check them.")
 
 
-def test_the_summary_counts_by_mode_and_topic_and_warns_of_bulk_on_the_tx_topic(world):
-    world.put(results([1, 2]), results([3]), attributes={"mode": "tx"})
+def test_bulk_is_held_off_the_tx_topic_and_the_summary_counts_by_mode_and_topic(world):
     world.put(results([4, 5], [5]), attributes={"mode": "bulk"})
-    summary = world.run("--dry-run").summary
-    assert summary["by_mode_and_topic"] == [
+    job = world.run()
+    assert (job.code, job.counts, world.contacts()) == (1, {"held": 1}, [])
+    assert f"mode=bulk would go to the tx topic {OUTPUT}" in job.events("input")[0]["reason"]
+
+    world.put(results([1, 2]), results([3]), attributes={"mode": "tx"})
+    assert world.run("--dry-run", "--ignore-mode").summary["by_mode_and_topic"] == [
         {"mode": "bulk", "topic": OUTPUT, "inputs": 1, "kept": 1},
         {"mode": "tx", "topic": OUTPUT, "inputs": 2, "kept": 3},
     ]
-    assert summary["severity"] == "WARNING"
-    assert f"Warning: mode=bulk goes to the tx topic {OUTPUT}" in summary["message"]
-
     world.create("out.bulk")
     world.create("out.tx")
     summary = world.run(topic_name="out.{mode}", allowed_topics="out.tx,out.bulk").summary
     assert summary["severity"] == "INFO"
-    assert "Mode bulk to out.bulk: 1. Mode tx to out.tx: 3. Nothing new arrived." in summary["message"]
+    assert "Mode bulk to out.bulk: 1. Mode tx to out.tx: 3." in summary["message"]
 
 
 def test_a_dry_run_shows_one_inputs_bodies_only_when_asked(world):

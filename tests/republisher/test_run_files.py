@@ -34,7 +34,6 @@ def test_files_folders_and_buckets_are_replayed_with_a_log_line_each(world, buck
     assert sorted((m.data, m.attributes["mode"]) for m in world.take(OUTPUT)) == [
         (b'{"contactId":%d}' % number, "tx") for number in (1, 3, 4, 5)
     ]
-    assert "a second run sends these files again" in job.events("ledger")[0]["message"]
     assert command("inspect", f"{prefix}a.json").out == '{"data":{"contactId":4},"attributes":{}}\n'
 
 
@@ -47,8 +46,11 @@ def test_the_filters_and_the_count_apply_to_files(world):
     job = world.run(
         "run", "in.json", "--where=mode=tx", "--published-after=2026-03-01T09:00:00Z", "--max-inputs=1"
     )
-    assert (job.counts, job.summary["ended_by"]) == ({"republished": 1, "filtered": 3}, "max_inputs")
-    assert job.events("input")[0]["warnings"] == ["its record has no publish time to filter by"]
+    assert (job.counts, job.summary["ended_by"]) == (
+        {"republished": 1, "filtered": 2, "held": 1},
+        "max_inputs",
+    )
+    assert (job.code, "no publish time to filter by" in job.events("input")[0]["reason"]) == (1, True)
     assert world.contacts() == [3]
     rest = world.run("run", "in.json", "--published-after=2026-03-01T09:00:00Z", "--dry-run")
     assert rest.summary["ended_by"] == "inputs_left", "the record with no time was not replayed"
@@ -89,7 +91,7 @@ def test_a_bad_record_is_named_and_once_mended_only_it_is_sent(world):
 def test_tasks_share_the_files_and_no_two_send_the_same_contact(world, bucket):
     for name, failures in ("a.json", [-1]), ("b.json", []):
         Path(name).write_bytes(b"\n".join(results([number, -1], failures) for number in range(40)))
-    both = {"ledger": f"gs://{bucket.name}", "CLOUD_RUN_TASK_COUNT": 2}
+    both = {"ledger": f"gs://{bucket.name}", "CLOUD_RUN_TASK_COUNT": 2, "repeats": "discard"}
     tasks = [world.start("run", "a.json", "b.json", CLOUD_RUN_TASK_INDEX=n, **both) for n in (0, 1)]
     taken = [task.finish().summary["republished"] for task in tasks]
     assert (sum(taken), min(taken) > 20) == (80, True)
@@ -117,7 +119,7 @@ def test_a_file_needs_no_command(world, name):
 def test_a_file_that_lists_its_failures_under_another_key_sends_nothing(world, command):
     Path("in.json").write_bytes(results([1, 2], [2]).replace(b"failures", b"failed_contacts"))
     job = world.run("in.json")
-    assert (job.code, job.counts, job.summary["ended_by"]) == (1, {"released": 1}, "wrong_schema")
+    assert (job.code, job.counts, job.summary["ended_by"]) == (1, {"held": 1}, "inputs_left")
     for name in "inspect", "submit":
         done = command(name, "in.json", environ=world.environ())
         assert (done.code, done.out, "--failures-field=failed_contacts" in done.err) == (1, "", True)

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from republisher_job.run.plan import limits_for, window_for
+from republisher_job.run.pipeline import Window
+from republisher_job.run.task import needs_one_task, timeout_margin
 from republisher_job.settings import JobSettings
 
 
@@ -75,34 +76,41 @@ def test_missing_credentials_are_refused_with_the_way_out(command, monkeypatch):
 def test_outstanding_inputs_are_shared_among_at_most_that_many_requests(
     inputs, goroutines, requests, batch_outputs
 ):
-    window = window_for(JobSettings(max_outstanding_messages=inputs, subscription_num_goroutines=goroutines))
-    assert (window.inputs, window.requests, window.batch_outputs) == (inputs, requests, batch_outputs)
+    window = Window.of(JobSettings(max_outstanding_messages=inputs, subscription_num_goroutines=goroutines))
+    assert (window.inputs, window.requests, window.batch_outputs(0.03)) == (inputs, requests, batch_outputs)
 
 
-def test_requests_are_larger_when_pub_sub_is_near_or_a_ledger_is_written_but_not_past_a_rate():
-    windows = window_for(JobSettings()), window_for(JobSettings(ledger="l")), window_for(JobSettings(), 20)
-    sizes = [(window.outputs_to_batch(0.03), window.outputs_to_batch(0.005)) for window in windows]
-    assert sizes == [(200, 500), (500, 500), (20, 20)]
+def test_requests_are_larger_when_pub_sub_is_near_but_not_past_a_rate():
+    windows = Window.of(JobSettings()), Window.of(JobSettings(contacts_per_second=200))
+    sizes = [(window.batch_outputs(0.03), window.batch_outputs(0.005)) for window in windows]
+    assert sizes == [(200, 500), (20, 20)]
 
 
-def test_the_rate_is_divided_among_the_tasks_that_work():
-    assert limits_for(JobSettings(contacts_per_second=100), 3, 4).contacts_per_second == 25
-    filtered = JobSettings(contacts_per_second=100, where=("mode=tx",))
-    assert (limits_for(filtered, 0, 4).contacts_per_second, limits_for(filtered, 3, 4).share.tasks) == (
-        100,
-        1,
-    )
+def test_the_rate_is_divided_among_the_tasks():
+    assert Window.of(JobSettings(contacts_per_second=100), tasks=4).contacts_per_second == 25
 
 
-def test_a_default_run_outwaits_its_own_leases_and_stops_a_minute_early():
-    plan = limits_for(JobSettings(timeout_seconds=3600), 0, 1)
-    assert (JobSettings().idle_seconds, plan.lease_seconds, plan.stop_after_seconds) == (30, 15, 3540)
+def test_tasks_share_a_subscription_only_with_no_ledger_and_no_filter():
+    cases = JobSettings(), JobSettings(ledger="Off"), JobSettings(ledger="off", where=("mode=tx",))
+    assert [needs_one_task(settings, from_files=False) for settings in cases] == [True, False, True]
 
 
-@pytest.mark.parametrize(("timeout", "stop_after", "finish"), [(3600, 3540, 30), (100, 50, 25)])
-def test_inputs_in_hand_get_half_of_the_time_left_before_the_timeout(timeout, stop_after, finish):
-    plan = limits_for(JobSettings(timeout_seconds=timeout), 0, 1)
-    assert (plan.stop_after_seconds, plan.finish_seconds) == (stop_after, finish)
+def test_a_run_stops_a_minute_before_its_timeout_or_halfway_through_a_short_one():
+    assert [timeout_margin(3600), timeout_margin(100)] == [60, 50]
+
+
+@pytest.mark.parametrize(
+    ("variables", "message"),
+    [
+        ({"CLOUD_RUN_JOB": "republisher"}, "Set REPUBLISHER_LEDGER to gs://BUCKET/PREFIX, or to off."),
+        ({"CLOUD_RUN_TASK_ATTEMPT": "1", "REPUBLISHER_LEDGER": "off"}, "maximum retries to 0."),
+        ({"CLOUD_RUN_TASK_ATTEMPT": "1", "REPUBLISHER_MAX_INPUTS": "1"}, "maximum retries to 0."),
+        ({"CLOUD_RUN_TASK_ATTEMPT": "2", "REPUBLISHER_RESEND": "true"}, "maximum retries to 0."),
+    ],
+)
+def test_on_cloud_run_a_task_that_could_send_twice_is_refused(command, variables, message):
+    done = command(environ={"GOOGLE_CLOUD_PROJECT": "p"} | variables)
+    assert (done.code, json.loads(done.err)["message"].endswith(message)) == (2, True)
 
 
 def test_the_version_is_the_packages(command):

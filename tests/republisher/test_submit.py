@@ -17,6 +17,8 @@ def test_what_inspect_shows_is_what_submit_and_the_job_send(world, command):
     environ = world.environ(dedup_attribute="key", max_outstanding_messages=200)
     shown = command("inspect", "in.json", "--attribute=mode=tx", environ=environ).out.splitlines()
     done = command("submit", "in.json", "--attribute=mode=tx", environ=environ)
+    assert (done.code, done.out, "--repeats=discard" in done.err) == (1, "", True)
+    done = command("submit", "in.json", "--attribute=mode=tx", "--repeats=discard", environ=environ)
     assert (done.code, done.out) == (0, f"Submitted 1,101 of 1,101 to {world.topic(INPUT)}.\n")
     assert command("--max-inputs=1101", environ=environ).code == 0
 
@@ -46,6 +48,12 @@ def test_a_missing_file_or_a_dry_run_sends_nothing(world, command):
     done = command("submit", "-", stdin=results([1]), environ=world.environ(dry_run="true"))
     assert (done.code, done.out) == (0, f"Dry run: 1 would be submitted to {world.topic(INPUT)}.\n")
     assert world.take(INPUT) == []
+
+
+def test_a_topic_with_no_subscription_gets_nothing(world, command):
+    world.subscriber.delete_subscription(subscription=world.subscription(INPUT))
+    done = command("submit", "-", stdin=results([1]), environ=world.environ())
+    assert (done.code, "has no subscription" in done.err, world.layer.calls["Publish"]) == (2, True, [])
 
 
 def test_a_failure_midway_says_how_many_went(world, command):

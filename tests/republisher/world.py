@@ -2,14 +2,17 @@
 
 import json
 import os
+import shlex
 import subprocess
 import sys
 import time
 from uuid import uuid4
 
 import grpc
-from google.pubsub_v1 import PublisherClient, PullRequest, SubscriberClient
+from google.api_core.exceptions import MethodNotImplemented
+from google.pubsub_v1 import PublisherClient, PullRequest, SchemaServiceClient, SubscriberClient, Subscription
 from google.pubsub_v1.services.publisher.transports import PublisherGrpcTransport
+from google.pubsub_v1.services.schema_service.transports import SchemaServiceGrpcTransport
 from google.pubsub_v1.services.subscriber.transports import SubscriberGrpcTransport
 
 from tests.republisher.strict import UNLIMITED, Strict
@@ -17,8 +20,8 @@ from tests.republisher.strict import UNLIMITED, Strict
 INPUT = "event-pers.republisher"
 OUTPUT = "event-pers.push.request-publisher.tx.default"
 ERRORS = "event-pers.errors"
-OUTCOMES = ["republished", "no_work", "duplicate", "malformed"]
-OUTCOMES += ["filtered", "held_back", "previewed", "still_malformed", "released"]
+OUTCOMES = ["republished", "no_work", "duplicate", "discarded", "malformed"]
+OUTCOMES += ["filtered", "held", "repeat", "held_back", "previewed", "still_malformed", "released"]
 
 
 def results(contacts, failures=(), **shared):
@@ -46,6 +49,12 @@ class Finished:
 
     def events(self, name):
         return [entry for entry in self._entries if entry["event"] == name]
+
+    def remedy(self, choice):
+        """The arguments of the printed command that sends or discards the repeats."""
+        lines = [line["message"].partition(": republisher ")[2] for line in self.events("repeats")]
+        (command,) = [line for line in lines if line.endswith(f"--repeats={choice}")]
+        return shlex.split(command)
 
 
 class Job:
@@ -93,6 +102,23 @@ class World:
             {"name": self.subscription(name), "topic": self.topic(name), **options}
         )
 
+    def create_with_schema(self, name, *fields):
+        """False where there is only the stand-in."""
+        schemas = SchemaServiceClient(transport=SchemaServiceGrpcTransport(channel=self._channel))
+        record = json.dumps({"type": "record", "name": "Output", "fields": fields})
+        try:
+            schema = schemas.create_schema(
+                parent=f"projects/{self.project}",
+                schema={"type_": "AVRO", "definition": record},
+                schema_id=name,
+            )
+        except MethodNotImplemented:
+            return False
+        settings = {"schema": schema.name, "encoding": "JSON"}
+        self.publisher.create_topic({"name": self.topic(name), "schema_settings": settings})
+        self.subscriber.create_subscription(name=self.subscription(name), topic=self.topic(name))
+        return True
+
     def delete(self, name):
         self.subscriber.delete_subscription(subscription=self.subscription(name))
         self.publisher.delete_topic(topic=self.topic(name))
@@ -117,6 +143,13 @@ class World:
     def acked(self):
         return sum(len(request.ack_ids) for request in self.layer.calls["Acknowledge"])
 
+    def hide_leases_for(self, seconds, monkeypatch):
+        """Shorten the time for which a run expects a killed one's inputs to stay hidden."""
+        described = Subscription.serialize({"ack_deadline_seconds": seconds})
+        self.layer.hooks["GetSubscription"] = lambda *_: described
+        monkeypatch.setattr("republisher_job.run.inputs.LONGEST_LEASE_SECONDS", seconds)
+        monkeypatch.setattr("republisher_job.run.inputs.REDELIVERY_SECONDS", 0)
+
     def environ(self, **variables):
         """A lower-case name stands for its REPUBLISHER_ variable."""
         named = {
@@ -124,6 +157,7 @@ class World:
             for name, value in ({"idle_seconds": 0.2} | variables).items()
         }
         places = {"PUBSUB_EMULATOR_HOST": self.layer.host, "GOOGLE_CLOUD_PROJECT": self.project}
+        places["XDG_STATE_HOME"] = str(self.folder / "state")
         return os.environ | {"NO_GCE_CHECK": "true"} | places | named
 
     def start(self, *arguments, **variables):
