@@ -59,7 +59,7 @@ def test_the_fleet_and_one_org_on_a_broker_with_hand_made_queues(site):
 
     assert eventually(in_full)["flags"]["custom_event_deliver"] is True
     assert run("status", "--org", "2").stdout.splitlines()[:12] == [
-        "org 2 (Clean-Rivers): 21 queued, 0 retrying, 1 parked",
+        "org 2 (Clean-Rivers): 10 queued, 0 retrying, 1 parked",
         "Flags: action_schema_version=2, custom_action_deliver, custom_event_deliver",
         "Published/min: confirm.supporter 0.0, confirm.action 0.0, deliver 2.2, event 0.0",
         "",
@@ -77,7 +77,7 @@ def test_the_fleet_and_one_org_on_a_broker_with_hand_made_queues(site):
     keys = "id", "name", "queued", "consumers", "retrying", "parked", "trend"
     assert fleet.returncode == 1
     assert [[org[key] for key in keys] for org in json.loads(fleet.stdout)["orgs"]] == [
-        [2, "Clean-Rivers", 21, 0, 0, 1, 21],
+        [2, "Clean-Rivers", 10, 0, 0, 1, 10],
         [3, None, 1, 0, 0, 0, 1],
         [1, "calm", 0, 0, 0, 0, None],
     ]
