@@ -6,6 +6,7 @@ from typing import Any
 
 import pulumi
 
+from orgpipes import process
 from orgpipes.checks.finding import Finding
 from orgpipes.engine.command import Declaration, Engine, EngineProcess, WholeFleet, find_engine, read_handover
 from orgpipes.engine.last_deploy import last_deploy_outputs
@@ -20,7 +21,6 @@ from orgpipes.report.findings import lines
 from orgpipes.settings.config import Config, parse
 from orgpipes.text import printable, some
 from orgpipes.topology.values import describe
-from republisher_job import process
 from stacks.declare import declare, refusals_fail_the_run, refuse_if_wanted
 
 SHOWN_REMOVALS = 100

@@ -6,9 +6,8 @@ import pulumi_gcp as gcp
 from components.republisher.alerts import declare_alerts
 from components.republisher.grants import declare_bucket_grants, declare_job_grants, declare_pubsub_grants
 from components.republisher.job import declare_account, declare_job, declare_repository
-from components.republisher.ledger import declare_ledger
 from components.republisher.outputs import outputs_for
-from components.republisher.pubsub import declare_pubsub
+from components.republisher.retained import declare_ledger, declare_pubsub
 from orgpipes.engine import state
 from orgpipes.settings.republisher import RepublisherSettings
 

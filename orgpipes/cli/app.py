@@ -5,10 +5,10 @@ from typing import Annotated
 
 import typer
 
+from orgpipes import process
 from orgpipes.cli import deploy, doctor, prune, retries, sandbox, show, status, verify, watch
 from orgpipes.cli.help import use_plain_help
 from orgpipes.errors import Refusal
-from republisher_job import process
 
 app = typer.Typer(
     help="Proca's RabbitMQ topology, from the org flags in its database.",

@@ -6,8 +6,8 @@ from typing import Annotated, Literal
 
 import typer
 
+from orgpipes import process
 from orgpipes.cli.options import Stack
-from republisher_job import process
 
 
 def deploy(

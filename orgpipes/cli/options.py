@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from orgpipes import process
 from orgpipes.errors import Refusal
 from orgpipes.progress import say
-from republisher_job import process
 
 if TYPE_CHECKING:
     from orgpipes.planning.steps import Plan

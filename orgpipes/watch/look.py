@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
+from orgpipes import process
 from orgpipes.broker.management import Management
 from orgpipes.broker.survey import survey, survey_wiring
 from orgpipes.checks.finding import Finding
@@ -24,7 +25,6 @@ from orgpipes.topology.orgs import Database
 from orgpipes.topology.records import managing_stack
 from orgpipes.watch.sources import Source
 from orgpipes.watch.stack_config import UNKNOWN_CLIENT_SECRET, StackConfig
-from republisher_job import process
 
 PAUSE_PER_CPU_SECOND = 80  # so each kind of look takes about 1% of a core; the broker works harder
 FULL_PAUSE_SECONDS = (30, 120)  # the shortest and the longest

@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
 
-from orgpipes import proca
+from orgpipes import proca, process
 from orgpipes.errors import Refusal
 from orgpipes.settings.config import Config
 from orgpipes.settings.stack import Settings
@@ -23,7 +23,6 @@ from orgpipes.watch.look import FULL_PAUSE_SECONDS, BrokerLook, Looker
 from orgpipes.watch.messages import DeadLetterCounter, LimitEnforcer, UnroutedCounter
 from orgpipes.watch.sources import Source
 from orgpipes.watch.stack_config import StackConfig
-from republisher_job import process
 
 
 @dataclass(frozen=True)

@@ -87,7 +87,7 @@ def world(snapshot):
         patch.setattr(proca, "read", lambda _: snapshot.database)
         patch.setattr(gather, "state_if_readable", lambda _: snapshot.state)
         patch.setattr(Engine, "config", lambda _: snapshot.config)
-        patch.setattr("republisher_job.process.never_collect_garbage", lambda: None)
+        patch.setattr("orgpipes.process.never_collect_garbage", lambda: None)
         patch.setattr(executor, "add", lambda plan: seen.added.append(plan) or executor.AddOutcome(plan))
         patch.setattr(executor, "before_record", lambda plan: seen.recorded.append(plan) or [])
         patch.setattr(executor, "unblock", lambda *_: "")

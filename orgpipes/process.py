@@ -1,4 +1,4 @@
-"""The settings that change the whole Python process. Every use of them in the project goes through here."""
+"""The settings that change the whole Python process. Every use of them in orgpipes goes through here."""
 
 import atexit
 import gc
