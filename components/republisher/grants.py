@@ -28,7 +28,7 @@ def access_for(args: RepublisherSettings) -> dict[str, Access]:
 
 
 def declare_pubsub_grants(
-    args: RepublisherSettings, account: gcp.serviceaccount.Account, opts: ResourceOptions, prefix: str = ""
+    args: RepublisherSettings, account: gcp.serviceaccount.Account, opts: ResourceOptions, prefix: str
 ) -> list[Resource]:
     agent = gcp.projects.ServiceIdentity(
         prefix + AGENT, project=args.project, service="pubsub.googleapis.com", opts=opts
@@ -98,7 +98,7 @@ def declare_pubsub_grants(
 
 
 def declare_bucket_grants(
-    args: RepublisherSettings, account: gcp.serviceaccount.Account, opts: ResourceOptions, prefix: str = ""
+    args: RepublisherSettings, account: gcp.serviceaccount.Account, opts: ResourceOptions, prefix: str
 ) -> list[Resource]:
     """Let the job read the objects in `readBuckets`, and write those in its ledger."""
     roles = dict.fromkeys(args.read_buckets, "roles/storage.objectViewer")
@@ -114,7 +114,7 @@ def declare_bucket_grants(
 
 
 def declare_job_grants(
-    args: RepublisherSettings, job: gcp.cloudrunv2.Job, opts: ResourceOptions, prefix: str = ""
+    args: RepublisherSettings, job: gcp.cloudrunv2.Job, opts: ResourceOptions, prefix: str
 ) -> None:
     for operator in dict.fromkeys(args.operators):
         gcp.cloudrunv2.JobIamMember(

@@ -1,4 +1,8 @@
-"""The options of a resource that outlives the stack, and that a later stack can adopt."""
+"""What outlives the stack: topics, subscriptions, the ledger's bucket and the image repository.
+
+`retain_on_delete` holds through a destroy, a removal and a replacement, with or without a preview. Each
+topic and subscription is named after its Pub/Sub name, so a rename adds a new one and leaves the old one.
+"""
 
 import pulumi_gcp as gcp
 from pulumi import Resource, ResourceOptions
@@ -11,6 +15,26 @@ from orgpipes.settings.republisher import (
     RepublisherSettings,
 )
 
+RETENTION_SECONDS = 31 * 24 * 3600  # the most that Pub/Sub allows
+# An adopted topic keeps these: clearing them would drop its stored messages, its key or its schema.
+IGNORED_TOPIC_SETTINGS = ["messageRetentionDuration", "kmsKeyName", "schemaSettings"]
+IGNORED_BUCKET_SETTINGS = [
+    # A bucket cannot move, and no second one can take its name, so it stays where it was created.
+    "location",
+    "project",
+    # An adopted bucket keeps its key and its access log.
+    "encryption",
+    "logging",
+]
+# An adopted repository keeps these. Pulumi would otherwise clear them, as the stack does not set them.
+IGNORED_REPOSITORY_SETTINGS = [
+    "description",
+    "dockerConfig",
+    "cleanupPolicies",
+    "cleanupPolicyDryRun",
+    "kmsKeyName",
+]
+
 
 def retained(args: RepublisherSettings, path: str, opts: ResourceOptions) -> ResourceOptions:
     """Keep the resource when Pulumi would delete it, and import it if `adopt` lists `path`."""
@@ -22,18 +46,7 @@ def retained(args: RepublisherSettings, path: str, opts: ResourceOptions) -> Res
     return opts
 
 
-# Topics and subscriptions. Pulumi creates and updates them, and never deletes one.
-#
-# `retain_on_delete` holds through a destroy, a removal and a replacement, with or without a preview. Each
-# resource is named after its Pub/Sub name, so a rename adds a new one and leaves the old one standing.
-
-
-RETENTION_SECONDS = 31 * 24 * 3600  # the most that Pub/Sub allows
-# An adopted topic keeps these: clearing them would drop its stored messages, its key or its schema.
-IGNORED_TOPIC_SETTINGS = ["messageRetentionDuration", "kmsKeyName", "schemaSettings"]
-
-
-def declare_pubsub(args: RepublisherSettings, opts: ResourceOptions, prefix: str = "") -> list[Resource]:
+def declare_pubsub(args: RepublisherSettings, opts: ResourceOptions, prefix: str) -> list[Resource]:
     """Declare the topics and their subscriptions, and return the subscriptions."""
     topic_opts = opts.merge(ResourceOptions(ignore_changes=IGNORED_TOPIC_SETTINGS))
     topics = {
@@ -84,21 +97,8 @@ def declare_pubsub(args: RepublisherSettings, opts: ResourceOptions, prefix: str
     return [inputs, *retaining.values()]
 
 
-# The bucket in which the job remembers what it sent.
-
-
-IGNORED_BUCKET_SETTINGS = [
-    # A bucket cannot move, and no second one can take its name, so it stays where it was created.
-    "location",
-    "project",
-    # An adopted bucket keeps its key and its access log.
-    "encryption",
-    "logging",
-]
-
-
-def declare_ledger(args: RepublisherSettings, opts: ResourceOptions, prefix: str = "") -> list[Resource]:
-    """Declare the bucket, if the config asks for one.
+def declare_ledger(args: RepublisherSettings, opts: ResourceOptions, prefix: str) -> list[Resource]:
+    """Declare the bucket, unless the config turns it off.
 
     Pulumi never deletes it, because a replay with an empty ledger sends every contact again.
     """
@@ -120,3 +120,18 @@ def declare_ledger(args: RepublisherSettings, opts: ResourceOptions, prefix: str
         opts=retained(args, f"buckets/{args.ledger_bucket}", opts),
     )
     return [bucket]
+
+
+def declare_repository(
+    args: RepublisherSettings, opts: ResourceOptions, prefix: str
+) -> gcp.artifactregistry.Repository:
+    """It is retained, or a new name or region would delete the image that the job still runs."""
+    opts = opts.merge(ResourceOptions(ignore_changes=IGNORED_REPOSITORY_SETTINGS))
+    return gcp.artifactregistry.Repository(
+        f"{prefix}images",
+        project=args.project,
+        location=args.region,
+        repository_id=args.name,
+        format="DOCKER",
+        opts=retained(args, f"repositories/{args.name}", opts),
+    )

@@ -7,7 +7,7 @@ from textwrap import dedent
 import pytest
 import yaml
 
-from components.republisher.outputs import outputs_for
+from components.republisher.component import outputs_for
 from orgpipes.settings.republisher import JOB_KEYS, RepublisherSettings
 from orgpipes.settings.stack import Settings
 from tests.google_cloud.declared import BASE, FULL, declare

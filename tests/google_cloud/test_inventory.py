@@ -2,7 +2,7 @@
 
 import pytest
 
-from components.republisher.outputs import outputs_for
+from components.republisher.component import outputs_for
 from orgpipes.settings.republisher import RepublisherSettings
 from tests.google_cloud.declared import BASE, FULL, IMAGE, declare
 
