@@ -31,7 +31,7 @@ from orgpipes.planning.steps import (
     StoreLine,
     Unblock,
 )
-from orgpipes.retries.unblock import clear_fail_queue
+from orgpipes.retries.mover import clear_fail_queue
 from orgpipes.settings.config import Config
 from orgpipes.text import some
 from orgpipes.topology import names

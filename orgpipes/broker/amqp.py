@@ -21,6 +21,7 @@ from orgpipes.settings.connections import AmqpSettings
 ANSWER_SECONDS = 60
 BATCH = 500
 LARGEST_PREFETCH = 65_535  # 0 would mean "unlimited", which a quorum queue takes for 2,000
+SILENT_SECONDS = 15  # after which a queue that has messages and delivers none is given up
 
 HEADER_FRAME_BYTES = 20  # what a frame holds besides a message's properties
 
@@ -74,7 +75,10 @@ class AmqpConnection:
             self._parameters.heartbeat = 0
         self.inbox: list[QueuedMessage] = []
         self.consumers = 0  # how many `batches` has started
-        self._unacked = self._total_prefetch = 0
+        self.unacked = 0  # of the messages that `batches` has yielded
+        self._total_prefetch = 0
+        self._acked_queue = ""
+        self._is_closing = False
         self._failure: AmqpError | None = None  # why the connection is of no more use
         self._channel_error: ChannelClosedError | None = None
         self._open_channel: Any = None
@@ -98,6 +102,10 @@ class AmqpConnection:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._is_closing = True
+        with suppress(AmqpError):
+            if self._acked_queue:
+                self.count(self._acked_queue)  # the reply proves that the broker has the acks
         with suppress(AmqpError, pika.exceptions.AMQPError):
             self._connection.close()
             self._poll_until(lambda: False, ANSWER_SECONDS)  # the broker's reply ends this with an error
@@ -131,12 +139,15 @@ class AmqpConnection:
 
         def receive(_: object, method: Any, properties: ReceivedProperties, body: bytes) -> None:
             address = (queue, method.exchange, method.routing_key)
-            self.inbox.append(QueuedMessage(*address, properties, body, method.delivery_tag))
+            if not self._is_closing:  # tens of thousands may still be on their way
+                self.inbox.append(QueuedMessage(*address, properties, body, method.delivery_tag))
 
         self.ask("basic_qos", prefetch_count=prefetch)
         self.ask("basic_consume", queue, receive, consumer_tag=tag)
 
-    def batches(self, queue: str, depth: int, lag_seconds: float = 0) -> Iterator[list[QueuedMessage]]:
+    def batches(
+        self, queue: str, depth: int, lag_seconds: float = 0, first_prefetch: int = LARGEST_PREFETCH
+    ) -> Iterator[list[QueuedMessage]]:
         """Yield the first `depth` messages, or all that there are. The unacked ones go back on closing.
 
         The socket is read only between batches, which bounds memory. A quorum queue takes messages back one
@@ -144,33 +155,38 @@ class AmqpConnection:
         On a cluster, deliveries come from the local replica, which may be `lag_seconds` behind the count.
         Call it again for the messages that came later, but not for another queue.
         """
-        unread, empty_looks = depth, 0
+        unread, empty_looks, is_first_call = depth, 0, not self.consumers
         heard_at = time.monotonic()
         while unread and (empty_looks < 2 or time.monotonic() < heard_at + lag_seconds):
-            if self._unacked == self._total_prefetch:
-                prefetch = min(unread, LARGEST_PREFETCH)
+            if self.unacked == self._total_prefetch:
+                prefetch = LARGEST_PREFETCH if self.consumers else first_prefetch
+                if is_first_call:  # later calls must not add a consumer each: Amazon MQ allows ten
+                    prefetch = min(unread, prefetch)
                 self.consume(queue, prefetch, f"orgpipes-{self._total_prefetch:012}")
                 self._total_prefetch += prefetch
                 self.consumers += 1
-            batch = self._receive(min(BATCH, unread, self._total_prefetch - self._unacked))
+            batch = self._receive(min(BATCH, unread, self._total_prefetch - self.unacked))
             if batch:
                 empty_looks = 0
                 unread -= len(batch)
-                self._unacked += len(batch)
+                self.unacked += len(batch)
                 yield batch
                 heard_at = time.monotonic()
             elif self.count(queue)[0] == 0 and not self.inbox:
                 empty_looks += 1
+            elif time.monotonic() > heard_at + SILENT_SECONDS and not self.inbox:
+                raise QueueBusyError(
+                    f"{queue} stopped delivering while {self.unacked:,} of its messages were unacked. "
+                    "The broker may limit those, or give all to a single active consumer."
+                )
         self.count(queue)  # the reply proves that the broker has the acks
 
     def ack(self, messages: Sequence[QueuedMessage]) -> None:
-        self.ack_tags([message.tag for message in messages])
-
-    def ack_tags(self, tags: Sequence[int]) -> None:
         self._raise_any_error()
-        for tag in tags:
-            self._open_channel.basic_ack(tag)
-        self._unacked -= len(tags)
+        for message in messages:
+            self._open_channel.basic_ack(message.tag)
+            self._acked_queue = message.queue
+        self.unacked -= len(messages)
         self._poll(0)  # pika sends nothing until it polls
 
     def has_room_for(self, properties: bytes) -> bool:

@@ -30,6 +30,11 @@ _DEATH_HEADERS = (
 _DROPPED_HEADERS = ("CC", "BCC", "x-delivery-count", "x-acquired-count", EXCHANGE_HEADER)
 
 
+def is_work_queue(name: str) -> bool:
+    """Tell a queue that is for consumers from one that keeps failed or unrouted messages."""
+    return not name.startswith("org.") and name != names.UNROUTED
+
+
 class ReceivedProperties(BasicProperties):
     """Keeps the bytes it was decoded from, because pika would change the types of some headers."""
 
@@ -55,6 +60,7 @@ class QueuedMessage:
     properties: ReceivedProperties
     body: bytes
     tag: int = 0
+    queue_org: int | None = None  # for a queue whose name does not tell
 
     @property
     def id(self) -> str:
@@ -64,15 +70,19 @@ class QueuedMessage:
 
     @property
     def org(self) -> int | None:
-        """The org in its queue's name or, in a queue that orgs share, in its exchange's."""
-        own = names.org_of(self.queue)
-        return names.org_of(self.exchange) if own is None else own
+        """The org whose exchange it last passed or, if it passed none, whose queue it is in."""
+        orgs = (names.org_of(self.exchange), self.queue_org, names.org_of(self.queue))
+        return next((org for org in orgs if org is not None), None)
 
     @property
     def origin(self) -> str:
         """The routing key that sends it on. Dead-lettering makes that the name of the queue it failed in."""
-        is_in_its_own_queue = not self.queue.startswith("org.") and self.queue != names.UNROUTED
-        return self.queue if is_in_its_own_queue else self.routing_key
+        if is_work_queue(self.queue):
+            return self.queue
+        if self.routing_key == self.queue:  # as after a move in the management page
+            queues = (str(death["queue"]) for death in self._deaths() if "queue" in death)
+            return next(filter(is_work_queue, queues), self.routing_key)
+        return self.routing_key
 
     @property
     def confirm_exchange(self) -> str | None:
@@ -105,7 +115,7 @@ class QueuedMessage:
         """Why it last left a work queue: "rejected", one of UNREJECTED_CAUSES, or "" if it never did."""
         latest = {fact: self.headers.get(f"x-last-death-{fact}") for fact in ("queue", "reason")}
         for death in (latest, *self._deaths()):
-            is_from_work_queue = not names.is_fail_queue(str(death.get("queue")))
+            is_from_work_queue = is_work_queue(str(death.get("queue")))
             if is_from_work_queue and death.get("reason") in ("rejected", *UNREJECTED_CAUSES):
                 return str(death["reason"])
         return ""
@@ -125,7 +135,7 @@ class QueuedMessage:
             key = keys[0] if isinstance(keys, list) and keys else None
             if isinstance(key, str) and key != self.origin:  # each retry has the origin as its key
                 return key
-        return self.routing_key
+        return self.origin if self.routing_key == self.queue else self.routing_key
 
     @property
     def first_failure(self) -> datetime | None:

@@ -1,18 +1,24 @@
 import json
-from dataclasses import asdict
+import shlex
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from orgpipes.cli.options import Stack, org_ids, topology_config
-from orgpipes.cli.retries import Apply, Format, Orgs, Overdue
+from orgpipes.cli.options import OnlyOrgs, Stack, org_ids, topology_config
+from orgpipes.cli.retries import Apply, Format, Overdue
 from orgpipes.errors import Refusal
+from orgpipes.progress import say
 from orgpipes.text import count, printable
+
+if TYPE_CHECKING:
+    from orgpipes.prune.run import Facts
+    from orgpipes.settings.config import Config
 
 
 def prune(
-    org: Orgs = None,
+    org: OnlyOrgs = None,
     save: Annotated[
         Path | None,
         typer.Option(metavar="FILE", help="First move the retired queues' messages to this new file."),
@@ -22,38 +28,72 @@ def prune(
     stack: Stack = None,
 ) -> None:
     """Delete idle retired queues and deleted orgs' exchanges. Only reports unless given --apply."""
-    from orgpipes.prune import run
-    from orgpipes.retries.archive import Archive
+    from orgpipes.prune.run import Prune
+    from orgpipes.retries.archive import Archive, owners_of_messages
+    from orgpipes.retries.reader import open_reader
+    from orgpipes.topology.records import org_titles
 
     if save and not org:
         raise Refusal("--save takes messages off the broker. Say whose, with --org.")
     config = topology_config(stack)
-    archive = Archive(save, config.settings.vhost) if save else None
+    facts = read_facts(config)
+    orgs = org_ids(config, org, facts.database)
+    archive = (
+        Archive(save, config.settings.vhost, owners_of_messages(facts.live, facts.database)) if save else None
+    )
     gone = kept = 0
-    try:
-        for verdict in run.prune(config, org_ids(config, org), archive, apply, send_overdue):
-            what = f"{verdict.kind} {verdict.name}"
-            if verdict.kept:
-                line = f"keep {what}: {verdict.kept}"
-            elif apply:
-                line = f"deleted {what}"
-            elif save and verdict.kind != "exchange":
-                line = f"would save and delete {what}"
-            else:
-                line = f"would delete {what}"
-            print(printable(line), flush=True)
-            kept += bool(verdict.kept)
-            gone += not verdict.kept
-    finally:
-        if archive and archive.count:
-            print(printable(f"Saved {count(archive.count, 'message')} to {save}. It holds personal data."))
+    titled = set(facts.fleet.orgs)
+    with open_reader(config, apply or send_overdue, facts.live) as reader:
+        run = Prune(config, reader, facts, orgs)
+        try:
+            for verdict in (
+                run.apply(archive, lambda: read_facts(config)) if apply else run.report(bool(save))
+            ):
+                if verdict.org not in titled:
+                    titled.add(verdict.org)
+                    print(
+                        printable(
+                            f"{org_titles([verdict.org], facts.database, facts.live.records)[verdict.org]}:"
+                        )
+                    )
+                print(printable(verdict.line(apply, bool(save))), flush=True)
+                kept += bool(verdict.kept)
+                gone += not verdict.kept
+        except Refusal as refusal:
+            if not run.has_changed_anything:
+                raise
+            say(f"error: {refusal}")
+            raise typer.Exit(1) from None
+        finally:
+            if archive and archive.count:
+                print(
+                    printable(f"Saved {count(archive.count, 'message')} to {save}. It holds personal data.")
+                )
     if not gone + kept:
         print("Nothing is retired.")
     elif apply:
         print(f"Deleted {gone:,}, kept {kept:,}.")
+    elif leaving := run.leaving_orgs_over_limit():
+        options = "".join(f" --org {id}" for id in orgs) + (
+            f" --save {shlex.quote(str(save))}" if save else ""
+        )
+        print(
+            f"Would delete {gone:,} and keep {kept:,}. {len(leaving):,} orgs are not in the database. "
+            f"If that is right, run: ORGPIPES_ALLOW_REMOVAL={len(leaving)} orgpipes prune{options} --apply"
+        )
     else:
-        print(f"Would delete {gone:,} and keep {kept:,}. Add --apply to do it.")
+        print(f"Would delete {gone:,} and keep {kept:,}.{' Add --apply to do it.' if gone else ''}")
     raise typer.Exit(1 if apply and kept else 0)
+
+
+def read_facts(config: "Config") -> "Facts":
+    from orgpipes.planning.gather import read
+    from orgpipes.planning.planner import plan_for
+    from orgpipes.prune.run import Facts
+
+    plan = plan_for(read(config))
+    assert plan.snapshot.live and plan.snapshot.database and plan.fleet  # `read` raises rather than omit one
+    return Facts(plan.snapshot.live, plan.snapshot.database, plan.fleet, plan.findings)
 
 
 def leftovers(
@@ -62,11 +102,16 @@ def leftovers(
     stack: Stack = None,
 ) -> None:
     """Show all that the broker holds for an org. Exits with 0 only when nothing is left."""
-    from orgpipes.prune.leftovers import find_leftovers
+    from orgpipes.broker.survey import survey
+    from orgpipes.prune.run import find_leftovers
+    from orgpipes.retries.commands import new_file_name
+    from orgpipes.retries.reader import open_reader
 
     config = topology_config(stack)
     (id,) = org_ids(config, [org])
-    found = find_leftovers(config.management, config.amqp, id)
+    live = survey(replace(config.management, has_logins=True))  # a login outlasts the stack's clientSecret
+    with open_reader(config, live=live) as reader:
+        found = list(find_leftovers(reader, id))
     if format == "json":
         print(json.dumps({"org": id, "leftovers": [asdict(leftover) for leftover in found]}, indent=2))
     elif not found:
@@ -76,6 +121,6 @@ def leftovers(
             print(printable(f"{leftover.kind} {leftover.name}: {leftover.detail}".removesuffix(": ")))
         print(
             f"{len(found):,} left. If the org is deleted, run orgpipes deploy, and then: "
-            f"orgpipes prune --org {id} --save FILE --apply"
+            f"orgpipes prune --org {id} --save {new_file_name(f'org-{id}')} --apply"
         )
     raise typer.Exit(1 if found else 0)

@@ -1,16 +1,19 @@
 """Which objects are retired, and what still needs each of them. Pure."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from orgpipes.broker.message import is_work_queue
 from orgpipes.checks.dead_letters import is_somebody_elses
 from orgpipes.checks.drift import unwanted
-from orgpipes.settings.stack import Settings
+from orgpipes.checks.removal import unbind_command
+from orgpipes.settings.config import Config
 from orgpipes.topology import names, routes
 from orgpipes.topology.fleet import Fleet
-from orgpipes.topology.live import Live
+from orgpipes.topology.live import Live, LiveQueue
+from orgpipes.topology.ownership import queues_by_org
 from orgpipes.topology.values import Binding
 
 
@@ -30,14 +33,12 @@ class AnyBinding(NamedTuple):
     def is_retry_binding(self) -> bool:
         """Whether it carries only the org's own failed messages, and so may go with its queue."""
         kind, queue = self.destination
-        org = names.org_of(queue)
-        if kind != "queue" or org is None:
+        if kind != "queue":
             return False
-        if queue == names.dead(org):
-            return names.is_for_dead_letters(self.source)
-        if queue in names.failed_queues(org) and self.source == queue:
-            return True
-        return self.source == names.retry(org) and self.key == queue
+        if self.source == queue or self.source in names.OLD_DEAD_EXCHANGES:
+            return not is_work_queue(queue)
+        org = names.org_of(self.source)
+        return org is not None and self.source.endswith(".retry") and queue in (self.key, names.overdue(org))
 
     @property
     def is_dead_letter_binding(self) -> bool:
@@ -53,100 +54,105 @@ class Verdict:
     name: str
     kept: str  # the reason; empty where it can go
 
+    def line(self, apply: bool, save: bool) -> str:
+        what = f"{'any messages' if self.kind == 'unknown' else self.kind} {self.name}"
+        if self.kept:
+            return f"keep {what}: {self.kept}"
+        if apply:
+            return f"deleted {what}"
+        return f"would save and delete {what}" if save and self.kind != "exchange" else f"would delete {what}"
+
 
 # For each object, the others that must be gone before it, each with the reason to show.
 Needs = defaultdict[BrokerObject, dict[BrokerObject, str]]
 
 
-def retired(live: Live, fleet: Fleet, extra_queues: bool = False) -> dict[int, list[BrokerObject]]:
+def retired(live: Live, fleet: Fleet, named: Collection[int] = ()) -> dict[int, list[BrokerObject]]:
     """List each org's retired objects, in an order that is safe to delete them in.
 
-    With `extra_queues`, a deleted org's extra queues are among them.
+    Of a deleted org that is `named`, those are all its own, whoever declared them.
     """
-    extra = _extra_queues(live) if extra_queues else {}
-    owners = {names.org_of(name) for name in (*live.queues, *live.exchanges)}
+    by_org = queues_by_org(live)
+    exchanges_by_org = defaultdict(list)
+    for name in sorted(live.exchanges):
+        if (org := names.org_of(name)) is not None and name.startswith("org."):
+            exchanges_by_org[org].append(name)
     found = {}
-    for org in sorted(org for org in owners if org is not None):
-        wanted = {queue.name for queue in fleet.orgs[org].queues} if org in fleet.orgs else set()
-        queues = sorted({route.binding(org).destination for route in routes.ROUTES} - wanted)
+    for org in sorted(set(named) or {*by_org, *exchanges_by_org}):
+        own, wanted = (
+            by_org[org],
+            {queue.name for queue in fleet.orgs[org].queues} if org in fleet.orgs else set(),
+        )
+        queues = [
+            *sorted({route.binding(org).destination for route in routes.ROUTES} - wanted),
+            names.overdue(org),
+        ]
         exchanges = []
         if org not in fleet.orgs:
-            queues += [*extra.get(org, ()), names.parked(org), names.fail(org)]
-            queues += [] if is_somebody_elses(org, live) else [names.dead(org)]
-            exchanges = [exchange.name for exchange in routes.exchanges(org)]
-            exchanges += [] if is_somebody_elses(org, live) else [names.dead(org)]
-        found[org] = [BrokerObject("queue", name) for name in queues if name in live.queues]
-        found[org] += [BrokerObject("exchange", name) for name in exchanges if name in live.exchanges]
+            dead = [] if is_somebody_elses(org, live) else [names.dead(org)]
+            exchanges = [exchange.name for exchange in routes.exchanges(org)] + dead
+            if named:
+                queues += (name for name in own.work if _can_be_emptied(live.queues[name]))
+                queues += (name for name in own.retrying if name != names.fail(org))
+                exchanges += (name for name in exchanges_by_org[org] if name != names.parked(org))
+            queues += [names.parked(org), names.fail(org), *dead]
+        found[org] = [BrokerObject("queue", name) for name in dict.fromkeys(queues) if name in live.queues]
+        found[org] += [
+            BrokerObject("exchange", name) for name in dict.fromkeys(exchanges) if name in live.exchanges
+        ]
     return found
 
 
-def plan(
-    live: Live,
-    bindings: Iterable[AnyBinding],
-    fleet: Fleet,
-    settings: Settings,
-    busy: Mapping[str, str],
-    extra_queues: bool = False,
-) -> list[Verdict]:
-    """Decide on each retired object. `busy` gives a reason for each queue that is not idle."""
-    routed = _unwanted_routes(live, fleet, settings)
-    doubted = still_routed(live, fleet, settings)
-    needs = _needs(live, bindings, routed)
-    verdicts = []
-    for org, objects in retired(live, fleet, extra_queues).items():
-        gone: set[BrokerObject] = set()
-        kept_table_queue = ""
-        for current in objects:
-            kept = _first_need(current, org, needs, gone)
-            if not kept and current.kind == "queue":
-                kept = busy.get(current.name, "")
-            if routes.is_table_queue(current.name):
-                if kept and not kept_table_queue:
-                    kept_table_queue = current.name
-            elif kept_table_queue:  # its messages would have no retry loop
-                kept = f"{kept_table_queue} is kept"
-            kept = doubted.get(org) or kept
-            verdicts.append(Verdict(org, *current, kept))
-            if not kept:
-                gone.add(current)
-    return verdicts
+def _can_be_emptied(queue: LiveQueue) -> bool:
+    return queue.type != "stream" and ("exclusive", "true") not in queue.traits
 
 
-def still_routed(live: Live, fleet: Fleet, settings: Settings) -> dict[int, str]:
-    """Find the orgs that have a route but are not in the database, which may be out of date."""
-    routed = _unwanted_routes(live, fleet, settings)
-    by_org = {names.org_of(route.source): reason for route, reason in routed.items()}
-    return {org: reason for org, reason in by_org.items() if org is not None and org not in fleet.orgs}
+class PrunePlan:
+    """Decides on each retired object, from the broker and the database at one moment."""
 
+    def __init__(
+        self, live: Live, bindings: Iterable[AnyBinding], fleet: Fleet, config: Config, named: Collection[int]
+    ) -> None:
+        self._retired = retired(live, fleet, named)
+        deploy = unbind_command(fleet, live, config)
+        routed = {
+            route: f"{route.name} is still bound. If the database is right, first run: {deploy}"
+            for route in unwanted(fleet, live, config.settings)
+            if isinstance(route, Binding)
+        }
+        self._needs = _needs(live, bindings, routed)
+        # An org that has a route and is not in the database may be missing from an old copy of it.
+        by_org = {names.org_of(route.source): reason for route, reason in routed.items()}
+        self.still_routed = {org: reason for org, reason in by_org.items() if org not in fleet.orgs}
 
-def _unwanted_routes(live: Live, fleet: Fleet, settings: Settings) -> dict[Binding, str]:
-    return {
-        route: f"{route.name} is still bound. If the database is right, first run: orgpipes deploy"
-        for route in unwanted(fleet, live, settings)
-        if isinstance(route, Binding)
-    }
+    def verdicts(self, busy: Mapping[str, str]) -> Iterator[Verdict]:
+        """`busy` gives a reason for each queue that is not idle."""
+        for org, objects in self._retired.items():
+            gone: set[BrokerObject] = set()
+            kept_table_queue = ""
+            for current in objects:
+                kept = self._first_need(current, org, gone)
+                if not kept and current.kind == "queue":
+                    kept = busy.get(current.name, "")
+                if routes.is_table_queue(current.name):
+                    if kept and not kept_table_queue:
+                        kept_table_queue = current.name
+                elif kept_table_queue:  # its messages would have no retry loop
+                    kept = f"{kept_table_queue} is kept"
+                kept = self.still_routed.get(org) or kept
+                yield Verdict(org, *current, kept)
+                if not kept:
+                    gone.add(current)
 
-
-def _extra_queues(live: Live) -> dict[int, list[str]]:
-    """Know them by their names, since a deleted org's config may be gone too."""
-    found = defaultdict(list)
-    for name, queue in sorted(live.queues.items()):
-        org = names.org_of(name)
-        if org is None or name.startswith("org.") or routes.is_table_queue(name):
-            continue
-        if queue.type != "stream" and ("exclusive", "true") not in queue.traits:
-            found[org].append(name)
-    return found
-
-
-def _first_need(current: BrokerObject, org: int, needs: Needs, gone: set[BrokerObject]) -> str:
-    """Give the reason why an object that stays needs this one, or ""."""
-    users = needs[current]
-    # Whoever uses either end of the retry loop needs its middle.
-    if current in (("queue", names.fail(org)), ("queue", names.dead(org))):
-        for exchange in (names.fail(org), names.retry(org)):
-            users = users | needs[BrokerObject("exchange", exchange)]
-    return next((reason for user, reason in users.items() if user not in gone and user != current), "")
+    def _first_need(self, current: BrokerObject, org: int, gone: set[BrokerObject]) -> str:
+        """Give the reason why an object that stays needs this one, or ""."""
+        users = self._needs[current]
+        # Whoever uses either end of a retry loop needs its middle.
+        middle = names.fail(org) if current.name == names.dead(org) else current.name
+        if current.kind == "queue" and middle.endswith(".fail"):
+            for exchange in (middle, middle.removesuffix(".fail") + ".retry"):
+                users = users | self._needs[BrokerObject("exchange", exchange)]
+        return next((reason for user, reason in users.items() if user not in gone and user != current), "")
 
 
 def _needs(live: Live, bindings: Iterable[AnyBinding], routed: Mapping[Binding, str]) -> Needs:

@@ -2,9 +2,11 @@
 
 import json
 import os
+import time
 from base64 import b64decode, b64encode
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import groupby, islice
 from pathlib import Path
 from struct import error as StructError
@@ -13,36 +15,71 @@ from typing import NamedTuple
 from pika.exceptions import AMQPError
 
 from orgpipes.audit import log_change
-from orgpipes.broker.amqp import BATCH, AmqpError
+from orgpipes.broker.amqp import BATCH
 from orgpipes.broker.message import QueuedMessage, ReceivedProperties
 from orgpipes.errors import Refusal
-from orgpipes.progress import say
-from orgpipes.retries.scanner import QueueScanner
+from orgpipes.retries.mover import Mover
+from orgpipes.retries.reader import QueueReader
+from orgpipes.retries.selection import is_old
 from orgpipes.text import count
 from orgpipes.topology import names
+from orgpipes.topology.live import Live
+from orgpipes.topology.orgs import Database
+from orgpipes.topology.records import latest_records
 
-VERSION = 2  # a line with no version is of version 1, which had no unrouted messages
+VERSION = 3  # 2 had no org and no owner. A line with no version is of 1, which had no unrouted messages.
 _WRITERS = "`orgpipes prune --save` or `orgpipes retries save`"
+
+
+class Owner(NamedTuple):
+    """The org that an id stands for."""
+
+    name: str
+    inserted_at: str  # empty where the database's role may not read it
+    number: int  # how many orgs have had the id, by the broker's records
+
+    def is_same_as(self, other: "Owner") -> bool:
+        if self.inserted_at and other.inserted_at:
+            return self.inserted_at == other.inserted_at
+        return self.number == other.number
 
 
 class SavedLine(NamedTuple):
     number: int
     message: QueuedMessage
+    owner: Owner | None
+
+
+def owners_of_messages(live: Live, database: Database) -> dict[int, Owner]:
+    """Say whose the queued messages are. The recorded owner counts until a new one is accepted."""
+    owners = {org.id: Owner(org.name, org.inserted_at or "", 1) for org in database.orgs}
+    return owners | {
+        org: Owner(r.name, r.inserted_at, r.owner) for org, r in latest_records(live.records).items()
+    }
+
+
+def owners_of_ids(live: Live, database: Database) -> dict[int, Owner]:
+    """Say who would get a message now. That is the database's org, even if no deploy has accepted it."""
+    owners, records = owners_of_messages(live, database), latest_records(live.records)
+    for org in database.orgs:
+        if org.id in records and records[org.id].is_of_another(org):
+            owners[org.id] = Owner(org.name, org.inserted_at or "", records[org.id].owner + 1)
+    return owners
 
 
 class Archive:
     """A file that is made with its first message, readable by its owner alone, and never over another."""
 
-    def __init__(self, path: Path, vhost: str) -> None:
+    def __init__(self, path: Path, vhost: str, owners: Mapping[int, Owner]) -> None:
         if os.path.lexists(path):
             raise Refusal(f"{path} exists, and may be the only copy of some messages. Name a new file.")
         self.path, self.count = path, 0
-        self._vhost = vhost
+        self._vhost, self._owners = vhost, owners
 
-    def save(self, messages: Sequence[QueuedMessage]) -> Sequence[QueuedMessage]:
-        """Write the messages, and return them once they are on the disk."""
+    def save(self, messages: Sequence[QueuedMessage]) -> list[str]:
+        """Write the messages, and answer "" for each once they are on the disk."""
         if not messages:
-            return messages
+            return []
         try:
             self._append(messages, is_new=self.count == 0)
         except OSError as error:
@@ -51,18 +88,37 @@ class Archive:
                 "keep it if it has any; the rest are still queued. Run again with another file."
             ) from None
         self.count += len(messages)
-        return messages
+        return [""] * len(messages)
 
     def _append(self, messages: Sequence[QueuedMessage], is_new: bool) -> None:
         flags = os.O_WRONLY | os.O_APPEND | (os.O_CREAT | os.O_EXCL if is_new else 0)
         with os.fdopen(os.open(self.path, flags, 0o600), "w") as file:
-            file.writelines(_line(message, self._vhost) for message in messages)
+            file.writelines(map(self._line, messages))
             file.flush()
             os.fsync(file)
         if is_new:
             folder = os.open(self.path.parent, os.O_RDONLY)
             os.fsync(folder)  # or the file's name may not survive a power cut
             os.close(folder)
+
+    def _line(self, message: QueuedMessage) -> str:
+        readable = {key: value for key, value in vars(message.properties).items() if value is not None}
+        readable.pop("raw", None)
+        owner = None if message.org is None else self._owners.get(message.org)
+        record = {
+            "version": VERSION,
+            "id": message.id,
+            "vhost": self._vhost,
+            "org": message.org,
+            "owner": owner and owner._asdict(),
+            "queue": message.queue,
+            "origin": message.origin,
+            "exchange": message.exchange,
+            "routing_key": message.routing_key,
+            "properties": readable,
+            "properties_base64": b64encode(message.properties.raw).decode(),
+        }
+        return json.dumps(record | body_as_json(message.body), default=str, skipkeys=True) + "\n"
 
 
 def body_as_json(body: bytes) -> dict[str, str]:
@@ -72,65 +128,81 @@ def body_as_json(body: bytes) -> dict[str, str]:
         return {"body_base64": b64encode(body).decode()}
 
 
-def _line(message: QueuedMessage, vhost: str) -> str:
-    readable = {key: value for key, value in vars(message.properties).items() if value is not None}
-    readable.pop("raw", None)
-    record = {
-        "version": VERSION,
-        "id": message.id,
-        "vhost": vhost,
-        "queue": message.queue,
-        "origin": message.origin,
-        "exchange": message.exchange,
-        "routing_key": message.routing_key,
-        "properties": readable,
-        "properties_base64": b64encode(message.properties.raw).decode(),
-    }
-    return json.dumps(record | body_as_json(message.body), default=str, skipkeys=True) + "\n"
+@dataclass
+class Restored:
+    parked: Counter[int] = field(default_factory=Counter)  # by org; without `apply`, those that would be
+    skipped: Counter[int] = field(default_factory=Counter)  # by org, those that were parked already
+    left: list[str] = field(default_factory=list)
+    has_old: bool = False
 
 
-def restore(path: Path, scanner: QueueScanner, apply: bool) -> Counter[int]:
-    """Check the whole file and then, with `apply`, park its messages. Return how many each org has."""
-    vhost = scanner.settings.vhost
-    owners = Counter(line.message.org for line in _load(path, vhost))
-    if not owners:
+def restore(path: Path, reader: QueueReader, owners: Mapping[int, Owner], apply: bool) -> Restored:
+    """Check the whole file, and then park those of its messages that are not parked already.
+
+    `owners` says whom each id stands for now. An id that is not among them takes anybody's messages.
+    """
+    mover, vhost, restored = Mover(reader), reader.settings.vhost, Restored()
+    orgs, now = set(), time.time()
+    for line in _load(path, vhost):
+        orgs.add(org := line.message.org)
+        restored.has_old |= is_old(line.message, now)
+        if org in owners:
+            _refuse_another_owner(path, line, org, owners[org])
+    if not orgs:
         raise Refusal(f"{path} holds no messages. Name a file that {_WRITERS} wrote.")
-    if owners[None] and not apply:
-        say(f"{count(owners[None], 'message')} did not come from an org's exchange, and cannot be parked.")
-    orgs = Counter({org: number for org, number in owners.items() if org is not None})
-    for org in orgs:
-        scanner.check_parking(org)
     if apply:
-        scanner.refuse_under_alarm()
-        _park_all(path, _load(path, vhost), scanner)
-    return orgs
+        mover.refuse_under_alarm()
+    parked_before: Counter[tuple[int, str]] = Counter()
+    for org in (org for org in orgs if org is not None):
+        mover.check_parking(org)
+        if names.parked(org) in reader.live.queues:
+            with reader.read(names.parked(org)) as reading:
+                parked_before.update((org, message.id) for batch in reading for message in batch)
+
+    def is_new(line: SavedLine) -> bool:
+        org = line.message.org
+        if org is None or not parked_before[org, line.message.id]:
+            return True
+        parked_before[org, line.message.id] -= 1  # a file may hold two equal messages
+        restored.skipped[org] += 1
+        return False
+
+    _park(path, filter(is_new, _load(path, vhost)), mover, restored, apply)
+    return restored
 
 
-def _park_all(path: Path, lines: Iterator[SavedLine], scanner: QueueScanner) -> None:
-    parked: Counter[int | None] = Counter()
+def _refuse_another_owner(path: Path, line: SavedLine, org: int, now: Owner) -> None:
+    then = line.owner or Owner("", "", 1)
+    if not then.is_same_as(now):
+        whose = f"belongs to {then.name!r}" if line.owner else "does not say whose it is"
+        raise Refusal(
+            f"{path}, line {line.number}, {whose}, and the id {org} has passed to {now.name!r}. "
+            f"Only if that org may have these messages, run once with ORGPIPES_ALLOW_NEW_OWNER={org}"
+        )
+
+
+def _park(path: Path, lines: Iterator[SavedLine], mover: Mover, restored: Restored, apply: bool) -> None:
     refused: dict[str, list[int]] = defaultdict(list)  # by reason, the numbers of the lines
     try:
         while batch := list(islice(lines, BATCH)):
-            try:
-                answers = scanner.try_to_park([line.message for line in batch])
-            except AmqpError as error:
-                raise AmqpError(
-                    f"{error} {parked.total():,} from the start of the file were parked, and perhaps some of "
-                    f"the next {len(batch):,}. The file is unchanged; running again parks those twice."
-                ) from None
+            mover.reader.raise_if_stopped()
+            messages = [line.message for line in batch]
+            answers = (
+                mover.park(messages) if apply else [mover.why_it_would_stay(m, "park") for m in messages]
+            )
             for line, stays in zip(batch, answers, strict=True):
-                if stays:
+                if stays or line.message.org is None:
                     refused[stays].append(line.number)
                 else:
-                    parked[line.message.org] += 1
-    finally:
-        for org, number in parked.items():
-            log_change("restore", org, f"org.{org}.parked", number, file=str(path))
-    if refused:
-        reasons = "; ".join(f"line {_ranges(numbers)} ({stays})" for stays, numbers in refused.items())
-        raise Refusal(
-            f"Parked {count(parked.total(), 'message')}, but not these of {path}: {reasons}. "
-            "Put that right, copy only those lines to a new file, and restore it."
+                    restored.parked[line.message.org] += 1
+    except Refusal as refusal:
+        restored.left.append(f"{refusal} The file is unchanged, and the next run skips what is parked.")
+    if apply:
+        for org, number in restored.parked.items():
+            log_change("restore", org, names.parked(org), number, file=str(path))
+    for stays, numbers in refused.items():
+        restored.left.append(
+            f"Cannot park {count(len(numbers), 'message')} ({stays}): line {_ranges(numbers)}."
         )
 
 
@@ -145,12 +217,12 @@ def _load(path: Path, vhost: str) -> Iterator[SavedLine]:
         with path.open("rb") as file:
             for number, line in enumerate(file, start=1):
                 if line.strip():
-                    yield SavedLine(number, _parse(line, vhost, f"{path}, line {number},"))
+                    yield SavedLine(number, *_parse(line, vhost, f"{path}, line {number},"))
     except OSError as error:
         raise Refusal(f"Cannot read {path}: {error.strerror}.") from None
 
 
-def _parse(line: bytes, vhost: str, place: str) -> QueuedMessage:
+def _parse(line: bytes, vhost: str, place: str) -> tuple[QueuedMessage, Owner | None]:
     try:
         record = json.loads(line)
         if record.get("version", 1) > VERSION:
@@ -161,10 +233,11 @@ def _parse(line: bytes, vhost: str, place: str) -> QueuedMessage:
         else:
             body = b64decode(record["body_base64"], validate=True)
         saved_in, queue, origin = record["vhost"], record["queue"], record["origin"]
-        exchange = record["exchange"] if names.org_of(queue) is None else ""
+        exchange, org = record.get("exchange", ""), record.get("org", names.org_of(queue))
         key = str(record.get("routing_key", origin)) if queue == origin else origin
-        message = QueuedMessage(queue, exchange, key, properties, body)
-        if len(origin.encode()) > 255 or not isinstance(exchange, str):
+        message = QueuedMessage(queue, exchange, key, properties, body, queue_org=org)
+        owner = Owner(**record["owner"]) if record.get("owner") else None
+        if len(origin.encode()) > 255 or not isinstance(exchange, str) or not isinstance(org, int | None):
             raise ValueError
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError, StructError, AMQPError):
         raise Refusal(
@@ -173,4 +246,4 @@ def _parse(line: bytes, vhost: str, place: str) -> QueuedMessage:
         ) from None
     if saved_in != vhost:
         raise Refusal(f"{place} was saved from the vhost {saved_in!r}, not {vhost!r}. Choose that stack.")
-    return message
+    return message, owner

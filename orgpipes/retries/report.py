@@ -2,8 +2,9 @@
 
 import json
 import time
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from itertools import groupby
 from typing import Any
 
@@ -17,11 +18,10 @@ from orgpipes.broker.amqp import (
     REFUSED,
 )
 from orgpipes.broker.message import QueuedMessage
-from orgpipes.retries.archive import body_as_json
-from orgpipes.retries.payload import summarise
-from orgpipes.retries.scanner import NO_ORG
-from orgpipes.retries.selection import UNITS, Selection
-from orgpipes.retries.tally import Group, ScanResult, source_of
+from orgpipes.retries.archive import Restored, body_as_json
+from orgpipes.retries.commands import OLD, Depth, Group, Outcome
+from orgpipes.retries.mover import NO_ORG
+from orgpipes.retries.selection import UNITS, age_of, summarise
 from orgpipes.terminal import table
 from orgpipes.text import count, printable
 from orgpipes.topology import names
@@ -38,47 +38,56 @@ _REMEDIES = {
     LARGE_BODY: "Raise the broker's max_message_size, or take them out with retries save.",
     NO_TOPIC_PERMISSION: "Give the AMQP user a topic permission for it.",
     INVALID: "The broker's log says which. Take them out with retries save.",
-    NO_ORG: "Something else sends to this queue. Take them out in the management page.",
+    NO_ORG: "Something else sends to this queue. Take them out with retries save.",
 }
 _CAUSES = {"delivery_limit": "delivery limit", "maxlen": "max-length"}
 _PARKED_WITH_NO_QUEUE = "Those that are parked are safe. Turn their flag on, and run orgpipes deploy."
 _UNROUTED_WITH_NO_QUEUE = "They are safe here. Turn on the flag that gives them a route; run orgpipes deploy."
 
 
-@dataclass(frozen=True)
-class Depth:
-    org: int
-    waiting: int  # retrying
-    parked: int  # the dead letters too
-    unrouted: int = 0
-    name: str | None = None
-    dead_letters: dict[str, int] = field(default_factory=dict)  # by cause
-
-    @property
-    def counts(self) -> dict[str, int]:
-        return {"retrying": self.waiting, "parked": self.parked, "unrouted": self.unrouted}
-
-
-def listing(depths: Sequence[Depth], outcome: ScanResult, format: str, unrouted_unknown: int = 0) -> str:
+def listing(
+    depths: Sequence[Depth],
+    unrouted_unknown: int,
+    org_names: Mapping[int, str],
+    outcome: Outcome,
+    format: str,
+) -> str:
     if format == "json":
-        orgs = [asdict(depth) | depth.counts for depth in depths]
+        orgs = [
+            asdict(depth) | {"name": org_names.get(depth.org), "waiting": depth.retrying} for depth in depths
+        ]
         return json.dumps({"orgs": orgs, "unrouted_unknown": unrouted_unknown} | _as_json(outcome), indent=2)
-    listed = [depth for depth in depths if any(depth.counts.values())]
-    listed.sort(key=lambda depth: -sum(depth.counts.values()))
+    listed = [depth for depth in depths if depth.retrying or depth.parked or depth.unrouted]
+    listed.sort(key=lambda depth: -(depth.retrying + depth.parked + depth.unrouted))
+    counts = {"retrying": [depth.retrying for depth in listed], "parked": [depth.parked for depth in listed]}
+    if any(depth.unrouted for depth in listed):
+        counts["unrouted"] = [depth.unrouted for depth in listed]
     columns: dict[str, Sequence[str | int]] = {
         "org": [str(depth.org) for depth in listed],
-        "name": [depth.name or "" for depth in listed],
-        **{kind: [depth.counts[kind] for depth in listed] for kind in ("retrying", "parked", "unrouted")},
+        "name": [org_names.get(depth.org, "") for depth in listed],
+        **counts,
         "parked by RabbitMQ": [_causes(depth.dead_letters) for depth in listed],
     }
-    shown = [head for head, cells in columns.items() if head in ("org", "retrying", "parked") or any(cells)]
-    lines = [*_table(shown, list(zip(*(columns[head] for head in shown), strict=True))), *_detail(outcome)]
-    kinds = (kind for kind in ("retrying", "parked", "unrouted") if kind in shown)
-    *totals, last = (f"{sum(depth.counts[kind] for depth in listed):,} {kind}" for kind in kinds)
+    shown = {head: cells for head, cells in columns.items() if head in counts or any(cells)}
+    lines = [
+        *_table(list(shown), list(zip(*shown.values(), strict=True))),
+        *_campaigns(outcome),
+        *_detail(outcome),
+    ]
+    *totals, last = (f"{sum(cells):,} {kind}" for kind, cells in counts.items())
     lines.append(f"{', '.join(totals)} and {last}, in {len(listed):,} of {count(len(depths), 'org')}.")
     if unrouted_unknown:
         lines.append(f"{names.UNROUTED} holds {unrouted_unknown:,} more, whose org could not be read.")
     return "\n".join(lines)
+
+
+def _campaigns(outcome: Outcome) -> list[str]:
+    counts: Counter[tuple[str, str]] = Counter()
+    for group, number in outcome.messages.items():
+        counts[group.queue, "(none)" if group.campaign is None else group.campaign[:100]] += number
+    has_any = any(group.campaign is not None for group in outcome.messages)
+    rows = [(*place, number) for place, number in counts.most_common() if has_any]
+    return _table(("in", "campaign", "messages"), rows)
 
 
 def _causes(counts: Mapping[str, int]) -> str:
@@ -86,29 +95,47 @@ def _causes(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{counts[cause]:,} {_cause(cause)}" for cause in most_first)
 
 
-def moves(outcome: ScanResult, action: str, apply: bool, format: str) -> str:
-    moved = sum(group.messages for group in outcome.groups if not group.stays)
-    stayed = sum(group.messages for group in outcome.groups) - moved
+def moves(outcome: Outcome, action: str, format: str) -> str:
+    apply, stayed = outcome.is_applied, outcome.stayed
+    moved = outcome.messages.total() - stayed
     if format == "json":
         return json.dumps({"applied": apply, "moved": moved, "stayed": stayed, **_as_json(outcome)}, indent=2)
     total = f"{_DONE[action] if apply else f'Would {action}'} {count(moved, 'message')}"
-    total += f"; {stayed:,} cannot be moved." if stayed else "."
-    if outcome.unread and not outcome.groups:
+    total += f"; {stayed:,} {'stayed' if apply else 'would stay'}." if stayed else "."
+    if outcome.unread and not outcome.messages:
         total = f"Nothing {'was moved' if apply else 'to report'}: {_not_read(outcome)}"
     elif outcome.unread:
         total += f" There may be more: {_not_read(outcome)}"
-    return "\n".join([*_detail(outcome), total if apply else f"{total} Add --apply to do it."])
+    if outcome.left:
+        total += " The job is not done: see above."
+    return "\n".join([*_detail(outcome), total if apply or not moved else f"{total} Add --apply to do it."])
 
 
-def _not_read(outcome: ScanResult) -> str:
+def _not_read(outcome: Outcome) -> str:
     return f"{count(len(outcome.unread), 'queue')} {'was' if len(outcome.unread) == 1 else 'were'} not read."
 
 
-def examples(outcome: ScanResult, most: int, with_bodies: bool, format: str) -> str:
+def restored(result: Restored, apply: bool) -> str:
+    orgs, lines = sorted({*result.parked, *result.skipped}), []
+    for org in orgs:
+        skipped = f", and skipped {result.skipped[org]:,} parked already" if result.skipped[org] else ""
+        done = f"{'parked' if apply else 'would park'} {count(result.parked[org], 'message')}"
+        lines.append(f"Org {org}: {done}{skipped}.")
+    lines += map(printable, result.left)
+    if not apply:
+        lines.append("Nothing was changed; add --apply to do it.")
+    elif orgs:
+        release = "orgpipes retries release " + " ".join(f"--in {names.parked(org)}" for org in orgs)
+        if result.has_old:
+            lines.append(f"Some {OLD}. Only this sends those: {release} --older-than 7d")
+        lines.append(f"Once their queues are deployed, run: {release}")
+    return "\n".join(lines)
+
+
+def examples(outcome: Outcome, most: int, with_bodies: bool, format: str) -> str:
     if format == "json":
         messages = [_describe(m) | (body_as_json(m.body) if with_bodies else {}) for m in outcome.examples]
-        shown = {"messages": messages, "unread": outcome.unread, "notes": outcome.notes}
-        return json.dumps(shown, indent=2, default=str, skipkeys=True)
+        return json.dumps({"messages": messages, **_remarks(outcome)}, indent=2, default=str, skipkeys=True)
     lines = [printable(line) for message in outcome.examples for line in _example(message, with_bodies)]
     total = f"{count(len(outcome.examples), 'message')}."
     if outcome.unread and not outcome.examples:
@@ -121,12 +148,12 @@ def examples(outcome: ScanResult, most: int, with_bodies: bool, format: str) -> 
 
 
 def _describe(message: QueuedMessage) -> dict[str, Any]:
-    age = Selection(time.time()).age(message)
+    age = age_of(message, time.time())
     return {
         "id": message.id,
         "org": message.org,
         "queue": message.queue,
-        "origin": source_of(message),
+        "origin": message.confirm_exchange or str(message.origin),
         "routing_key": message.routing_key,
         "published_key": message.published_key,
         "cause": message.cause,
@@ -156,30 +183,42 @@ def _example(message: QueuedMessage, with_body: bool) -> Iterator[str]:
     yield ""
 
 
-def _as_json(outcome: ScanResult) -> dict[str, object]:
-    return {
-        "groups": [asdict(group) for group in outcome.groups],
-        "unread": outcome.unread,
-        "notes": outcome.notes,
-    }
+def _as_json(outcome: Outcome) -> dict[str, object]:
+    groups = [
+        group._asdict()
+        | {"messages": outcome.messages[group], "oldest_seconds": outcome.oldest_seconds.get(group)}
+        for group in _in_order(outcome)
+    ]
+    return {"groups": groups, **_remarks(outcome)}
 
 
-def _detail(outcome: ScanResult) -> Iterator[str]:
+def _remarks(outcome: Outcome) -> dict[str, object]:
+    return {"unread": list(outcome.unread.values()), "left": outcome.left, "notes": outcome.notes}
+
+
+def _in_order(outcome: Outcome) -> list[Group]:
+    return sorted(
+        outcome.messages, key=lambda group: group._replace(org=group.org or 0, campaign=group.campaign or "")
+    )
+
+
+def _detail(outcome: Outcome) -> Iterator[str]:
     rows = []
-    for (queue, origin, stays, cause, _), alike in groupby(outcome.groups, _row_key):
+    for (queue, origin, stays, cause, _), alike in groupby(_in_order(outcome), _row_key):
         groups = list(alike)
-        fewest, most = groups[0].retries, groups[-1].retries
+        fewest, most = min(group.retries for group in groups), max(group.retries for group in groups)
         retries = f"{fewest:,}" if fewest == most else f"{fewest:,}-{most:,}"
-        ages = [group.oldest_seconds for group in groups if group.oldest_seconds is not None]
-        messages = sum(group.messages for group in groups)
+        ages = [outcome.oldest_seconds[group] for group in groups if group in outcome.oldest_seconds]
+        messages = sum(outcome.messages[group] for group in groups)
         if cause in UNREJECTED_CAUSES:
             origin += f" ({_cause(cause)})"
         rows.append((queue, origin, retries, messages, _age(max(ages, default=None)), stays))
     yield from _table(("in", "from", "retries", "messages", "oldest", ""), rows)
-    for stays, remedy in sorted({(group.stays, _remedy(group)) for group in outcome.groups if group.stays}):
+    staying = (group for group in outcome.messages if group.stays not in ("", OLD))  # OLD has a note
+    for stays, remedy in sorted({(group.stays, _remedy(group)) for group in staying}):
         yield f"{stays[0].upper()}{stays[1:]}: they stay put. {remedy}"
-    yield from (printable(f"Not read: {reason}") for reason in outcome.unread)
-    yield from map(printable, outcome.notes)
+    yield from (printable(f"Not read: {reason}") for reason in outcome.unread.values())
+    yield from map(printable, (*outcome.notes, *outcome.left))
 
 
 def _row_key(group: Group) -> tuple[str, str, str, str, int]:

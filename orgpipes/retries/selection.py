@@ -1,18 +1,24 @@
-"""Which messages a command is about."""
+"""Which messages a command is about, and what their bodies say of action, campaign and person."""
 
+import json
 import re
+import shlex
 import time
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from difflib import get_close_matches
-from typing import Self
+from typing import Any, Self
 
-from orgpipes.broker.message import ID_DIGITS, QueuedMessage
+from orgpipes.broker.message import ID_DIGITS, QueuedMessage, is_work_queue
 from orgpipes.errors import Refusal
-from orgpipes.retries.payload import contacts_in, normalised_contact, summarise
 from orgpipes.topology import names
 
 UNITS = {"y": 365 * 86_400, "w": 7 * 86_400, "d": 86_400, "h": 3600, "m": 60, "s": 1}
+OLD_SECONDS = 7 * UNITS["d"]  # nothing sends an older message on unless it is asked for by age or id
+
+# In an action or an event about a user; in an event about a supporter; in an invitation and for its sender.
+_PEOPLE = (("contact",), ("supporter", "contact"), ("confirm",), ("confirm", "creator"))
+_REFERENCE = r"[\w+/=-]+"
 
 
 @dataclass(frozen=True)
@@ -61,9 +67,28 @@ class Selection:
         """Whether it takes every message of its orgs."""
         return self == Selection(self.now, orgs=self.orgs)
 
+    @property
+    def asks_by_age_or_id(self) -> bool:
+        return self.older_than is not None or self.newer_than is not None or bool(self.ids or self.action_ids)
+
+    @property
+    def options(self) -> str:
+        """Spell it as a command's options, each after a space. The contacts are left out."""
+        given = (
+            *(("--org", org) for org in self.orgs),
+            *(("--queue", origin) for origin in self.origins),
+            *(("--campaign", campaign) for campaign in self.campaigns),
+            *(("--id", id) for id in self.ids),
+            *(("--action", id) for id in self.action_ids),
+            ("--older-than", None if self.older_than is None else spelled_age(self.older_than)),
+            ("--newer-than", None if self.newer_than is None else spelled_age(self.newer_than)),
+            ("--retried-more-than", self.retried_more_than),
+        )
+        return "".join(f" {option} {shlex.quote(str(value))}" for option, value in given if value is not None)
+
     def __contains__(self, message: QueuedMessage) -> bool:
         """A message of unknown age is neither older nor newer than anything."""
-        age = self.age(message)
+        age = age_of(message, self.now)
         return (
             (not self.orgs or message.org in self.orgs)
             and (not self.origins or message.origin in self.origins)
@@ -73,12 +98,8 @@ class Selection:
             and (not self.ids or message.id in self.ids)
             and (not self.action_ids or summarise(message.body).action_id in self.action_ids)
             and (not self.campaigns or summarise(message.body).campaign in self.campaigns)
-            and (not self.contacts or not self.contacts.isdisjoint(contacts_in(message.body)))
+            and (not self.contacts or is_about(message.body, self.contacts))
         )
-
-    def age(self, message: QueuedMessage) -> float | None:
-        since = message.earliest_time
-        return None if since is None else max(0, self.now - since)
 
 
 class UnmatchedSelectors:
@@ -92,8 +113,7 @@ class UnmatchedSelectors:
         self._work_queues = [
             name
             for name in live_queues
-            if not name.startswith(("org.", names.UNROUTED))
-            and (not selection.orgs or names.org_of(name) in (None, *selection.orgs))
+            if is_work_queue(name) and (not selection.orgs or names.org_of(name) in (None, *selection.orgs))
         ]
         self._orgs = set(selection.orgs).difference(map(names.org_of, live_queues))
         self._origins = set(selection.origins).difference(self._work_queues)
@@ -134,6 +154,20 @@ class UnmatchedSelectors:
         return ""
 
 
+def age_of(message: QueuedMessage, now: float) -> float | None:
+    since = message.earliest_time
+    return None if since is None else max(0, now - since)
+
+
+def is_old(message: QueuedMessage, now: float) -> bool:
+    return (age_of(message, now) or 0) > OLD_SECONDS
+
+
+def spelled_age(seconds: int) -> str:
+    unit = next(unit for unit in "dhms" if seconds % UNITS[unit] == 0)
+    return f"{seconds // UNITS[unit]}{unit}"
+
+
 def seconds(text: str | None) -> int | None:
     if text is None:
         return None
@@ -144,9 +178,9 @@ def seconds(text: str | None) -> int | None:
 
 def _contact(text: str) -> str:
     """Refuse what could match nothing, since that would pass for a person with no messages."""
-    contact = normalised_contact(text)
+    contact = _normalised(text)
     is_address = re.fullmatch(r"[^\s@<>,;:\"]+@[^\s@<>,;:\"']+", contact) and contact.isprintable()
-    if not is_address and not re.fullmatch(r"[\w+/=-]+", contact):
+    if not is_address and not re.fullmatch(_REFERENCE, contact):
         raise Refusal(
             "A --contact is neither an email address nor a contact reference. Give one for each --contact, "
             "with no name, brackets or mailto: around it."
@@ -162,3 +196,72 @@ def _message_id(text: str) -> str:
             "prints, or give Proca's action id with --action."
         )
     return id
+
+
+@dataclass(frozen=True)
+class ActionSummary:
+    """None of this is personal data."""
+
+    action_id: int | None = None
+    campaign: str | None = None
+
+
+def summarise(body: bytes) -> ActionSummary:
+    """Read what is there: a failing message may well be malformed."""
+    payload = _parse(body)
+    # An action has actionId. An event about an action has action.id.
+    action_id = _at(payload, "actionId") or _at(payload, "action", "id")
+    campaign = _at(payload, "campaign", "name")
+    return ActionSummary(
+        action_id if type(action_id) is int else None, campaign if isinstance(campaign, str) else None
+    )
+
+
+def is_about(body: bytes, contacts: frozenset[str]) -> bool:
+    """Say whether a message is this person's. One that names nobody where Proca does is searched as text."""
+    if people := people_in(body):
+        return any(person & contacts for person in people)
+    text = body.replace(b"\0", b"").decode(errors="replace")  # without the zeros, UTF-16 reads as well
+    text = re.sub(r"\\u0040|%40", "@", re.sub(r"\\[nrt]", " ", text))
+    return any(_as_a_whole_word(contact).search(text) for contact in contacts)
+
+
+def references_of(body: bytes, contacts: frozenset[str]) -> set[str]:
+    """Find the references that a message gives for this person, and not for another whom it names."""
+    known_as = (name for person in people_in(body) if person & contacts for name in person)
+    return {name for name in known_as if "@" not in name and re.fullmatch(_REFERENCE, name)}
+
+
+def people_in(body: bytes) -> list[set[str]]:
+    """List the people whom a message names, each as their email address and contact reference."""
+    payload, people = _parse(body), []
+    for path in _PEOPLE:
+        person = _at(payload, *path)
+        details = _parse(_at(person, "payload"))  # schema 1 has them as JSON in a string
+        values = (_at(part, key) for part in (person, details) for key in ("email", "contactRef", "ref"))
+        if known_as := {_normalised(value) for value in values if isinstance(value, str)} - {""}:
+            people.append(known_as)
+    return people
+
+
+def _normalised(contact: str) -> str:
+    """An address matches in any letter case. A reference is base64, in which the case counts."""
+    return contact.strip().casefold() if "@" in contact else contact.strip()
+
+
+def _as_a_whole_word(contact: str) -> re.Pattern[str]:
+    flags = re.IGNORECASE if "@" in contact else re.NOFLAG
+    return re.compile(rf"(?<![\w+-])(?<!\w\.){re.escape(contact)}(?![\w@-]|\.\w)", flags)
+
+
+def _parse(text: object) -> Any:
+    try:
+        return json.loads(text) if isinstance(text, bytes | str) else None
+    except (ValueError, RecursionError):
+        return None
+
+
+def _at(value: Any, *path: str) -> Any:
+    for key in path:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value

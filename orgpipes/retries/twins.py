@@ -108,7 +108,9 @@ class TwinMatcher:
             if (fail := self._queue_of_twin(copy)) and (tag := self._claim(fail, copy)):
                 tags[fail].append(tag)
         for queue, own in tags.items():
-            self._held[queue].reader.ack_tags(own)
+            self._held[queue].reader.ack(
+                [QueuedMessage(queue, "", "", moved[0].properties, b"", t) for t in own]
+            )
             self._held[queue].reader.count(queue)  # the reply proves that the broker has the acks
             self._dropped[queue] += len(own)
         reader.ack([*moved, *twins])

@@ -184,7 +184,7 @@ def test_a_release_that_loses_its_own_node_loses_no_message(site, servers):
     fill_fail_queue(site, servers, 5000)
 
     first = release_while_node_3_is_killed(site, servers, through=servers.nodes[2])
-    assert first.returncode == 2 and "No message was lost" in first.stderr
+    assert first.returncode == 1 and "No message was lost" in first.stdout
     # The queue counts the dead reader as a consumer until its node is back.
     blocked = site.orgpipes(*RELEASE, check=False)
     servers.restart(3)

@@ -1,6 +1,9 @@
 import json
+import re
+import shlex
+import threading
 import time
-from contextlib import chdir
+from contextlib import chdir, contextmanager
 from datetime import UTC, datetime, timedelta
 from subprocess import CompletedProcess
 from unittest.mock import patch
@@ -85,12 +88,54 @@ class Broker:
         body = {"pattern": pattern, "definition": definition, "apply-to": "queues"}
         self.site.api.put(f"policies/{self.site.vhost}/{name}", json=body).raise_for_status()
 
+    def lift_delivery_limit(self, pattern):
+        body = {"pattern": pattern, "definition": {"delivery-limit": 10**9}, "apply-to": "quorum_queues"}
+        self.site.api.put(f"operator-policies/{self.site.vhost}/lifted", json=body).raise_for_status()
+
+    @contextmanager
+    def consumer(self, queue, handle, prefetch=10):
+        """Runs a live consumer. It acks a message if `handle(body)` is true, and rejects it if not."""
+        channel, done = self.site.channel(), threading.Event()
+
+        def receive(_, method, __, body):
+            if handle(body):
+                channel.basic_ack(method.delivery_tag)
+            else:
+                channel.basic_reject(method.delivery_tag, requeue=False)
+
+        def consume():
+            while not done.is_set():
+                channel.connection.process_data_events(0.05)
+            channel.close()
+
+        channel.basic_qos(prefetch_count=prefetch)
+        channel.basic_consume(queue, receive)
+        thread = threading.Thread(target=consume)
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
+
+    def mail_to_targets(self, org):
+        """The second retry loop that current Proca declares."""
+        work, fail, retry = f"wrk.{org}.mtt", f"org.{org}.mtt.fail", f"org.{org}.mtt.retry"
+        self.channel.exchange_declare(fail, "fanout", durable=True)
+        self.channel.exchange_declare(retry, "direct", durable=True)
+        arguments = {"x-dead-letter-exchange": retry, "x-message-ttl": 1_800_000}
+        self.channel.queue_declare(fail, durable=True, arguments=arguments)
+        self.channel.queue_bind(fail, fail, "")
+        arguments = {"x-dead-letter-exchange": fail, "x-dead-letter-routing-key": work}
+        self.channel.queue_declare(work, durable=True, arguments=arguments)
+        self.channel.queue_bind(work, retry, work)
+
     def delay(self, org, milliseconds):
         """Waits for the queue to take the policy up, which a quorum queue does in its own time."""
         self.policy(rf"^org\.{org}\.fail$", {"message-ttl": milliseconds})
         url = f"queues/{self.site.vhost}/org.{org}.fail"
-        wanted = {"message-ttl": milliseconds}
-        eventually(lambda: self.site.api.get(url).json().get("effective_policy_definition") == wanted, 60)
+        wanted = f"'message-ttl': {milliseconds}"
+        eventually(lambda: re.search(rf"{wanted}\b", str(self.site.api.get(url).json())), 60)
         time.sleep(0.2)
 
     def names(self, kind):
@@ -160,6 +205,12 @@ class Broker:
         assert result.returncode == code, result.stdout + result.stderr
         return result
 
+    def follow(self, text, code=0):
+        """Runs the last command that this output gives as a remedy, exactly as it is printed."""
+        *_, (setting, command) = re.findall(r"(?:(ORGPIPES_\S+) )?orgpipes (.+)", text)
+        env = dict([setting.split("=")]) if setting else None
+        return self.orgpipes(*shlex.split(command), code=code, env=env)
+
     def retries(self, *arguments, code=0):
         return json.loads(self.orgpipes("retries", *arguments, "--format", "json", code=code).stdout)
 
@@ -174,14 +225,18 @@ class Broker:
 
 @pytest.fixture
 def broker(site, monkeypatch):
-    monkeypatch.setattr("orgpipes.retries.scanner.BUSY_SECONDS", 0.3)
-    return Broker(site)
+    monkeypatch.setattr("orgpipes.retries.reader.BUSY_SECONDS", 0.3)
+    broker = Broker(site)
+    if site.api.get(f"vhosts/{site.vhost}").json().get("default_queue_type") == "quorum":
+        broker.lift_delivery_limit(".*")
+    return broker
 
 
 @pytest.fixture
 def quorum(site, broker):
     """Whatever the other tests run on, here the vhost's queues are quorum queues."""
     site.api.put(f"vhosts/{site.vhost}", json={"default_queue_type": "quorum"}).raise_for_status()
+    broker.lift_delivery_limit(r"\.fail$")  # as a deploy does
     return broker
 
 

@@ -5,7 +5,8 @@ from dataclasses import replace
 import pytest
 
 from orgpipes.broker.survey import survey
-from orgpipes.retries.unblock import Cleared, clear_fail_queue, is_blocked
+from orgpipes.checks.backlogs import is_blocked
+from orgpipes.retries.mover import Cleared, clear_fail_queue
 from tests.support.site import eventually
 
 
@@ -24,10 +25,10 @@ def blocked_for_long(monkeypatch):
 
     def aged(settings):
         live = survey(settings)
-        queue = replace(live.queues["org.1.fail"], idle_seconds=600)
+        queue = replace(live.queues["org.1.fail"], messages=2, idle_seconds=600)
         return replace(live, queues=live.queues | {"org.1.fail": queue})
 
-    monkeypatch.setattr("orgpipes.retries.scanner.survey", aged)
+    monkeypatch.setattr("orgpipes.retries.reader.survey", aged)
 
 
 def test_a_report_leaves_a_blocked_queue_unread_unless_allowed(site, broker):
@@ -36,12 +37,12 @@ def test_a_report_leaves_a_blocked_queue_unread_unless_allowed(site, broker):
     block(broker)
     broker.fail("cus.1.deliver", "overdue too")
     broker.unroute(1)
-    eventually(lambda: is_blocked(broker.live(), 1), 120)
+    eventually(lambda: is_blocked("org.1.fail", broker.live()), 120)
 
     for report in (("list", "--detail"), ("show",), ("release",), ("park", "--org", 1)):
         assert "add --send-overdue" in broker.retries(*report, code=1)["unread"][0]
     assert broker.orgpipes("retries", "park", "--org", 1, code=1).stdout.endswith(
-        "Nothing to report: 1 queue was not read. Add --apply to do it.\n"
+        "Nothing to report: 1 queue was not read.\n"
     )
     assert broker.orgpipes("retries", "show", code=1).stdout.endswith(
         "Nothing to show: 1 queue was not read.\n"
@@ -99,26 +100,23 @@ def test_nor_is_it_read_where_the_unrouted_queue_would_discard(site, broker, blo
     assert site.depth("org.1.fail") == 2
 
 
-def test_an_overdue_queue_that_the_first_release_left_is_parked_and_deleted(site, broker):
+def test_an_overdue_queue_that_the_first_release_left_counts_as_parked_and_is_pruned(site, broker):
+    site.add_org(1, custom_action_deliver=True, push="sqs")
     broker.org(1)
     broker.channel.queue_declare("org.1.overdue", durable=True, arguments={"x-queue-type": "classic"})
     broker.channel.queue_bind("org.1.overdue", "org.1.retry", "wrk.1.sqs")
     broker.publish("org.1.retry", "wrk.1.sqs", "overdue")
-    assert "org.1.overdue is left from a run" in broker.orgpipes("retries", "list").stderr
+    assert broker.retries("list")["orgs"][0]["parked"] == 1
 
     broker.channel.queue_declare("org.1.overdue.lock", exclusive=True, arguments={"x-queue-type": "classic"})
     assert "another run is reading" in broker.retries("release", "--apply", code=1)["unread"][0]
     broker.channel.queue_delete("org.1.overdue.lock")
 
-    broker.policy("parked", {"expires": 600_000}, name="hosted")
-    assert "would discard parked messages" in broker.refusal("retries", "release", "--apply")
-    broker.expect("org.1.overdue", 1)
-    site.api.delete(f"policies/{site.vhost}/hosted").raise_for_status()
-
     broker.org(1, "wrk.N.sqs")
     broker.retries("release", "--parked", "--apply")
+    broker.orgpipes("prune", "--apply")
     assert broker.drain("wrk.1.sqs", 1) == ["overdue"]
-    assert broker.names("queues") == {"cus.1.deliver", "wrk.1.sqs", "org.1.fail", "org.1.parked"}
+    assert broker.names("queues") == {"cus.1.deliver", "wrk.1.sqs", "org.1.fail"}
 
 
 def test_clearing_a_fail_queue_parks_the_old_and_retries_the_rest(site, broker):
@@ -126,7 +124,7 @@ def test_clearing_a_fail_queue_parks_the_old_and_retries_the_rest(site, broker):
     broker.plant("cus.1.deliver", "old", days=8)
     broker.plant("cus.1.deliver", "recent", days=6)
     broker.plant("wrk.1.sqs", "its queue is gone")
-    eventually(lambda: is_blocked(broker.live(), 1))
+    eventually(lambda: is_blocked("org.1.fail", broker.live()))
 
     assert clear_fail_queue(broker.config().amqp, broker.live(), 1) == Cleared(2, 1, "")
 

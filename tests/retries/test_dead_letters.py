@@ -6,16 +6,18 @@ from itertools import permutations
 
 import pytest
 
-from orgpipes.retries import dead_letters
+from orgpipes.retries import counts
+from orgpipes.retries.counts import Kind, ParkedCounter
+from orgpipes.retries.mover import Mover
 from orgpipes.retries.retry_limit import RetryLimiter
-from orgpipes.retries.scanner import QueueScanner, depth_when_unread
 from orgpipes.topology.dead_letters import are_kept
 from tests.support.site import eventually
 
 
 @pytest.fixture(autouse=True)
 def no_pause(monkeypatch):
-    monkeypatch.setattr("orgpipes.retries.twins.SETTLE_SECONDS", 0.02)
+    for module in ("reader", "mover"):
+        monkeypatch.setattr(f"orgpipes.retries.{module}.TWIN_SECONDS", 0.02)
 
 
 def depths(broker, *queues):
@@ -35,6 +37,7 @@ def test_they_are_listed_shown_and_counted_by_cause(site, quorum, monkeypatch):
     quorum.put("wrk.1.sqs", "pushed out", "pushed out too", "stays")
     quorum.expect("org.1.dead", 3)
     quorum.expire("cus.2.deliver", "expired")
+    quorum.expect("org.2.dead", 1)
 
     assert quorum.orgpipes("retries", "list").stdout.splitlines()[:3] == [
         "org  retrying  parked  parked by RabbitMQ",
@@ -52,19 +55,17 @@ def test_they_are_listed_shown_and_counted_by_cause(site, quorum, monkeypatch):
     assert "in org.1.dead, from cus.1.deliver (delivery limit), retries 0" in shown
     assert quorum.retries("show", "--parked", "--org", 2)["messages"][0]["cause"] == "expired"
 
-    def count():
-        return dead_letters.count_causes(quorum.config().amqp, quorum.live())
-
-    eventually(lambda: count() == {(1, "delivery_limit"): 1, (1, "maxlen"): 2, (2, "expired"): 1})
-    monkeypatch.setattr(dead_letters, "MOST_MESSAGES_READ", 1)
-    monkeypatch.setattr(dead_letters, "MOST_QUEUES_READ", 1)
-    bounded = count()
-    assert (bounded.total(), bounded[1, "unknown"], bounded[2, "unknown"]) == (4, 2, 1)
+    eventually(lambda: [quorum.live().queues[f"org.{org}.dead"].messages for org in (1, 2)] == [3, 1])
+    monkeypatch.setattr(counts, "MOST_QUEUES_READ", 1)
+    counter, amqp, live = ParkedCounter(), quorum.config().amqp, quorum.live()
+    first = {Kind("dead", 1, "delivery_limit"): 1, Kind("dead", 1, "maxlen"): 2}
+    assert counter.count(amqp, live) == first | {Kind("dead", 2, "unknown"): 1}
+    assert counter.count(amqp, live) == first | {Kind("dead", 2, "expired"): 1}
 
     quorum.drain("wrk.1.sqs", 1)
     quorum.retries("release", "--parked", "--queue", "cus.1.deliver", "--apply")
     assert quorum.drain("cus.1.deliver", 1) == ["requeued"]
-    assert depths(quorum, "org.1.fail", "org.1.dead") == [2, 2]
+    assert depths(quorum, "org.1.fail", "org.1.dead") == [0, 2]
 
 
 COMMANDS = (("release",), ("release", "--parked"), ("park",), ("save", "FILE", "--parked"), ("save", "FILE"))
@@ -102,7 +103,7 @@ def test_a_plain_release_leaves_them_and_gives_the_command(broker):
 
     assert done.stdout.splitlines() == [
         "org.1.dead holds 2 messages that RabbitMQ parked. "
-        "For those, run: orgpipes retries release --org 1 --parked --apply",
+        "For those, run: orgpipes retries release --in org.1.dead --apply",
         "Released 0 messages.",
     ]
     assert broker.audit(done.stderr) == [("drop-twin", 1, "org.1.fail", 2)]
@@ -114,20 +115,16 @@ def test_one_that_arrives_during_a_release_is_not_doubled(broker, monkeypatch, f
     broker.org(1)
     broker.keep_dead_letters(1)
     broker.expire("cus.1.deliver", "early")
-    read, late = QueueScanner._read_new, ["late"]
+    move, late = Mover.move, ["late"]
 
-    def read_then_add(*arguments):
-        yield from read(*arguments)
-        if late:
-            broker.put("cus.1.deliver", late.pop(), expiration="0")
+    def move_then_add(mover, queue, *arguments):
+        """With --parked, that is between the pass that drops the twins and the read of the copies."""
+        answers = move(mover, queue, *arguments)
+        if late and queue == "org.1.fail":
+            broker.expire("cus.1.deliver", late.pop())
+        return answers
 
-    def count_too_many(connection, queue):
-        """As if one more had been there, and expired: the scan then reads on to the late one."""
-        return depth_when_unread(connection, queue) + (queue == "org.1.fail" and not first)
-
-    monkeypatch.setattr(QueueScanner, "_read_new", read_then_add)
-    monkeypatch.setattr("orgpipes.retries.scanner.depth_when_unread", count_too_many)
-    monkeypatch.setattr("orgpipes.broker.amqp.BATCH", 1)
+    monkeypatch.setattr(Mover, "move", move_then_add)
     for options in (first, (), ("--parked",)):
         broker.retries("release", *options, "--apply")
 
@@ -147,12 +144,12 @@ def test_while_the_other_half_cannot_be_read_neither_is_moved(site, broker, busy
         other.basic_consume(busy, lambda *_: None)
         (unread,) = broker.retries("release", *options, "--apply", code=1)["unread"]
 
-    assert f"has dead letters that may also be in {busy}, and {busy} has a consumer" in unread
+    assert "has dead letters that may also be" in unread and f"and {busy} has a consumer" in unread
     assert broker.drain("cus.1.deliver", 0 if options else 1) == ([] if options else ["rejected"])
     eventually(lambda: depths(broker, "org.1.fail", "org.1.dead") == [1, 1])
 
 
-@pytest.mark.parametrize("order", [((), ("--unrouted",)), (("--unrouted",), ())])
+@pytest.mark.parametrize("order", [((), ("--parked",)), (("--parked",), ())])
 def test_one_from_a_queue_whose_name_tells_no_org_is_not_doubled(broker, order):
     broker.catch_unrouted()
     broker.org(1)
@@ -166,7 +163,7 @@ def test_one_from_a_queue_whose_name_tells_no_org_is_not_doubled(broker, order):
         broker.retries("release", *options, "--apply")
 
     assert broker.drain("crm", 1) == ["a"]
-    assert depths(broker, "org.1.fail", "orgpipes.unrouted") == [0, 0]
+    assert depths(broker, "org.1.fail", "org.1.dead", "orgpipes.unrouted") == [0, 0, 0]
 
 
 def test_the_retry_limit_neither_parks_nor_counts_a_twin(classic):

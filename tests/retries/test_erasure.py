@@ -3,9 +3,13 @@
 import json
 import re
 import shlex
+import time
+from contextlib import ExitStack
 
-from tests.support.site import ROOT
-from tests.topology.support import counted
+import pytest
+
+from orgpipes.retries.commands import Command
+from tests.support.site import ROOT, eventually
 
 
 def signature(email="ada@example.org", reference="Ref-1"):
@@ -24,7 +28,7 @@ def test_the_manuals_steps_take_one_persons_messages_from_every_queue_and_no_oth
     broker.org(1)
     broker.org(2, "wrk.N.sqs")
     broker.keep_dead_letters(1, 2)
-    broker.fail("cus.1.deliver", signature("ADA@Example.org", "other"))
+    broker.fail("cus.1.deliver", signature("ADA@Example.org", None))
     broker.retries("park", "--org", 1, "--apply")
     broker.fail("cus.1.deliver", signature(None), *OTHERS)
     broker.expire("wrk.2.sqs", signature())
@@ -49,63 +53,105 @@ def test_the_manuals_steps_take_one_persons_messages_from_every_queue_and_no_oth
         assert broker.drain(queue, 2) == OTHERS
     assert site.depth("org.2.fail") == 0
 
-    refusal = broker.refusal("retries", "restore", "erased.jsonl", "--apply")  # as after a mistake
-    assert "Parked 6 messages, but not these of erased.jsonl: line 6 (not from an org's exchange)" in refusal
+    restored = broker.orgpipes("retries", "restore", "erased.jsonl", "--apply", code=1)  # as after a mistake
+    assert "Cannot park 1 message (not from an org's exchange): line 6." in restored.stdout
     broker.retries("release", "--parked", "--queue", "system.deliver", "--apply")
     assert broker.drain("system.deliver", 1) == [signature()]
 
 
+def erase(broker, *options, file="file", code=0):
+    return broker.retries("save", file, "--everything", "--contact", "ada@example.org", *options, code=code)
+
+
 def test_each_queue_that_was_not_searched_is_named_and_the_others_are_searched(site, broker):
-    broker.org(1, "cus.N.deliver", "wrk.N.sqs", "wrk.N.webhook")
-    for name in ("crm", "empty"):
-        broker.channel.queue_declare(name, durable=True)
+    broker.org(1, "cus.N.deliver", "wrk.N.sqs")
+    broker.mail_to_targets(1)
+    broker.channel.queue_declare("crm", durable=True)
     broker.channel.queue_bind("crm", "org.1.deliver", "*.delta")
-    broker.channel.queue_bind("empty", "org.1.event", "#")
     broker.channel.exchange_bind("amq.topic", "org.1.event", "#")
     broker.publish("org.1.deliver", "petition.delta", signature())
-    site.channel().basic_consume("cus.1.deliver", lambda *_: None)
+    broker.publish("org.1.mtt.fail", "wrk.1.mtt", b'{"contact": {"email": "ada@example.org", "cut sh')
     broker.log_in_as("management", may_read=r"^(?!wrk\.1\.sqs)")
-    search = ("--everything", "--contact", "Ref-1", "--apply")
 
-    result = broker.retries("save", "file", *search, code=1)
+    result = erase(broker, "--queue", "crm", "--apply", code=1)
 
-    assert saved_from(site.dir / "file") == ["wrk.1.webhook"]
-    assert [reason.split()[0] for reason in result["unread"]] == [
-        *("cus.1.deliver", "wrk.1.sqs:", "crm", "org.1.event")
-    ]
-    assert result["unread"][2] == (
-        "crm is a hand-made queue, bound to org.1.deliver. To take from it too, run again with --queue crm"
-    )
-    assert result["notes"] == ["empty is a hand-made queue, bound to org.1.event. It is empty."]
-    broker.log_in_as("management")
-    assert (
-        "Not read: crm is"
-        in broker.orgpipes("retries", "save", "x", "--org", 1, "--everything", code=1).stdout
-    )
-    assert (
-        "queue crm: hand-made and bound to org.1.deliver"
-        in broker.orgpipes("leftovers", "--org", 1, code=1).stdout
-    )
-
-    broker.retries("save", "more", *search, "--queue", "crm", code=1)
-    assert saved_from(site.dir / "more") == ["wrk.1.sqs", "crm"], "the search still covers the other queues"
+    assert saved_from(site.dir / "file") == ["org.1.mtt.fail", "crm", "cus.1.deliver"]
+    assert {reason.split()[0] for reason in result["unread"]} == {"wrk.1.sqs:", "org.1.event"}
+    assert "queue crm: 0 messages" in broker.orgpipes("leftovers", "--org", 1, code=1).stdout
 
 
-def test_a_hand_made_queue_adds_to_the_search_and_an_idle_consumer_need_not_stop(site, broker):
+def test_the_references_beside_the_address_are_followed_and_printed(site, broker):
+    broker.org(1)
+    broker.org(2)
+    broker.fail("cus.1.deliver", signature(None), *OTHERS)
+    broker.put("cus.2.deliver", signature())
+
+    assert erase(broker)["moved"] == 2
+    result = erase(broker, "--apply")
+
+    assert result["notes"] == ["Followed this person's reference. Add it to later runs: --contact=Ref-1"]
+    assert saved_from(site.dir / "file") == ["cus.2.deliver", "org.1.fail"]
+    assert broker.drain("org.1.fail", 2) == OTHERS
+
+
+@pytest.mark.parametrize("kind", ["classic", "quorum"])
+def test_a_queue_from_which_a_client_holds_messages_is_named(site, kind, request, monkeypatch):
+    monkeypatch.setattr("orgpipes.retries.reader.CONSUMER_SECONDS", 0.3)
+    broker, holder, received = request.getfixturevalue(kind), site.channel(), []
     broker.org(1, "cus.N.deliver", "wrk.N.sqs")
-    broker.channel.queue_declare("crm", durable=True)
-    broker.channel.queue_bind("crm", "org.1.deliver", "#")
-    broker.publish("org.1.deliver", "petition.delta", signature())
-    site.channel().basic_consume("cus.1.deliver", lambda *_: None, auto_ack=True)
-    counted(site, "cus.1.deliver", 0, consumers=1)
-    counted(site, "org.1.fail", 0)
+    broker.fail("cus.1.deliver", signature())
+    broker.publish("org.1.deliver", "petition.delta", *[signature()] * 5)
+    for queue in ("org.1.fail", *["cus.1.deliver"] * 5):
+        assert holder.basic_get(queue)[0]
+    tag = holder.basic_consume("wrk.1.sqs", lambda *_: received.append(None))
+    eventually(lambda: holder.connection.process_data_events() or len(received) == 5)
+    holder.basic_cancel(tag)
 
-    broker.retries("save", "file", "--everything", "--contact", "Ref-1", "--queue", "crm", "--apply")
+    unread = erase(broker, "--apply", code=1)["unread"]
 
-    assert sorted(saved_from(site.dir / "file")) == ["crm", "wrk.1.sqs"]
+    assert sorted(reason.split()[0] for reason in unread) == ["cus.1.deliver", "org.1.fail", "wrk.1.sqs"]
+    assert any(reason.startswith("wrk.1.sqs has 5 messages that a client holds unacked") for reason in unread)
+    holder.close()
+    assert erase(broker, "--apply", file="again")["moved"] == 11
 
 
-def test_a_shared_queue_that_reads_would_empty_is_named_and_not_read(site, broker):
+def test_a_consumer_that_comes_back_during_the_read_leaves_none_behind(site, classic, monkeypatch):
+    classic.org(1)
+    unconfirmed = classic.channel.connection.channel()
+    for _ in range(1500):  # more than the read takes at once
+        unconfirmed.basic_publish("", "cus.1.deliver", signature())
+    classic.expect("cus.1.deliver", 1500)
+    choose, rejected = Command._choose, []
+
+    with ExitStack() as consumer:
+
+        def choose_as_it_comes_back(command, batch):
+            if not rejected:
+                consumer.enter_context(classic.consumer("cus.1.deliver", rejected.append))
+                eventually(lambda: rejected)
+            return choose(command, batch)
+
+        monkeypatch.setattr(Command, "_choose", choose_as_it_comes_back)
+        assert erase(classic, "--apply")["moved"] == 1500
+
+    assert set(saved_from(site.dir / "file")) == {"cus.1.deliver", "org.1.fail"}
+    assert (site.depth("cus.1.deliver"), site.depth("org.1.fail")) == (0, 0)
+
+
+def test_bad_messages_that_go_round_do_not_stop_an_erasure_or_escape_it(site, classic):
+    classic.org(1, "wrk.N.sqs")
+    classic.delay(1, 3000)
+    tries = []
+
+    with classic.consumer("wrk.1.sqs", lambda body: time.sleep(0.2) or tries.append(body)):
+        classic.put("wrk.1.sqs", *OTHERS, signature())
+        eventually(lambda: tries)
+        assert erase(classic, "--apply", "--send-overdue")["moved"] == 1
+
+    eventually(lambda: site.depth("wrk.1.sqs") + site.depth("org.1.fail") == 2)
+
+
+def test_a_queue_that_reads_would_empty_is_named_and_not_read(site, broker):
     broker.org(1, "cus.N.deliver")
     broker.channel.queue_declare(
         "crm", durable=True, arguments={"x-queue-type": "quorum", "x-delivery-limit": 20}

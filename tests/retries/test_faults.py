@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import socket
 import subprocess
 import sys
@@ -12,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from orgpipes.retries.scanner import QueueScanner
+from orgpipes.retries.mover import Mover
 from tests.support.site import eventually
 
 BACKLOG = int(os.environ.get("ORGPIPES_TEST_BACKLOG", 8000))
@@ -78,7 +79,7 @@ def test_a_kill_midway_loses_nothing(site, broker, relay):
 
 
 def before_third_batch(monkeypatch, action, fault):
-    move, batches = getattr(QueueScanner, action), []
+    move, batches = getattr(Mover, action), []
 
     def move_with_fault(*arguments):
         batches.append(None)
@@ -86,7 +87,7 @@ def before_third_batch(monkeypatch, action, fault):
             fault()
         return move(*arguments)
 
-    monkeypatch.setattr(QueueScanner, action, move_with_fault)
+    monkeypatch.setattr(Mover, action, move_with_fault)
 
 
 def close_connection(site, reading):
@@ -124,16 +125,42 @@ def test_a_broken_connection_stops_the_run_and_says_how_many_may_be_doubled(
             wait_until_unread(broker)
 
     before_third_batch(monkeypatch, action, fault)
-    refusal = broker.refusal(
-        "retries", action, "--org", 1, "--apply", env=relay.env if how == "cut" else None
-    )
+    env = relay.env if how == "cut" else None
+    done = broker.orgpipes("retries", action, "--org", 1, "--apply", env=env, code=1)
 
     wait_until_unread(broker)
-    stated = int(re.search(r"Up to ([\d,]+) may now exist twice", refusal)[1].replace(",", ""))
+    stated = int(re.search(r"Up to ([\d,]+) may now exist twice", done.stdout)[1].replace(",", ""))
     moved, left = site.depth(target), site.depth("org.1.fail")
-    assert 0 <= moved + left - len(bodies) <= stated <= 1000
-    assert [line[:3] for line in broker.audit(refusal)] == [(action, 1, "org.1.fail")]
+    assert 0 <= moved + left - len(bodies) <= moved <= stated <= 1500, "even if the broker forgets every ack"
+    assert [line[:3] for line in broker.audit(done.stderr)] == [(action, 1, "org.1.fail")]
     assert {*broker.drain(target, moved), *broker.drain("org.1.fail", left)} == set(bodies)
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_finishes_the_batch_in_hand_and_the_true_count_is_logged(site, broker, monkeypatch, number):
+    bodies = [str(n) for n in range(2500)]
+    broker.org(1)
+    broker.plant("cus.1.deliver", *bodies)
+    before_third_batch(monkeypatch, "release", lambda: os.kill(os.getpid(), number))
+
+    done = broker.orgpipes("retries", "release", "--apply", code=1)
+
+    ((*_, logged),) = broker.audit(done.stderr)
+    assert "Stopped by a signal" in done.stdout and f"Released {logged:,} messages" in done.stdout
+    assert 0 < logged <= 1500
+    assert broker.drain("cus.1.deliver", logged) + broker.drain("org.1.fail", 2500 - logged) == bodies
+
+
+def test_a_move_of_everything_holds_at_most_a_thousand_unacked(site, classic, monkeypatch):
+    classic.org(1)
+    classic.plant("cus.1.deliver", *map(str, range(3000)))
+    ready = []
+    before_third_batch(monkeypatch, "park", lambda: ready.append(sum(map(site.depth, queues))))
+    queues = ("org.1.fail", "org.1.parked")
+
+    classic.retries("park", "--org", 1, "--apply")
+
+    assert ready[0] >= 2000
 
 
 def test_under_an_alarm_nothing_is_taken_or_sent(site, broker, monkeypatch):
@@ -154,10 +181,10 @@ def test_under_an_alarm_nothing_is_taken_or_sent(site, broker, monkeypatch):
 
     try:
         before_third_batch(monkeypatch, "release", raise_alarm)
-        midway = broker.refusal("retries", "release", "--org", 2, "--apply")
+        midway = broker.orgpipes("retries", "release", "--org", 2, "--apply", code=1).stdout
         seen = [broker.refusal(*command, "--apply") for command in commands]
         hidden = replace(broker.live(), alarms=())  # as for a user who may not see them
-        for module in ("orgpipes.retries.scanner", "orgpipes.planning.gather"):
+        for module in ("orgpipes.retries.reader", "orgpipes.planning.gather"):
             monkeypatch.setattr(f"{module}.survey", lambda _: hidden)
         unseen = [broker.refusal(*command, "--apply") for command in commands]
         assert broker.retries("list")["orgs"][0]["waiting"] == 5

@@ -1,9 +1,6 @@
 from dataclasses import replace
-from types import SimpleNamespace
 
 from orgpipes.checks import backlogs
-from orgpipes.retries import places
-from orgpipes.retries.tally import without_a_delay
 from orgpipes.settings.stack import Settings
 from orgpipes.topology.fleet import fleet_for
 from orgpipes.topology.live import Live, LiveQueue
@@ -81,20 +78,3 @@ def test_a_queue_that_held_messages_when_it_got_its_delay_is_blocked_at_once():
 
     assert (blocked.code, note.fact) == ("fail-queue-blocked", "holds 3 rejected messages.")
     assert blocked.remedy.endswith(": orgpipes deploy")
-
-
-def test_a_withheld_delay_is_named_beside_the_orgs_messages():
-    wanted = fleet(delivering([1, 2])).with_policies([1], config().settings, ())
-    live = live_of(wanted, queues={f"org.{org}.fail": LiveQueue(messages=3) for org in (1, 2)})
-    (note,) = without_a_delay(SimpleNamespace(live=live), [1, 2])
-    assert note.startswith("org.1.fail has no retry delay")
-
-
-def test_a_hand_made_queue_with_the_name_of_ours_is_not_taken_for_parked_messages():
-    live = Live(
-        "4.2.5", queues={"org.7.dead": LiveQueue((("x-max-length", "9"),)), "org.8.dead": LiveQueue()}
-    )
-    assert [places.ours(live, org, places.parking_queues(org)) for org in (7, 8)] == [
-        ["org.7.parked"],
-        ["org.8.parked", "org.8.dead"],
-    ]

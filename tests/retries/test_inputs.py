@@ -3,12 +3,13 @@ from dataclasses import astuple
 import pytest
 
 from orgpipes.broker.amqp_parameters import parameters_for
+from orgpipes.broker.message import QueuedMessage, ReceivedProperties
 from orgpipes.errors import Refusal
-from orgpipes.retries.limits import has_route
-from orgpipes.retries.payload import contacts_in, summarise
-from orgpipes.retries.selection import seconds
+from orgpipes.retries.rules import has_route, is_near_delivery_limit, parking_queues
+from orgpipes.retries.selection import is_about, people_in, references_of, seconds, summarise
 from orgpipes.settings.stack import Settings
-from orgpipes.topology.live import Live
+from orgpipes.topology.live import Live, LiveQueue
+from orgpipes.topology.ownership import queues_by_org
 from orgpipes.topology.values import Binding
 
 
@@ -90,7 +91,44 @@ def test_the_action_and_campaign_are_found_where_there_are_any(body, summary):
     ],
 )
 def test_the_person_is_found_where_proca_names_one(body, contacts):
-    assert contacts_in(body.encode()) == contacts
+    assert set().union(*people_in(body.encode())) == contacts
+
+
+@pytest.mark.parametrize(
+    ("body", "is_hers"),
+    [
+        (b'{"contact": {"email": "ADA@example.org", "firstNa', True),
+        (b"to=ada%40example.org&from=x", True),
+        (rb'{"text": "Write to\nada\u0040example.org."}', True),
+        ("ada@example.org".encode("utf-16"), True),
+        (b"\xff Ref-1 \xff", True),
+        (b"not-ada@example.org x.ada@example.org ada@example.org.uk ref-1 Ref-12", False),
+        (b'{"contact": {"email": "bo@example.org"}, "comment": "ada@example.org"}', False),
+    ],
+)
+def test_a_body_that_names_nobody_where_proca_does_is_searched_as_text(body, is_hers):
+    assert is_about(body, frozenset({"ada@example.org", "Ref-1"})) is is_hers
+
+
+def test_only_the_persons_own_reference_is_followed():
+    body = b'{"confirm": {"email": "a@b", "ref": "hers", "creator": {"email": "c@d", "ref": "his"}}}'
+    assert references_of(body, frozenset({"a@b"})) == {"hers"}
+
+
+@pytest.mark.parametrize(("version", "is_near"), [("4.2.5", False), ("4.3.0", True)])
+def test_from_4_3_the_count_from_the_work_queue_is_held_against_a_message(version, is_near):
+    properties = ReceivedProperties(headers={"x-delivery-count": 21})
+    message = QueuedMessage("org.1.fail", "org.1.fail", "cus.1.deliver", properties, b"")
+    assert is_near_delivery_limit(Live(version), message, 20) is is_near
+
+
+def test_a_hand_made_queue_with_the_name_of_ours_is_not_taken_for_parked_messages():
+    queues = {"org.7.dead": LiveQueue((("x-max-length", "9"),)), "org.8.dead": LiveQueue()}
+    live = Live("4.2.5", queues=queues | {"org.7.parked": LiveQueue(), "org.8.parked": LiveQueue()})
+    assert [parking_queues(live, org, queues_by_org(live)[org]) for org in (7, 8)] == [
+        ["org.7.parked"],
+        ["org.8.parked", "org.8.dead"],
+    ]
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,12 @@
+import json
 import re
 
 
 def test_list_counts_each_org_at_once_and_needs_no_database(site, broker):
     for org in (1, 2, 11):
         broker.org(org)
-    broker.channel.queue_declare("org.1.mtt.fail", durable=True)
-    broker.put("org.1.mtt.fail", "not ours")
-    broker.fail("cus.1.deliver", "a")
+    broker.mail_to_targets(1)
+    broker.publish("org.1.mtt.fail", "wrk.1.mtt", "mail")
     broker.fail("cus.11.deliver", "b", "c")
 
     done = site.orgpipes("retries", "list", env={"DATABASE_URL": None})
@@ -58,20 +58,51 @@ def test_a_deep_quorum_queue_keeps_its_order(quorum):
     assert quorum.drain("org.1.fail", 2500) == bodies
 
 
-def test_a_read_parks_messages_before_a_quorum_queue_gives_up_on_them(quorum):
+def test_detail_counts_by_campaign(broker):
+    broker.org(1)
+    lunch, gmo = (json.dumps({"campaign": {"name": name}}) for name in ("lunch", "no_to_gmo"))
+    broker.plant("cus.1.deliver", lunch, gmo, "not JSON", gmo)
+
+    assert broker.orgpipes("retries", "list", "--detail").stdout.splitlines()[3:7] == [
+        "in          campaign   messages",
+        "org.1.fail  no_to_gmo         2",
+        "org.1.fail  lunch             1",
+        "org.1.fail  (none)            1",
+    ]
+    groups = broker.retries("list", "--detail")["groups"]
+    assert {group["campaign"]: group["messages"] for group in groups} == {None: 1, "lunch": 1, "no_to_gmo": 2}
+
+
+def test_a_withheld_delay_is_named_beside_the_orgs_messages(broker):
+    broker.policy(r"^org\.2\.fail$", {"message-ttl": 600_000}, name="orgpipes-retry")
+    for org in (1, 2):
+        broker.org(org)
+        broker.plant(f"cus.{org}.deliver", "a")
+
+    (note,) = broker.retries("show")["notes"]
+
+    assert note.startswith("org.1.fail has no retry delay")
+
+
+def test_no_report_reads_a_queue_with_a_delivery_limit_and_a_move_parks_what_is_near_it(site, quorum):
     quorum.policy(r"^org\.1\.fail$", {"delivery-limit": 2})
     quorum.org(1)
     quorum.plant("cus.1.nowhere", "a", "b", "c")
+    search = ("save", "file", "--everything", "--contact", "ada@example.org")
 
-    first, second = (quorum.orgpipes("retries", "list", "--detail").stderr for _ in range(2))
+    for report in (("list", "--detail"), ("show",), ("release",), ("park", "--org", 1), search):
+        (unread,) = quorum.retries(*report, code=1)["unread"]
+        assert unread.startswith("org.1.fail has a delivery limit, against which each read counts.")
+    first, second = (quorum.orgpipes("retries", *search, "--apply").stderr for _ in range(2))
 
-    assert "org.1.fail" not in first
+    assert quorum.audit(first) == []
     assert second.endswith("org.1.fail: moved 3 to org.1.parked, as its delivery limit was near.\n")
     assert quorum.audit(second) == [("park", 1, "org.1.fail", 3)]
     assert quorum.drain("org.1.parked", 3) == ["a", "b", "c"]
 
 
 def test_the_default_delivery_limit_of_rabbitmq_4_is_respected(site, quorum):
+    quorum.lift_delivery_limit("^nothing$")
     quorum.org(1)
     quorum.plant("cus.1.nowhere", "a")
     for _ in range(20):
@@ -79,14 +110,17 @@ def test_the_default_delivery_limit_of_rabbitmq_4_is_respected(site, quorum):
             quorum.expect("org.1.fail", 1)
             channel.basic_get("org.1.fail")
     quorum.expect("org.1.fail", 1)
-
-    quorum.retries("list", "--detail")
-
     unlimited = site.api.get("overview").json()["rabbitmq_version"].startswith("3.")
+
+    quorum.retries("list", "--detail", code=0 if unlimited else 1)
+    quorum.expect("org.1.fail", 1)
+    quorum.retries("release", "--apply", code=1)
+
     assert quorum.drain("org.1.fail" if unlimited else "org.1.parked", 1) == ["a"]
 
 
 def test_failures_in_the_work_queue_are_not_taken_for_reads(quorum):
+    quorum.lift_delivery_limit("^nothing$")
     quorum.org(1)
     quorum.put("cus.1.deliver", "a")
     quorum.policy(r"^org\.1\.fail$", {"message-ttl": 1})
@@ -96,7 +130,7 @@ def test_failures_in_the_work_queue_are_not_taken_for_reads(quorum):
     quorum.delay(1, 600_000)
     quorum.reject("cus.1.deliver")
 
-    assert quorum.retries("list", "--detail")["groups"][0]["retries"] == 18
+    assert quorum.retries("park", "--retried-more-than", 18, "--apply")["moved"] == 0
     assert quorum.drain("org.1.fail", 1) == ["a"]
 
 

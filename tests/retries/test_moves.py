@@ -61,7 +61,7 @@ def test_a_queue_that_goes_during_a_release_costs_no_message(site, broker, monke
     broker.org(1)
     broker.fail("cus.1.deliver", "a")
     monkeypatch.setattr(
-        "orgpipes.retries.scanner.survey",
+        "orgpipes.retries.reader.survey",
         lambda config: (survey(config), broker.channel.queue_delete("cus.1.deliver"))[0],
     )
 
@@ -129,7 +129,8 @@ def test_body_and_properties_survive_parking_and_release(broker, monkeypatch):
     broker.channel.basic_publish("org.1.fail", "cus.1.deliver", b"", Typed())
 
     broker.retries("park", "--org", 1, "--apply")
-    broker.retries("release", "--parked", "--apply")
+    for age in (("--older-than", "7d"), ()):
+        broker.retries("release", "--parked", *age, "--apply")
 
     monkeypatch.setitem(pika.spec.props, 60, Kept)
     method, properties, body = broker.get("cus.1.deliver")
@@ -171,7 +172,7 @@ def test_a_released_message_has_no_count_and_keeps_its_first_key_and_age(broker)
     broker.plant("cus.1.deliver", "a", retries=7, days=30)
 
     for _ in range(2):
-        broker.retries("release", "--apply")
+        broker.retries("release", "--older-than", "7d", "--apply")
         method, properties, _ = broker.get("cus.1.deliver")
         assert [key for key in properties.headers if "death" in key] == []
         assert properties.headers["x-orgpipes-routing-key"] == "petition.delta"
@@ -196,8 +197,10 @@ def test_a_message_whose_headers_outgrew_the_frame_stays_and_the_rest_move_once(
     assert "Headers too large: they stay put. With RabbitMQ's x-death" in said
     assert [site.depth(queue) for queue in ("cus.1.deliver", "org.1.fail", "org.1.parked")] == [0, 1, 2]
     assert broker.retries("save", "file", "--org", 1, "--everything", "--apply")["moved"] == 3
-    refusal = broker.refusal("retries", "restore", "file", "--apply")
-    assert "Parked 2 messages, but not these of file: line 1 (headers too large)." in refusal
+    assert broker.orgpipes("retries", "restore", "file", "--apply", code=1).stdout.splitlines()[:2] == [
+        "Org 1: parked 2 messages.",
+        "Cannot park 1 message (headers too large): line 1.",
+    ]
     assert broker.drain("org.1.parked", 2) == ["before", "behind"]
 
 
@@ -290,3 +293,32 @@ def test_nothing_is_parked_where_it_would_expire(site, broker):
     broker.retries("park", "--org", 1, "--apply")
     _, properties, body = broker.get("org.1.parked")
     assert (body, properties.expiration) == (b"a", None)
+
+
+def test_a_message_that_was_parked_in_the_management_page_returns_to_the_queue_it_failed_in(broker):
+    """The page's shovel publishes it through the default exchange, with the queue's name as its key."""
+    broker.org(1)
+    broker.fail("cus.1.deliver", "a")
+    broker.channel.queue_declare("org.1.parked", durable=True)
+    method, properties, body = broker.get("org.1.fail")
+    broker.channel.basic_publish("", "org.1.parked", body, properties)
+    broker.channel.basic_ack(method.delivery_tag)
+
+    broker.retries("release", "--parked", "--queue", "cus.1.deliver", "--apply")
+
+    assert broker.drain("cus.1.deliver", 1) == ["a"]
+
+
+def test_mail_to_targets_is_shown_parked_and_released_through_its_own_loop(broker):
+    broker.org(1)
+    broker.mail_to_targets(1)
+    broker.put("wrk.1.mtt", "mail")
+    broker.channel.basic_reject(broker.get("wrk.1.mtt")[0].delivery_tag, requeue=False)
+    broker.expect("org.1.mtt.fail", 1)
+
+    assert [(m["queue"], m["retries"]) for m in broker.retries("show")["messages"]] == [("org.1.mtt.fail", 1)]
+    broker.retries("park", "--org", 1, "--apply")
+    broker.retries("release", "--parked", "--apply")
+
+    method, _, body = broker.get("wrk.1.mtt")
+    assert (method.exchange, body) == ("org.1.mtt.retry", b"mail")

@@ -8,9 +8,10 @@ from pathlib import Path
 import pika
 import pytest
 
-from orgpipes.broker.amqp import AmqpConnection
-from orgpipes.prune import idle, run
-from orgpipes.retries.archive import Archive
+from orgpipes.broker.management import Management
+from orgpipes.cli.prune import read_facts
+from orgpipes.prune.run import Prune
+from orgpipes.retries.reader import open_reader
 
 STAGES = ("confirm.supporter", "confirm.action", "deliver", "event", "fail", "retry")
 
@@ -28,10 +29,6 @@ def reasons(done):
     )
 
 
-def in_process(broker, archive=None, orgs=()):
-    return run.prune(broker.config(), orgs, archive, apply=True)
-
-
 def test_prune_reports_first_and_then_deletes_only_what_is_retired(site, broker):
     site.add_org(1, custom_action_deliver=True)
     broker.org(1, "cus.N.deliver", "wrk.N.sqs")
@@ -45,7 +42,7 @@ def test_prune_reports_first_and_then_deletes_only_what_is_retired(site, broker)
     before = broker.names("queues"), broker.names("exchanges")
 
     report = broker.orgpipes("prune").stdout.splitlines()
-    assert report[:2] == ["would delete queue wrk.1.sqs", "would delete queue cus.11.deliver"]
+    assert report[:2] == ["would delete queue wrk.1.sqs", "org 11 (deleted):"]
     assert report[-1] == "Would delete 9 and keep 0. Add --apply to do it."
     assert (broker.names("queues"), broker.names("exchanges")) == before
 
@@ -82,25 +79,23 @@ def test_a_queue_that_is_not_idle_is_kept(site, kind, request):
 
     done = broker.orgpipes("prune", "--apply", code=1)
 
-    kept = {name: why for name, why in reasons(done).items() if name.startswith("cus.")}
-    # Some versions count whoever holds a quorum queue's message as a consumer.
+    kept = {name: why.partition(". To save")[0] for name, why in reasons(done).items() if name[:4] == "cus."}
+    # Whoever holds a quorum queue's message counts as a consumer.
     assert kept.pop("cus.5.deliver") in ("a client holds unacked messages from it", "it has 1 consumer")
-    assert kept.pop("cus.6.deliver") in (
-        "a client holds unacked messages from org.6.fail",
-        "org.6.fail has 1 consumer",
-    )
+    assert kept.pop("cus.6.deliver").startswith("messages may be held for it, and org.6.fail has")
     assert kept == {
-        "cus.1.deliver": "it holds 1 message; see --org 1 --save FILE",
+        "cus.1.deliver": "it holds 1 message",
         "cus.2.deliver": "it has 1 consumer",
-        "cus.3.deliver": "org.3.fail holds 1 message for it; see --org 3 --save FILE",
-        "cus.4.deliver": "org.4.parked holds 1 message for it; see --org 4 --save FILE",
-        "cus.7.deliver": "org.7.fail holds 1 message for it; see --org 7 --save FILE",
+        "cus.3.deliver": "org.3.fail holds 1 message for it",
+        "cus.4.deliver": "org.4.parked holds 1 message for it",
+        "cus.7.deliver": "org.7.fail holds 1 message for it",
     }
     assert (done.returncode, done.stdout.splitlines()[-1]) == (1, "Deleted 1, kept 14.")
     assert "cus.8.deliver" not in broker.names("queues")
     holder.close()
     assert broker.drain("cus.5.deliver", 1) == ["unacked"]
     assert broker.drain("org.7.fail", 1) == ["waiting, org gone"]
+    assert "deleted queue cus.3.deliver" in broker.follow(reasons(done)["cus.3.deliver"]).stdout
 
 
 def test_whatever_a_hand_made_object_leans_on_is_kept(site, broker):
@@ -139,10 +134,12 @@ def test_a_stale_database_deletes_nothing(site, broker):
         broker.unroute(org)
     unrouted = broker.refusal("prune", "--apply")
 
-    assert "is still bound. If the database is right" in reasons(routed)["org.2.confirm.action"]
+    assert reasons(routed)["org.2.confirm.action"].endswith(
+        "is still bound. If the database is right, first run: ORGPIPES_ALLOW_REMOVAL=4 orgpipes deploy"
+    )
     assert "ORGPIPES_ALLOW_REMOVAL=4" in unrouted
     assert (broker.names("queues"), broker.names("exchanges")) == before
-    broker.orgpipes("prune", "--apply", env={"ORGPIPES_ALLOW_REMOVAL": "4"})
+    broker.follow(broker.orgpipes("prune").stdout)
     assert broker.names("queues") | broker.names("exchanges") == set()
 
 
@@ -163,41 +160,47 @@ def test_nothing_is_saved_or_deleted_on_the_word_of_a_stale_standby(site, broker
     assert site.depth("orgpipes.unrouted") == 1
 
 
-def test_what_comes_back_to_life_during_a_run_is_kept(site, broker, monkeypatch):
-    for org in range(1, 7):
+def test_what_comes_back_to_life_during_a_run_is_kept(site, broker):
+    for org in range(1, 8):
         retire(broker, org)
-    watch = idle.listen
+    config = broker.config()
 
-    def watch_and_turn_a_flag_on(*arguments):
-        busy = watch(*arguments)
+    def turn_a_flag_on_and_read():
         site.set_org(2, custom_action_deliver=True)
-        return busy
+        return read_facts(config)
 
-    monkeypatch.setattr(idle, "listen", watch_and_turn_a_flag_on)
-    verdicts = in_process(broker)
-    assert next(verdicts).name == "cus.1.deliver"  # the plan is now final
-    broker.channel.queue_bind("cus.3.deliver", "org.3.deliver", "#")
-    broker.put("cus.4.deliver", "late")
-    broker.channel.basic_consume("cus.5.deliver", lambda *_: None)
+    with open_reader(config) as reader:
+        verdicts = Prune(config, reader, read_facts(config), ()).apply(None, turn_a_flag_on_and_read)
+        assert next(verdicts).name == "cus.1.deliver"  # the plan is now final
+        broker.channel.queue_bind("cus.3.deliver", "org.3.deliver", "#")
+        broker.put("cus.4.deliver", "late")
+        broker.channel.basic_consume("cus.5.deliver", lambda *_: None)
+        broker.put("cus.6.deliver", "late, and unacked")
+        broker.get("cus.6.deliver")
+        kept = {verdict.name: verdict.kept for verdict in verdicts}
 
-    assert {verdict.name: verdict.kept for verdict in verdicts} == {
+    assert kept.pop("cus.6.deliver") in ("a client holds unacked messages from it", "it has 1 consumer")
+    assert kept == {
         "cus.3.deliver": "it was just bound to org.3.deliver",
-        "cus.4.deliver": "a message arrived for it just now",
-        "cus.5.deliver": "it came into use just now",
-        "cus.6.deliver": "",
+        "cus.4.deliver": "it came into use just now",
+        "cus.5.deliver": "it has 1 consumer",
+        "cus.7.deliver": "",
     }
     assert "cus.2.deliver" in broker.names("queues")
     assert broker.drain("cus.4.deliver", 1) == ["late"]
 
 
-def test_without_fresh_statistics_nothing_is_deleted(site, broker, monkeypatch):
-    retire(broker, 1)
-    monkeypatch.setattr(idle, "_statistics", lambda *_: idle.defaultdict(idle.Counter))
+def test_without_a_count_of_unacked_messages_nothing_is_deleted(classic, monkeypatch):
+    retire(classic, 1)
+    call = Management.call
 
-    (verdict,) = in_process(broker)
+    def without_totals(api, *arguments, **options):
+        return {} if "enable_queue_totals" in options.get("params", ()) else call(api, *arguments, **options)
 
-    assert verdict.kept.startswith("the broker gave no fresh statistics for cus.1.deliver")
-    assert "cus.1.deliver" in broker.names("queues")
+    monkeypatch.setattr(Management, "call", without_totals)
+
+    assert "cus.1.deliver may hide unacked messages" in classic.refusal("prune", "--apply")
+    assert "cus.1.deliver" in classic.names("queues")
 
 
 def test_an_org_is_offboarded_to_a_file_and_its_messages_can_come_back(site, broker):
@@ -231,7 +234,7 @@ def test_an_org_is_offboarded_to_a_file_and_its_messages_can_come_back(site, bro
     file.write_bytes(b"\xef\xbb\xbf" + file.read_bytes().replace(b"\n", b"\r\n\r\n"))  # as an editor may
     assert "would park 3 messages" in broker.orgpipes("retries", "restore", file).stdout
     assert broker.orgpipes("retries", "restore", file, "--apply").stdout.endswith(
-        "release --org 2 --parked\n"
+        "release --in org.2.parked\n"
     )
     too_early = broker.orgpipes("retries", "release", "--org", 2, "--parked").stdout
     assert "Those that are parked are safe" in too_early and "park them" not in too_early
@@ -253,9 +256,9 @@ def test_saving_takes_only_the_retired_queues_messages_and_syncs_before_it_acks(
     def broken_disk(_):
         raise OSError(5, "Input/output error")
 
-    with monkeypatch.context() as patch, pytest.raises(run.Refusal, match="Input/output error"):
+    with monkeypatch.context() as patch:
         patch.setattr(os, "fsync", broken_disk)
-        list(in_process(broker, Archive(site.dir / "first", site.vhost), [1]))
+        assert "Input/output error" in broker.refusal("prune", "--org", 1, "--save", "first", "--apply")
     broker.expect("org.1.fail", 2)
 
     broker.orgpipes("prune", "--org", 1, "--save", "second", "--apply")
@@ -285,26 +288,10 @@ def test_a_file_that_exists_or_cannot_grow_costs_no_message(site, broker):
     again = broker.refusal(*command[1:])
     torn = broker.refusal("retries", "restore", "out", "--apply")
 
-    assert (full.returncode, "Cannot write out: File too large" in full.stderr) == (2, True)
+    assert (full.returncode, "Cannot write out: File too large" in full.stderr) == (1, True)
     assert "out exists" in again
     assert f"line {len(content.splitlines())}, is not a message" in torn
     assert "org.1.parked" not in broker.names("queues")
     assert (site.dir / "out").read_text() == content
     saved = [json.loads(line)["body"] for line in content.splitlines()[:-1]]
     assert {*saved, *broker.drain("cus.1.deliver", site.depth("cus.1.deliver"))} == set(bodies)
-
-
-@pytest.mark.parametrize("kind", ["broker", "quorum"])
-def test_a_message_that_arrives_as_the_watch_ends_is_noticed(site, kind, request):
-    """An unacked message stops no delete, not even a conditional one."""
-    broker, noticed = request.getfixturevalue(kind), []
-    broker.org(1)
-    for _ in range(5):
-        with AmqpConnection(broker.config().amqp) as listener:
-            for number in range(idle.OWN_CONSUMERS):
-                listener.consume("cus.1.deliver", 1, f"orgpipes-{number}-cus.1.deliver")
-            broker.put("cus.1.deliver", "late")
-            noticed.append(idle.stop_listening(listener, "cus.1.deliver"))
-        assert broker.drain("cus.1.deliver", 1) == ["late"]
-
-    assert noticed == ["a message arrived for it just now"] * 5

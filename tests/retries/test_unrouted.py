@@ -1,6 +1,7 @@
 """The messages in orgpipes.unrouted."""
 
-from orgpipes.retries import unrouted
+from orgpipes.retries import counts
+from orgpipes.retries.counts import Kind, ParkedCounter
 from tests.support.site import eventually
 
 
@@ -55,7 +56,7 @@ def test_release_sends_on_only_what_has_a_route_by_now_with_its_own_exchange_and
     done = broker.orgpipes("retries", "release", "--unrouted", "--apply", code=1)
 
     assert "They are safe here. Turn on the flag" in done.stdout
-    assert done.stdout.endswith("Released 3 messages; 1 cannot be moved.\n")
+    assert done.stdout.endswith("Released 3 messages; 1 stayed.\n")
     assert broker.audit(done.stderr) == [
         ("release", 1, "orgpipes.unrouted", 2),
         ("release", 2, "orgpipes.unrouted", 1),
@@ -101,13 +102,15 @@ def test_the_count_for_monitoring_is_bounded_and_needs_no_connection_while_there
     broker, monkeypatch
 ):
     no_url = broker.config(broker.site.env | {"AMQP_URL": ""}).amqp
-    assert unrouted.count_unrouted(no_url, broker.live()) == {}
+    assert ParkedCounter().count(no_url, broker.live()) == {}
     catch_some(broker)
-    live = eventually(lambda: (live := broker.live()).queues["orgpipes.unrouted"].messages != 0 and live)
+    live = eventually(lambda: (live := broker.live()).queues["orgpipes.unrouted"].messages == 4 and live)
 
-    assert unrouted.count_unrouted(broker.config().amqp, live) == {1: 2, 2: 2}
-    monkeypatch.setattr(unrouted, "MOST_READ", 3)
-    assert unrouted.count_unrouted(broker.config().amqp, live) == {1: 2, 2: 1, None: 1}
+    counter, one, two = ParkedCounter(), Kind("unrouted", 1), Kind("unrouted", 2)
+    assert counter.count(broker.config().amqp, live) == {one: 2, two: 2}
+    assert counter.count(no_url, live) == {one: 2, two: 2}, "the same depth is not read again"
+    monkeypatch.setattr(counts, "MOST_MESSAGES_READ", 3)
+    assert ParkedCounter().count(broker.config().amqp, live) == {one: 2, two: 1, Kind("unrouted", None): 1}
 
 
 def test_counting_never_brings_a_quorum_queue_nearer_to_its_delivery_limit(broker):

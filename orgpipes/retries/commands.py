@@ -1,0 +1,405 @@
+"""What `retries list`, `show`, `release`, `park` and `save` do: which queues they read, and what is left."""
+
+import os
+import shlex
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import count as numbers
+from typing import Literal, NamedTuple
+
+from orgpipes.broker.amqp import ChannelClosedError, QueueBusyError
+from orgpipes.broker.message import QueuedMessage, is_work_queue
+from orgpipes.checks.backlogs import delay_seconds
+from orgpipes.errors import Refusal
+from orgpipes.retries import rules
+from orgpipes.retries.archive import Archive
+from orgpipes.retries.counts import UNKNOWN, cause_of
+from orgpipes.retries.mover import Mover
+from orgpipes.retries.reader import QueueReader
+from orgpipes.retries.selection import (
+    Selection,
+    UnmatchedSelectors,
+    age_of,
+    is_old,
+    references_of,
+    summarise,
+)
+from orgpipes.text import count
+from orgpipes.topology import names
+from orgpipes.topology.delays import WITHHELD_SECONDS
+
+OLD = "failed over 7 days ago"  # why a message was not released
+MOST_CAUSES_READ = 5_000  # of one queue, by a plain `list`
+ORGS_AT_ONCE = 20  # few enough that all their queues are read within a retry delay
+MOST_ROUNDS = 4
+
+Action = Literal["list", "show", "release", "park", "save"]
+
+
+@dataclass(frozen=True)
+class Request:
+    selection: Selection
+    place: str = "retrying"  # or parked, unrouted, failed (all three), everything, or "in" the `queues`
+    queues: tuple[str, ...] = ()
+
+    @property
+    def options(self) -> str:
+        place = "".join(f" --in {shlex.quote(queue)}" for queue in self.queues) or f" --{self.place}"
+        return self.selection.options + ("" if self.place == "retrying" else place)
+
+
+class Group(NamedTuple):
+    """What some messages have in common."""
+
+    org: int | None
+    queue: str
+    origin: str
+    stays: str  # why they cannot be moved, or ""
+    cause: str  # why they left their origin
+    retries: int
+    campaign: str | None
+
+
+@dataclass
+class Outcome:
+    messages: Counter[Group] = field(default_factory=Counter)
+    oldest_seconds: dict[Group, int] = field(default_factory=dict)
+    examples: list[QueuedMessage] = field(default_factory=list)
+    unread: dict[str, str] = field(default_factory=dict)  # by queue, why it was not read whole
+    left: list[str] = field(default_factory=list)  # whatever else was asked for and is not done
+    notes: list[str] = field(default_factory=list)
+    is_applied: bool = False
+
+    @property
+    def stayed(self) -> int:
+        return sum(number for group, number in self.messages.items() if group.stays)
+
+    @property
+    def exit_code(self) -> int:
+        """0 only if all that was asked is done."""
+        return 1 if self.unread or self.left or (self.is_applied and self.stayed) else 0
+
+
+@dataclass(frozen=True)
+class Depth:
+    org: int
+    retrying: int
+    parked: int  # the dead letters too
+    unrouted: int
+    dead_letters: dict[str, int]  # by cause
+
+
+def depths(reader: QueueReader, only: Sequence[int]) -> tuple[list[Depth], int]:
+    """Count each org's failed messages, and the unrouted ones of no known org. It reads no fail queue."""
+    unrouted = reader.count_by(lambda message: message.org, names.UNROUTED)
+    found = []
+    for org in _orgs(reader, only, also=(org for org in unrouted if org is not None)):
+        parking = rules.parking_queues(reader.live, org, reader.queues[org])
+        causes: Counter[str] = Counter()
+        if names.dead(org) in parking and reader.depth(names.dead(org)):
+            for cause, number in reader.count_by(cause_of, names.dead(org), MOST_CAUSES_READ).items():
+                causes[cause or UNKNOWN] += number
+        retrying, parked = (
+            sum(map(reader.depth, queues)) for queues in (reader.queues[org].retrying, parking)
+        )
+        found.append(Depth(org, retrying, parked, unrouted[org], dict(causes)))
+    return found, unrouted[None]
+
+
+def _orgs(reader: QueueReader, only: Sequence[int], also: Iterable[int] = ()) -> list[int]:
+    """List the orgs that have a fail or parking queue or are in `also`; of those, `only` if given."""
+    found = {*(org for org, queues in reader.queues.items() if queues.retrying or queues.parked), *also}
+    if unknown := set(only) - found:
+        raise Refusal(
+            f"The vhost {reader.settings.vhost!r} has no queue {names.fail(min(unknown))}. "
+            "Check the org's id and the stack."
+        )
+    return sorted(set(only) or found)
+
+
+def new_file_name(stem: str) -> str:
+    """Name a file that does not exist yet, for a remedy that saves messages."""
+    candidates = (f"{stem}.jsonl" if number == 1 else f"{stem}-{number}.jsonl" for number in numbers(1))
+    return next(name for name in candidates if not os.path.lexists(name))
+
+
+class Command:
+    """One run over the selected messages. Without `apply` it moves nothing."""
+
+    def __init__(
+        self,
+        reader: QueueReader,
+        request: Request,
+        action: Action,
+        apply: bool = False,
+        archive: Archive | None = None,
+        most_examples: int = 0,
+    ) -> None:
+        self._reader, self._mover, self._archive = reader, Mover(reader), archive
+        self._request, self._action, self._most_examples = request, action, most_examples
+        self._selection = request.selection
+        if self._selection.contacts and request.place == "everything":
+            # A hand-made queue is always searched, so naming one must not narrow an erasure to it.
+            origins = (name for name in self._selection.origins if names.org_of(name) is not None)
+            self._selection = replace(self._selection, origins=tuple(origins))
+        self._unmatched = UnmatchedSelectors(self._selection, reader.live.queues)
+        self._outcome = Outcome(is_applied=apply)
+
+    def run(self) -> Outcome:
+        """Raises Refusal only if nothing was changed. Any later trouble is among what is left."""
+        outcome = self._outcome
+        try:
+            searched = None
+            while searched != self._selection:  # it grows by each reference that is found
+                searched = self._selection
+                self._visit_all()
+            if not outcome.unread and (error := self._unmatched.error()):
+                raise Refusal(error)
+            self._tell_of_other_queues()
+        except Refusal as refusal:
+            if not self._mover.sent:
+                raise
+            outcome.left.append(str(refusal))
+        for reference in sorted(self._selection.contacts - self._request.selection.contacts):
+            outcome.notes.append(
+                f"Followed this person's reference. Add it to later runs: --contact={reference}"
+            )
+        return outcome
+
+    def _visit_all(self) -> None:
+        if self._request.place == "everything":
+            self._visit_everything()
+            return
+        queues = self._queues()
+        if self._action == "show":
+            queues.sort(key=lambda queue: -self._reader.depth(queue))
+        for queue in queues:
+            self._visit(queue)
+
+    def _queues(self) -> list[str]:
+        reader, place, only = self._reader, self._request.place, self._selection.orgs
+        for queue in self._request.queues:
+            if queue not in reader.live.queues:
+                raise Refusal(
+                    f"The vhost {reader.settings.vhost!r} has no queue {queue}. See: orgpipes status"
+                )
+            if self._action == "release" and is_work_queue(queue):
+                raise Refusal(
+                    f"{queue} is a work queue, so its messages are where a release would send them."
+                )
+        queues = list(dict.fromkeys(self._request.queues))
+        if place in ("retrying", "parked", "failed"):
+            for org in _orgs(reader, only, also=only if place == "failed" else ()):
+                queues += reader.queues[org].retrying if place != "parked" else ()
+                queues += (
+                    rules.parking_queues(reader.live, org, reader.queues[org]) if place != "retrying" else ()
+                )
+        if place in ("unrouted", "failed") and names.UNROUTED in reader.live.queues:
+            queues.append(names.UNROUTED)
+        return queues
+
+    def _visit_everything(self) -> None:
+        reader, live = self._reader, self._reader.live
+        orgs = sorted(set(self._selection.orgs) or reader.queues)
+        for start in range(0, len(orgs), ORGS_AT_ONCE):
+            self._visit_own_queues(orgs[start : start + ORGS_AT_ONCE])
+        if self._action == "park":
+            return
+        shared = {queue for org in orgs for queue in reader.queues[org].shared} - reader.owners.keys()
+        shared |= {queue for org in self._selection.orgs for queue in reader.queues[org].shared}
+        shared |= live.queues.keys() & {names.SYSTEM_QUEUE, names.UNROUTED}
+        for queue in sorted(shared, key=lambda queue: (queue == names.UNROUTED, queue)):
+            self._visit(queue)
+        for exchange in sorted(live.other_sources):
+            if (org := names.org_of(exchange)) is not None and (org in orgs or not self._selection.orgs):
+                self._outcome.unread[exchange] = (
+                    f"{exchange} has a hand-made binding to another exchange, or with arguments. "
+                    "See where it leads."
+                )
+
+    def _visit_own_queues(self, orgs: list[int]) -> None:
+        """Read an org's fail queues before its other queues and, if it has a consumer, after them too.
+
+        A message that goes round could escape all three reads only by waiting out a whole delay between
+        them. So where they took that long, they are repeated.
+        """
+        reader = self._reader
+        for _ in range(MOST_ROUNDS):
+            began = time.monotonic()
+            consumed = set(filter(self._has_consumer, orgs))
+            self._visit_each(queue for org in orgs for queue in reader.queues[org].retrying)
+            reader.began = time.monotonic()
+            for org in orgs:
+                own = reader.queues[org]
+                if self._action == "park":
+                    self._visit_each(own.work)
+                else:
+                    self._visit_each(sorted([*own.parked, *own.work], key=lambda queue: _turn(org, queue)))
+            consumed.update(filter(self._has_consumer, orgs))
+            self._visit_each(queue for org in sorted(consumed) for queue in reader.queues[org].retrying)
+            took = time.monotonic() - began
+            orgs = [org for org in sorted(consumed) if self._may_have_escaped(org, took)]
+            if not orgs:
+                return
+        self._outcome.left += (
+            f"The messages of org {org} go round faster than its queues can be read, so some may be missed. "
+            f"Stop its consumers, and run again. For their names: orgpipes status --org {org}"
+            for org in orgs
+        )
+
+    def _has_consumer(self, org: int) -> bool:
+        queues = (queue for queue in self._reader.queues[org].work if queue not in self._outcome.unread)
+        try:
+            return any(self._reader.connection.count(queue)[1] for queue in queues)
+        except ChannelClosedError:  # its own read names the queue
+            return True
+
+    def _may_have_escaped(self, org: int, seconds: float) -> bool:
+        queues = self._reader.queues[org]
+        if not self._outcome.unread.keys().isdisjoint(queues.own):
+            return False  # it takes another run in any case
+        delays = (delay_seconds(queue, self._reader.live) for queue in queues.retrying)
+        return any(delay is not None and delay <= seconds for delay in delays)
+
+    def _visit_each(self, queues: Iterable[str]) -> None:
+        for queue in queues:
+            self._visit(queue)
+
+    def _visit(self, queue: str) -> None:
+        """Read one queue. If that misses any message, the queue is named in the outcome."""
+        outcome, origins = self._outcome, self._selection.origins
+        if self._action == "park" and queue == names.parked(names.org_of(queue) or 0):
+            return
+        if origins and is_work_queue(queue) and queue not in origins:
+            return
+        outcome.unread.pop(queue, None)
+        for group in [
+            g for g in outcome.messages if g.queue == queue and (g.stays or not outcome.is_applied)
+        ]:
+            del outcome.messages[group]  # an earlier read counted it, and left it there
+        try:
+            if self._action == "show":
+                self._pick_examples(queue)
+            elif outcome.is_applied:
+                self._mover.move(queue, self._action, self._choose, self._counted(self._send))
+            else:
+                with self._reader.read(queue) as reading:
+                    for batch in reading:
+                        self._counted(self._foresee)(self._choose(batch))
+        except QueueBusyError as error:
+            outcome.unread[queue] = str(error)
+        except ChannelClosedError as error:
+            outcome.unread[queue] = f"{queue}: {error}"
+
+    def _choose(self, batch: list[QueuedMessage]) -> list[QueuedMessage]:
+        chosen = [message for message in batch if message in self._selection]
+        self._unmatched.note(chosen)
+        if contacts := self._selection.contacts:
+            references = (references_of(message.body, contacts) for message in chosen)
+            self._selection = replace(self._selection, contacts=contacts.union(*references))
+        return chosen
+
+    def _pick_examples(self, queue: str) -> None:
+        outcome, org = self._outcome, names.org_of(queue)
+        outcome.examples = [message for message in outcome.examples if message.queue != queue]
+        room = self._most_examples - len(outcome.examples)
+        # Where every message will do, read no more than are shown. In a fail queue, those may be twins.
+        will_all_do = self._selection.takes_all and org is not None
+        if org is not None and queue == names.fail(org) and self._reader.depth(names.dead(org)):
+            will_all_do = False
+        if will_all_do and not room:
+            return
+        with self._reader.read(queue, most=room if will_all_do else None) as reading:
+            for batch in reading:
+                outcome.examples += self._choose(batch)[: self._most_examples - len(outcome.examples)]
+
+    def _send(self, messages: Sequence[QueuedMessage]) -> list[str]:
+        if self._archive:
+            return self._archive.save(messages)
+        if self._action == "park":
+            return self._mover.park(messages)
+        released = iter(
+            self._mover.release([message for message in messages if not self._is_too_old(message)])
+        )
+        return [OLD if self._is_too_old(message) else next(released) for message in messages]
+
+    def _foresee(self, messages: Sequence[QueuedMessage]) -> list[str]:
+        if self._action == "save":
+            return [""] * len(messages)
+        why = self._mover.why_it_would_stay
+        return [OLD if self._is_too_old(message) else why(message, self._action) for message in messages]
+
+    def _is_too_old(self, message: QueuedMessage) -> bool:
+        selection = self._selection
+        return (
+            self._action == "release" and not selection.asks_by_age_or_id and is_old(message, selection.now)
+        )
+
+    def _counted(
+        self, send: Callable[[Sequence[QueuedMessage]], list[str]]
+    ) -> Callable[[Sequence[QueuedMessage]], list[str]]:
+        def send_and_count(messages: Sequence[QueuedMessage]) -> list[str]:
+            answers, oldest = send(messages), self._outcome.oldest_seconds
+            for message, stays in zip(messages, answers, strict=True):
+                place = (message.org, message.queue, message.confirm_exchange or str(message.origin))
+                group = Group(*place, stays, message.cause, message.retries, summarise(message.body).campaign)
+                self._outcome.messages[group] += 1
+                if (age := age_of(message, self._selection.now)) is not None:
+                    oldest[group] = max(oldest.get(group, 0), int(age))
+            return answers
+
+        return send_and_count
+
+    def _tell_of_other_queues(self) -> None:
+        """Name the messages that the request did not reach, each with the command that does."""
+        outcome, reader, selection = self._outcome, self._reader, self._request.selection
+        apply = " --apply" if outcome.is_applied else ""
+        if old := sum(number for group, number in outcome.messages.items() if group.stays == OLD):
+            contacts = " --contact CONTACT" if selection.contacts else ""
+            outcome.notes.append(
+                f"Left {count(old, 'message')} that {OLD}. To send those too, run: "
+                f"orgpipes retries release{self._request.options}{contacts} --older-than 7d{apply}"
+            )
+        if self._request.place != "retrying":
+            return
+        if self._action in ("park", "save") and not (selection.asks_by_age_or_id or selection.contacts):
+            self._tell_of_work_queues()
+        if self._action == "park":
+            return
+        verb = f"save {new_file_name('dead-letters')}" if self._action == "save" else self._action
+        manages_delays = any(names.is_our_policy(policy.name) for policy in reader.live.policies)
+        for org in _orgs(reader, selection.orgs):
+            fail, dead = names.fail(org), names.dead(org)
+            has_no_delay = delay_seconds(fail, reader.live) in (None, WITHHELD_SECONDS)
+            if manages_delays and has_no_delay and reader.depth(fail):
+                outcome.notes.append(
+                    f"{fail} has no retry delay, so its messages stay until they are released. "
+                    f"For the reason: orgpipes status --org {org}"
+                )
+            if dead in rules.parking_queues(reader.live, org, reader.queues[org]) and (
+                depth := reader.depth(dead)
+            ):
+                outcome.notes.append(
+                    f"{dead} holds {count(depth, 'message')} that RabbitMQ parked. For those, run: "
+                    f"orgpipes retries {verb} --in {dead}{apply if selection.takes_all else ''}"
+                )
+
+    def _tell_of_work_queues(self) -> None:
+        """A failing consumer has most of its messages in its own queue, and goes on rejecting them."""
+        reader, outcome = self._reader, self._outcome
+        for org, queue in sorted({(g.org, g.origin) for g in outcome.messages if g.org is not None}):
+            is_consumed = queue in reader.queues[org].work and reader.connection.count(queue)[1]
+            if is_consumed and (depth := reader.depth(queue)):
+                verb = f"save {new_file_name(f'org-{org}')}" if self._action == "save" else "park"
+                options = replace(self._request.selection, orgs=(org,), origins=(queue,)).options
+                (outcome.left if outcome.is_applied else outcome.notes).append(
+                    f"{queue} has {count(depth, 'more message')}, which its consumer may reject too. "
+                    f"To take those as well, run: orgpipes retries {verb}{options} --everything --apply"
+                )
+
+
+def _turn(org: int, queue: str) -> tuple[bool, bool]:
+    """Order an org's queues: parked ones, work queues, and last org.N.dead, which those can add to."""
+    return queue == names.dead(org), is_work_queue(queue)

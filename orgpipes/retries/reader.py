@@ -1,0 +1,359 @@
+"""Reads queues. A read shows every message once, or raises QueueBusyError to say what it missed.
+
+RabbitMQ cannot show a message without delivering it. So a read holds the messages unacked on a connection
+of its own, and closing that puts them back in order.
+
+A dead letter that nobody rejected is in two queues. The *copy* stays in org.N.dead. The *twin* waits in
+org.N.fail, and RabbitMQ drops it when the delay ends. A read shows only the copy.
+"""
+
+import signal
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from functools import cached_property
+from math import inf
+from typing import Self, TypeVar
+
+from orgpipes.audit import log_change
+from orgpipes.broker.amqp import (
+    BATCH,
+    LARGEST_PREFETCH,
+    AmqpConnection,
+    AmqpError,
+    ChannelClosedError,
+    QueueBusyError,
+)
+from orgpipes.broker.management import Management
+from orgpipes.broker.message import QueuedMessage, is_work_queue
+from orgpipes.broker.survey import survey
+from orgpipes.checks.backlogs import delay_seconds, is_blocked
+from orgpipes.errors import Refusal
+from orgpipes.progress import say
+from orgpipes.retries import rules
+from orgpipes.settings.config import Config
+from orgpipes.settings.connections import AmqpSettings
+from orgpipes.text import count, some
+from orgpipes.topology import names
+from orgpipes.topology.live import LAG_SECONDS, Live
+from orgpipes.topology.ownership import queues_by_org
+
+BUSY_SECONDS = 3  # how long to wait for another reader, such as `orgpipes watch`, to finish
+CONSUMER_SECONDS = 10  # how long to wait for a work queue's consumer to let go of one more message
+PROGRESS_SECONDS = 5
+REPLICA_LAG_SECONDS = 10
+TWIN_SECONDS = 0.3  # RabbitMQ fills org.N.fail and org.N.dead one after the other
+MOVING_PREFETCH = 2 * BATCH  # CloudAMQP's shared plans allow 1,000 unacked messages
+
+Key = TypeVar("Key")
+
+
+class QueueReader:
+    """Counts and reads the queues of one vhost.
+
+    Only the management API tells what other clients hold unacked. Without `api`, that is not looked for.
+    """
+
+    def __init__(
+        self,
+        settings: AmqpSettings,
+        live: Live,
+        connection: AmqpConnection,
+        send_overdue: bool = False,
+        api: Management | None = None,
+    ) -> None:
+        self.settings, self.live, self.connection = settings, live, connection
+        self.queues = queues_by_org(live)
+        self.began = time.monotonic()  # a sample counts only if it was taken after this
+        self.is_stopped = False
+        self._send_overdue, self.api = send_overdue, api
+
+    @cached_property
+    def owners(self) -> dict[str, int]:
+        """By queue, its org. A queue that orgs share has none."""
+        return {queue: org for org, queues in self.queues.items() for queue in queues.own}
+
+    def depth(self, queue: str) -> int:
+        """Count a queue's messages, with those that its consumers hold."""
+        if queue not in self.live.queues:
+            return 0
+        ready, consumers = self.connection.count(queue)
+        return max(ready, self.total(queue)) if consumers else ready
+
+    def total(self, queue: str, column: str = "messages") -> int:
+        """Ask the queue itself, not the statistics. A classic one answers exactly; a quorum one lags."""
+        if self.api is None:
+            return 0
+        exact = {"disable_stats": "true", "enable_queue_totals": "true"}
+        row = self.api.call("GET", "queues", self.api.vhost, queue, allow=(404,), params=exact) or {}
+        if not isinstance(row.get(column), int):
+            raise QueueBusyError(f"{queue} may hide unacked messages: the broker gave no count for it.")
+        return int(row[column])
+
+    def unacked(self, queue: str) -> int:
+        """Count what clients hold without being consumers, as after basic.get or basic.cancel."""
+        known = self.live.queues[queue]
+        if known.type == "classic":
+            return self.total(queue, "messages_unacknowledged")
+        # A quorum queue counts every such client as a consumer, unless that client's node is down.
+        return (known.messages or 0) if self._down_nodes and not self.connection.count(queue)[0] else 0
+
+    def read(self, queue: str, moving: bool = False, most: int | None = None) -> "Reading":
+        """Prepare to read a queue, or its first `most` messages. Only a `moving` read may ack."""
+        self.raise_if_stopped()
+        if self.live.queues[queue].type == "stream":
+            raise QueueBusyError(f"{queue} is a stream, from which no message can be taken.")
+        if is_work_queue(queue):
+            depth, held = self.connection.count(queue)[0], 0
+        else:
+            depth, held = self._wait_for_other_readers(queue)
+        if depth > 1 and names.is_fail_queue(queue):
+            self._refuse_if_blocked(queue)
+        return Reading(self, queue, depth, held, moving, most)
+
+    def count_by(
+        self, key: Callable[[QueuedMessage], Key], queue: str, most: int | None = None
+    ) -> Counter[Key | None]:
+        """Count messages by what only a read can tell. Those that were not read are counted under None."""
+        counts: Counter[Key | None] = Counter()
+        if queue not in self.live.queues:
+            return counts
+        depth = self.live.queues[queue].messages or 0  # this stands if the queue cannot even be counted
+        with suppress(QueueBusyError, ChannelClosedError):
+            depth = max(self.connection.count(queue)[0], depth)
+            with self.read(queue, most=most) as reading:
+                depth = reading.depth + (reading.held or (is_work_queue(queue) and self.unacked(queue)))
+                for batch in reading:
+                    counts.update(map(key, batch))
+        return counts + Counter({None: depth - counts.total()})
+
+    def raise_if_stopped(self) -> None:
+        if self.is_stopped:
+            raise Refusal("Stopped by a signal. No message was lost or doubled. Run again for the rest.")
+
+    def busy(self, fact: str) -> QueueBusyError:
+        if self._down_nodes:
+            fact += f" It may be a client of a node that is down: start {self._down_nodes}, and run again."
+        return QueueBusyError(fact)
+
+    @property
+    def _down_nodes(self) -> str:
+        return some(node.name for node in self.live.nodes if not node.is_running)
+
+    def _wait_for_other_readers(self, queue: str) -> tuple[int, int]:
+        """Count the ready messages and those that others hold, once the queue has no consumer."""
+        deadline = time.monotonic() + BUSY_SECONDS
+        while True:
+            ready, consumers = self.connection.count(queue)
+            held = 0 if consumers else self.unacked(queue)
+            is_late = time.monotonic() >= deadline
+            if consumers and is_late:
+                raise self.busy(
+                    f"{queue} has a consumer, perhaps another run. Wait for it to end, or close it."
+                )
+            if is_late or not (consumers or held):
+                return ready, held
+            time.sleep(0.1)
+
+    def _refuse_if_blocked(self, queue: str) -> None:
+        """Refuse where it matters that taking a blocked queue's first message sends on the overdue ones."""
+        if delay_seconds(queue, self.live) is None or not is_blocked(queue, self.live):
+            return
+        blocked = f"{queue} looks blocked, and reading it would send on any overdue messages."
+        if not self._send_overdue:
+            raise QueueBusyError(f"{blocked} To allow that, add --send-overdue. To clear it: orgpipes deploy")
+        if risk := rules.risk_to_overdue(self.live, self.owners[queue]):
+            raise QueueBusyError(f"{blocked} {risk}")
+
+
+class Reading:
+    """One pass through a queue: iterate over it for the batches. What is not acked goes back at the end."""
+
+    def __init__(
+        self, reader: QueueReader, queue: str, depth: int, held: int, moving: bool, most: int | None
+    ) -> None:
+        self.queue, self.depth, self.held = queue, depth, held
+        self._reader, self._moving, self._most = reader, moving, most
+        self._open = ExitStack()
+        self._link: AmqpConnection | None = None  # opened for the first message
+        self._read_at = reader.began
+        self._copies: Reading | None = None
+        self._unmatched_copies: Counter[bytes] = Counter()
+        self._dropped_twins = 0
+        self._doubt = ""  # why some messages may be twins
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._open.close()
+        if self._dropped_twins:
+            log_change("drop-twin", names.org_of(self.queue), self.queue, self._dropped_twins)
+
+    def __iter__(self) -> Iterator[list[QueuedMessage]]:
+        wanted = self.depth if self._most is None else min(self.depth, self._most)
+        read, told_at = 0, time.monotonic()
+        for batch in self._batches(wanted):
+            read += len(batch)
+            yield self._without_twins(batch)
+            if time.monotonic() > told_at + PROGRESS_SECONDS:
+                told_at = time.monotonic()
+                say(f"{self.queue}: read {read:,} of {wanted:,}")
+        if self._most is not None:
+            return
+        if is_work_queue(self.queue):
+            yield from self._until_all_are_seen()
+        elif read < wanted and not self._has_only_expired():
+            raise QueueBusyError(f"{self.queue} lost {wanted - read:,} to another client while it was read.")
+        if self.held:
+            raise self._held_by_a_client(self.held)
+        if self._doubt:
+            raise QueueBusyError(f"{self.queue} has dead letters that may also be parked, and {self._doubt}")
+
+    def ack(self, messages: Sequence[QueuedMessage]) -> None:
+        assert self._moving and self._link
+        self._link.ack(messages)
+
+    def _batches(self, number: int) -> Iterator[list[QueuedMessage]]:
+        if not number:
+            return
+        reader, queue = self._reader, self.queue
+        if self._link is None:
+            self._refuse_delivery_limit()
+            self._link = self._open.enter_context(AmqpConnection(reader.settings, heartbeat=True))
+        is_replicated = len(reader.live.nodes) > 1 and reader.live.queues[queue].type == "quorum"
+        lag = REPLICA_LAG_SECONDS if is_replicated and not self._other_consumers() else 0
+        owner = reader.owners.get(queue)
+        for batch in self._link.batches(
+            queue, number, lag, MOVING_PREFETCH if self._moving else LARGEST_PREFETCH
+        ):
+            reader.raise_if_stopped()
+            # Ask the broker: our own connection would learn of it only after thousands of buffered messages.
+            if not reader.connection.count(queue)[1]:
+                raise AmqpError(
+                    f"The connection that read {queue} was closed. No message was lost; run again."
+                )
+            yield [m if m.org is not None else replace(m, queue_org=owner) for m in batch]
+            self._read_at = time.monotonic()
+
+    def _new_batches(self) -> Iterator[list[QueuedMessage]]:
+        """Yield the messages that have come since the last batch."""
+        ready, _ = (self._link or self._reader.connection).count(self.queue)
+        return self._batches(ready + len(self._link.inbox if self._link else ()))
+
+    def _other_consumers(self) -> int:
+        return self._reader.connection.count(self.queue)[1] - (self._link.consumers if self._link else 0)
+
+    def _has_only_expired(self) -> bool:
+        has_delay = delay_seconds(self.queue, self._reader.live) is not None
+        return (has_delay or names.is_fail_queue(self.queue)) and not self._other_consumers()
+
+    def _refuse_delivery_limit(self) -> None:
+        """Only a move can save a message from its limit, by parking it, and only one of an org's queue."""
+        limit = rules.delivery_limit(self._reader.live, self.queue)
+        can_park = self.queue in self._reader.owners or self.queue == names.UNROUTED
+        if limit is None or (self._moving and can_park):
+            return
+        lift = "Lift the limit with a policy"
+        if names.is_fail_queue(self.queue):
+            lift += ", as orgpipes deploy does on a vhost of quorum queues"
+        raise QueueBusyError(
+            f"{self.queue} has a delivery limit, against which each read counts. {lift}."
+            + (" Until then, only a move with --apply reads it." if can_park else "")
+        )
+
+    def _until_all_are_seen(self) -> Iterator[list[QueuedMessage]]:
+        """Read on, beside any consumer, until the work queue holds only what we have seen."""
+        fewest, deadline = inf, inf
+        while unseen := self._unseen():
+            self._reader.raise_if_stopped()
+            has_consumer = self._other_consumers()
+            if unseen < fewest:
+                fewest, deadline = unseen, time.monotonic() + (CONSUMER_SECONDS if has_consumer else 1)
+            elif time.monotonic() > deadline:
+                raise self._held_by_a_client(unseen)
+            time.sleep(0.05)
+            yield from self._new_batches()
+
+    def _unseen(self) -> int:
+        reader, link = self._reader, self._link
+        if reader.live.queues[self.queue].type != "classic":
+            if not self._other_consumers():
+                waiting = (link or reader.connection).count(self.queue)[0] + len(link.inbox if link else ())
+                return waiting if link else waiting + reader.unacked(self.queue)
+            time.sleep(max(self._read_at + LAG_SECONDS + 1 - time.monotonic(), 0))
+        return max(reader.total(self.queue) - (link.unacked if link else 0), 0)
+
+    def _held_by_a_client(self, number: int) -> QueueBusyError:
+        return self._reader.busy(
+            f"{self.queue} has {count(number, 'message')} that a client holds unacked. "
+            "Wait until it has finished with them, or close its connection, and run again."
+        )
+
+    def _without_twins(self, batch: list[QueuedMessage]) -> list[QueuedMessage]:
+        """Leave out the twins. A moving read acks them, which is safe while it holds their copies."""
+        org = names.org_of(self.queue)
+        if org is None or self.queue != names.fail(org):
+            return batch
+        dead = names.dead(org)
+        suspects = [m for m in batch if m.died_unrejected and m.exchange == self.queue]
+        if not suspects or dead not in rules.parking_queues(self._reader.live, org, self._reader.queues[org]):
+            return batch
+        if self._most is None:
+            hidden = self._twins_among(suspects, dead)
+        else:  # a short read must stay short, so it takes each for a twin unless there is no copy at all
+            hidden = suspects if self._reader.depth(dead) else []
+        tags = {message.tag for message in hidden}
+        return [message for message in batch if message.tag not in tags]
+
+    def _twins_among(self, suspects: list[QueuedMessage], dead: str) -> list[QueuedMessage]:
+        """Return the twins or, where the copies cannot be read, all the suspects."""
+        copies = self._unmatched_copies
+        if not self._doubt and Counter(message.fingerprint for message in suspects) - copies:
+            time.sleep(TWIN_SECONDS)
+            try:
+                self._copies = self._copies or self._open.enter_context(self._reader.read(dead))
+                for batch in self._copies._new_batches():
+                    copies.update(message.fingerprint for message in batch)
+                if self._copies.held or self._copies._other_consumers():
+                    raise QueueBusyError(f"another client holds messages of {dead}.")
+            except QueueBusyError as error:
+                self._doubt = str(error)
+        if self._doubt:
+            return suspects
+        twins = []
+        for message in suspects:
+            if copies[message.fingerprint]:  # each copy is matched once, since equal messages are distinct
+                copies[message.fingerprint] -= 1
+                twins.append(message)
+        if self._moving:
+            self.ack(twins)
+            self._dropped_twins += len(twins)
+        return twins
+
+
+@contextmanager
+def open_reader(
+    config: Config, send_overdue: bool = False, live: Live | None = None
+) -> Iterator[QueueReader]:
+    """Connect for a command. A first SIGINT or SIGTERM lets it finish the batch in hand."""
+    with AmqpConnection(config.amqp) as connection, Management(config.management) as api:
+        reader = QueueReader(config.amqp, live or survey(config.management), connection, send_overdue, api)
+        before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+
+        def restore_handlers() -> None:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+        def stop(*_: object) -> None:
+            reader.is_stopped = True
+            restore_handlers()
+
+        for number in before:
+            signal.signal(number, stop)
+        try:
+            yield reader
+        finally:
+            restore_handlers()

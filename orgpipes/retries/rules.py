@@ -1,0 +1,104 @@
+"""Pure rules: where a message can be sent, and when the broker would drop one that we read or send."""
+
+import re
+from dataclasses import replace
+
+from orgpipes.broker.message import QueuedMessage
+from orgpipes.checks.dead_letters import is_somebody_elses
+from orgpipes.text import some
+from orgpipes.topology import names
+from orgpipes.topology.live import Live
+from orgpipes.topology.matching import catches_unrouted, effective_keys, imposed_keys
+from orgpipes.topology.ownership import OrgQueues, dead_letter_exchange
+from orgpipes.topology.routes import ROUTES
+
+DEFAULT_DELIVERY_LIMIT = 20  # since RabbitMQ 4
+HARMLESS_DELIVERY_LIMIT = 100_000_000  # one read a second would take years to reach it
+SPARE_READS = 3  # for runs that are killed before they can park a message that is near the limit
+
+
+def parking_queues(live: Live, org: int, queues: OrgQueues) -> list[str]:
+    """List where the org's messages are parked, leaving out a hand-made queue that is named org.N.dead."""
+    ours = (name for name in queues.parked if name != names.dead(org) or not is_somebody_elses(org, live))
+    return sorted(ours, reverse=True)  # org.N.dead comes last, as reading the others can add to it
+
+
+def delivery_limit(live: Live, queue: str) -> int | None:
+    """Find how often a quorum queue lets a message be put back, even by a mere read, before it gives up."""
+    if live.queues[queue].type != "quorum":
+        return None
+    default = -1 if live.version.startswith("3.") else DEFAULT_DELIVERY_LIMIT
+    limit = int(imposed_keys(queue, live).get("delivery-limit", default))
+    return limit if 0 <= limit < HARMLESS_DELIVERY_LIMIT else None
+
+
+def is_near_delivery_limit(live: Live, message: QueuedMessage, limit: int) -> bool:
+    """Say whether a few more reads would make the quorum queue give up on the message.
+
+    At the first read, RabbitMQ reports the count that the message brought from its work queue. Before 4.3,
+    that count is not held against it. A true count that looks like it is one higher at the next read.
+    """
+    is_from_work_queue = message.deliveries > limit or message.deliveries == message.retries
+    starts_afresh = tuple(map(int, re.findall("[0-9]+", live.version)[:2])) < (4, 3)
+    if is_from_work_queue and starts_afresh and limit > SPARE_READS:
+        return False
+    return message.deliveries >= max(limit - SPARE_READS, limit // 2)
+
+
+def discards(live: Live, name: str) -> str | None:
+    """Name the setting, if any, by which this queue would drop messages that sit in it."""
+    keys = imposed_keys(name, live)
+    harmful = ["expires", "message-ttl"]
+    if keys.get("overflow") != "reject-publish":
+        harmful += ["max-length", "max-length-bytes"]
+    key = next((key for key in harmful if key in keys), None)
+    if key is None:
+        return None
+    if key in effective_keys(name, replace(live, policies=())):
+        return f"{key} from its arguments"
+    return f"{key} from its {'policy' if key in effective_keys(name, live) else 'operator policy'}"
+
+
+def risk_to_overdue(live: Live, org: int) -> str:
+    """Say how a message whose queue is gone would be lost on leaving the org's fail queue, or give ""."""
+    retry = names.retry(org)
+    if catches_unrouted(retry, live):
+        setting = discards(live, names.UNROUTED)
+        return f"Some may go to {names.UNROUTED}, which gets {setting}." if setting else ""
+    keys = {route.binding(org).destination for route in ROUTES}
+    for queue in live.queues:
+        if dead_letter_exchange(queue, live) == names.fail(org):
+            keys.add(effective_keys(queue, live).get("dead-letter-routing-key", ""))
+    keys -= {"", *(binding.key for binding in live.bindings if binding.source == retry)}
+    if not keys:
+        return ""
+    return (
+        f"RabbitMQ would drop those whose queue is gone, as {names.UNROUTED} does not catch them. "
+        "Run orgpipes deploy with catchUnrouted on, or bind a queue of your own to "
+        f"{retry} with the keys {some(sorted(keys), 20)}."
+    )
+
+
+def retry_exchange(live: Live, org: int, origin: str) -> str | None:
+    """Find the exchange of the org, such as org.7.retry or org.7.mtt.retry, that leads back to a queue."""
+    sources = (b.source for b in live.bindings if b.destination == b.key == origin)
+    return min(
+        (name for name in sources if names.org_of(name) == org and name.endswith(".retry")), default=None
+    )
+
+
+def has_no_retry_loop(live: Live, queues: OrgQueues, origin: str) -> bool:
+    """Say whether this queue takes the org's messages and dead-letters nowhere, as with `retry: false`."""
+    takes_them = origin in (*queues.work, *queues.shared) and origin != names.UNROUTED
+    return takes_them and not dead_letter_exchange(origin, live)
+
+
+def has_route(live: Live, topic_exchange: str, routing_key: str) -> bool:
+    keys = (binding.key for binding in live.bindings if binding.source == topic_exchange)
+    return any(_topic_pattern(key).fullmatch(f".{routing_key}") for key in keys)
+
+
+def _topic_pattern(binding_key: str) -> re.Pattern[str]:
+    """Translate a binding key into a pattern for routing keys in which every word follows a dot."""
+    wildcards = {"#": r"(\.[^.]*)*", "*": r"\.[^.]*"}
+    return re.compile("".join(wildcards.get(word, re.escape(f".{word}")) for word in binding_key.split(".")))
