@@ -169,18 +169,18 @@ def failed_messages(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Fi
             yield Finding("messages-parked", name, fact, how_to_release(name), org, size=messages)
 
 
-def how_to_release(name: str) -> str:
-    return (
-        f"Look: orgpipes retries show --in {name}. "
-        f"Send back those that failed in the last 7 days: orgpipes retries release --in {name} --apply"
-    )
+def how_to_release(name: str, old_ones: str = "") -> str:
+    """Give the commands for a queue that nothing retries. `old_ones` says where the older messages can go."""
+    release = f"Send back what failed in the last 7 days: orgpipes retries release --in {name} --apply."
+    set_aside = f" Set the rest aside: orgpipes retries {old_ones} --in {name} --older-than 7d --apply."
+    return f"{release}{set_aside if old_ones else ''} To look first: orgpipes retries show --in {name}"
 
 
 def unrouted_messages(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Finding]:
     queue = live.queues.get(names.UNROUTED)
     if queue and queue.messages:
         fact = f"holds {count(queue.messages, 'message')} that found no route."
-        remedy = f"Turn their flag on and deploy first. {how_to_release(names.UNROUTED)}"
+        remedy = f"Turn their flag on, and deploy. {how_to_release(names.UNROUTED, 'save unrouted.jsonl')}"
         yield Finding("unrouted-messages", names.UNROUTED, fact, remedy)
 
 

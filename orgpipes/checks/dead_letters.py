@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
+from orgpipes.checks.backlogs import how_to_release
 from orgpipes.checks.finding import Finding
 from orgpipes.settings.stack import Settings
 from orgpipes.text import count, some
@@ -44,8 +45,7 @@ def kept_dead_letters(fleet: Fleet, live: Live, settings: Settings) -> Iterator[
             names.dead(org),
             f"holds {count(messages, 'message')} that nobody rejected and nothing retries. "
             f"The cause: {cause}.",
-            f"Look: orgpipes retries show --org {org} --parked. Mend the cause, and send them back: "
-            f"orgpipes retries release --org {org} --parked --apply",
+            f"Mend the cause. {how_to_release(names.dead(org), 'park')}",
             org,
             size=messages,
         )
