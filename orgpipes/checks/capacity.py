@@ -44,10 +44,6 @@ def queue_limit(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Findin
         yield Finding("queue-limit", name, f"is left out: {limit} it.", remedy, names.org_of(name), only=name)
 
 
-def has_room_for_unrouted(fleet: Fleet, live: Live) -> bool:
-    return names.UNROUTED not in share_out(fleet, live).others
-
-
 def share_out(fleet: Fleet, live: Live) -> NoRoom:
     no_room = NoRoom()
     if live.max_queues is None:

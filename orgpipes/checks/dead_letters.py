@@ -1,7 +1,7 @@
 """Messages that leave a work queue with neither an ack nor a rejection, and whether they are kept."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 from orgpipes.checks.backlogs import how_to_release
 from orgpipes.checks.finding import Finding
@@ -10,7 +10,7 @@ from orgpipes.text import count, some
 from orgpipes.topology import dead_letters, names
 from orgpipes.topology.fleet import Fleet
 from orgpipes.topology.live import Live, LiveExchange, LiveQueue
-from orgpipes.topology.matching import imposed_keys
+from orgpipes.topology.matching import depth, imposed_keys, is_within_reach
 from orgpipes.topology.routes import ROUTES
 from orgpipes.topology.values import Binding, is_safeguard
 
@@ -23,10 +23,6 @@ _CAUSES = {
 }
 _DEFAULT_DELIVERY_LIMIT = "20"  # of quorum queues, since RabbitMQ 4
 _OUR_EXCHANGE = LiveExchange("headers")
-
-# A length limit is out of reach if it leaves room for twice what the org holds, and this many messages more.
-HEADROOM = 100_000
-MESSAGE_BYTES = 10_000  # a generous guess, as the survey has no sizes
 
 
 def kept_dead_letters(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Finding]:
@@ -118,17 +114,6 @@ def delays_that_would_drop(fleet: Fleet, live: Live) -> dict[int, tuple[str, str
         if cause := next((cause for name in possible for cause in _causes_in(name, live)), None):
             found[org] = f"{cause}, and nothing keeps such dead letters", remedy
     return found
-
-
-def is_within_reach(keys: Mapping[str, str], messages: int) -> bool:
-    """Tell whether a queue with these keys, which holds or awaits so many messages, may soon be full."""
-    sizes = {"max-length": 1, "max-length-bytes": MESSAGE_BYTES}
-    limits = (int(keys[key]) // size for key, size in sizes.items() if keys.get(key, "").isdecimal())
-    return any(limit < 2 * messages + HEADROOM for limit in limits)
-
-
-def depth(queue: str, live: Live) -> int:
-    return live.queues.get(queue, LiveQueue()).messages or 0
 
 
 def work_queues(fleet: Fleet, live: Live) -> dict[int, list[str]]:

@@ -4,14 +4,13 @@ import shlex
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from orgpipes.checks.dead_letters import depth, is_within_reach
 from orgpipes.checks.finding import Finding
 from orgpipes.settings.stack import DISCARDING_KEYS, Settings
 from orgpipes.text import some
 from orgpipes.topology import names
 from orgpipes.topology.fleet import Fleet
 from orgpipes.topology.live import Live
-from orgpipes.topology.matching import strongest, unsupported_keys
+from orgpipes.topology.matching import depth, is_within_reach, strongest, unsupported_keys
 from orgpipes.topology.values import Policy
 
 _SET = "pulumi config set --path"

@@ -4,11 +4,11 @@ It is the one of the highest priority that matches the name and has only keys th
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cache
 
 from orgpipes.topology import names
-from orgpipes.topology.live import Live
+from orgpipes.topology.live import Live, LiveQueue
 from orgpipes.topology.values import Policy
 
 # The policy keys that only some types of queue support.
@@ -28,6 +28,9 @@ _UNSUPPORTED = {
 
 # Where an argument, a policy and an operator policy set one of these, the lowest value applies.
 _LIMITS = {"message-ttl", "expires", "max-length", "max-length-bytes", "delivery-limit"}
+# A length limit is out of reach if it leaves room for twice what the org holds, and this many messages more.
+HEADROOM = 100_000
+MESSAGE_BYTES = 10_000  # a generous guess, as the survey has no sizes
 
 
 @cache
@@ -91,6 +94,17 @@ def imposed_keys(queue: str, live: Live) -> dict[str, str]:
     """Return all that is set on a queue, an operator policy's keys included."""
     operators = strongest(live.operator_policies, queue, live)
     return _merged(effective_keys(queue, live), (pair for policy in operators for pair in policy.definition))
+
+
+def is_within_reach(keys: Mapping[str, str], messages: int) -> bool:
+    """Tell whether a queue with these keys, which holds or awaits so many messages, may soon be full."""
+    sizes = {"max-length": 1, "max-length-bytes": MESSAGE_BYTES}
+    limits = (int(keys[key]) // size for key, size in sizes.items() if keys.get(key, "").isdecimal())
+    return any(limit < 2 * messages + HEADROOM for limit in limits)
+
+
+def depth(queue: str, live: Live) -> int:
+    return live.queues.get(queue, LiveQueue()).messages or 0
 
 
 def _merged(keys: dict[str, str], stronger: Iterable[tuple[str, str]]) -> dict[str, str]:

@@ -157,7 +157,7 @@ def test_an_org_whose_loop_is_broken_gets_no_delay_and_keeps_its_rejected_messag
 
     assert "[retry-withheld] org.2.fail is left out" in text(site.up(check=False))
     for org in (*broken, 11, 11, 11, 11):  # org 11's four rounds outlast any delay of the others
-        publish(channel, f"org.{org}.deliver", "signature")
+        publish(channel, "", "signature", key=f"cus.{org}.deliver")  # org 9 has lost its route
         reject(channel, f"cus.{org}.deliver")
         if org == 11:
             channel.basic_ack(take(channel, "cus.11.deliver")[0])
