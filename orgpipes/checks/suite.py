@@ -1,18 +1,6 @@
 """The checks that need only what is wanted and what is live. The planner adds the others."""
 
-from orgpipes.checks import (
-    backlogs,
-    binding_keys,
-    capacity,
-    conflicts,
-    dead_ends,
-    dead_letters,
-    health,
-    owners,
-    policies,
-    publishing,
-)
-from orgpipes.checks.config import doubtful_config, old_action_schemas, stale_standby
+from orgpipes.checks import backlogs, health, mistakes, obstacles, owners, retry_loop
 from orgpipes.checks.finding import Finding
 from orgpipes.settings.config import Config
 from orgpipes.topology.fleet import Fleet
@@ -24,30 +12,30 @@ CHECKS = (
     health.health,
     owners.new_owners,
     owners.renamed_owners,
-    capacity.queue_limit,
-    policies.rival_policies,
-    policies.carried_keys,
-    policies.operator_policies,
-    conflicts.conflicts,
-    dead_ends.dead_ends,
-    dead_ends.broken_loops,
-    dead_letters.kept_dead_letters,
-    dead_letters.unkept_dead_letters,
-    dead_letters.expiring_queues,
-    publishing.unrouted,
-    publishing.uncaught,
+    obstacles.queue_limit,
+    obstacles.rival_policies,
+    obstacles.carried_keys,
+    obstacles.operator_policies,
+    obstacles.conflicts,
+    retry_loop.dead_ends,
+    retry_loop.broken_loops,
+    retry_loop.kept_dead_letters,
+    retry_loop.unkept_dead_letters,
+    retry_loop.expiring_queues,
+    mistakes.unrouted,
+    mistakes.uncaught,
     backlogs.failing_consumers,
     backlogs.blocked_fail_queues,
     backlogs.unread_queues,
     backlogs.unrouted_messages,
     backlogs.unapplied_retry_limits,
-    binding_keys.unmatched_keys,
+    mistakes.unmatched_keys,
     owners.rotations,
     owners.retired_passwords,
     owners.broken_backup,
-    doubtful_config,
-    old_action_schemas,
-    stale_standby,
+    mistakes.doubtful_config,
+    mistakes.old_action_schemas,
+    mistakes.stale_standby,
 )
 
 

@@ -16,7 +16,7 @@ def doctor(
     stack: Stack = None,
 ) -> None:
     """Try everything that a deploy needs, and give each fix. Changes nothing. Exits with 1 on a fault."""
-    from orgpipes.doctor.run import diagnose
+    from orgpipes.doctor.doctor import diagnose
     from orgpipes.engine.command import Engine
 
     if not Path("Pulumi.yaml").exists():

@@ -11,7 +11,7 @@ import httpx
 from google.auth.exceptions import GoogleAuthError
 from google.auth.transport.requests import Request
 
-from orgpipes.doctor.diagnosis import Diagnosis
+from orgpipes.doctor.doctor import Diagnosis
 from orgpipes.errors import Refusal
 from orgpipes.settings.republisher import RepublisherSettings
 

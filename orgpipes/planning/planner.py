@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from orgpipes.checks import backlogs, dead_letters, drift, owners
+from orgpipes.checks import backlogs, drift, owners, retry_loop
 from orgpipes.checks.finding import Finding, gravest_first
 from orgpipes.checks.suite import check
 from orgpipes.engine.last_deploy import changes_since_last_deploy
@@ -96,7 +96,7 @@ def plan_fleet(snapshot: Snapshot, fleet: Fleet, live: Live, errors: Sequence[Fi
     steady = wanted.without_backoff_changes(fleet, live, settings)
     findings += [*about_going, *_drift(steps), *drift.missing_objects(steady, live, settings, blocked)]
     findings += drift.unlisted_routes(fleet, live, settings, leaving)
-    for rule in (dead_letters.dropped_rejections, drift.retired_queues, backlogs.failed_messages):
+    for rule in (retry_loop.dropped_rejections, drift.retired_queues, backlogs.failed_messages):
         findings += rule(fleet, live, settings)
     return Plan(snapshot, gravest_first(findings), tuple(steps), fleet, lines.claim)
 
@@ -122,7 +122,7 @@ def _additions(
             else:
                 at_once.append(Add(value, "add", is_repair))
     at_once += (
-        Add(_fail_binding(org)) for org in sorted(blocked) if dead_letters.is_fail_queue_unbound(org, live)
+        Add(_fail_binding(org)) for org in sorted(blocked) if retry_loop.is_fail_queue_unbound(org, live)
     )
     return at_once, waiting
 

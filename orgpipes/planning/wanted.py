@@ -5,10 +5,9 @@ from dataclasses import replace
 from functools import partial
 
 from orgpipes.checks import owners
-from orgpipes.checks.capacity import share_out
-from orgpipes.checks.dead_ends import withheld_delays
-from orgpipes.checks.dead_letters import is_somebody_elses
 from orgpipes.checks.finding import Finding
+from orgpipes.checks.obstacles import share_out
+from orgpipes.checks.retry_loop import is_somebody_elses, withheld_delays
 from orgpipes.engine.last_deploy import has_recorded_owners
 from orgpipes.engine.state import State, component_name
 from orgpipes.planning.steps import blocked_by

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 
-from orgpipes.checks.dead_letters import is_somebody_elses
+from orgpipes.checks.retry_loop import is_somebody_elses
 from orgpipes.topology import names
 from orgpipes.topology.live import Live
 

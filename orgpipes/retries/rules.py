@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 
 from orgpipes.broker.message import QueuedMessage
-from orgpipes.checks.dead_letters import is_somebody_elses
+from orgpipes.checks.retry_loop import is_somebody_elses
 from orgpipes.text import some
 from orgpipes.topology import names
 from orgpipes.topology.live import Live

@@ -16,7 +16,7 @@ from typing import Self
 from orgpipes.audit import log_change
 from orgpipes.broker.amqp import AmqpConnection, QueueBusyError
 from orgpipes.broker.message import QueuedMessage
-from orgpipes.checks.dead_letters import is_somebody_elses
+from orgpipes.checks.retry_loop import is_somebody_elses
 from orgpipes.settings.connections import AmqpSettings
 from orgpipes.topology import names
 from orgpipes.topology.live import Live

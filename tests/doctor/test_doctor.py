@@ -10,9 +10,8 @@ import typer
 from typer.testing import CliRunner
 
 from orgpipes.cli.doctor import doctor as command
-from orgpipes.doctor import stack
-from orgpipes.doctor.diagnosis import Diagnosis
-from orgpipes.doctor.servers import check_servers
+from orgpipes.doctor.doctor import Diagnosis, check_engine, check_pins, check_servers
+from orgpipes.engine.command import Engine
 from orgpipes.errors import Refusal
 from tests.support.proca import declare
 from tests.topology.support import counted, publish
@@ -171,7 +170,7 @@ def test_a_provider_must_have_its_pinned_version(tmp_path, monkeypatch, constrai
     monkeypatch.chdir(tmp_path)
     if constraints:
         (tmp_path / "constraints.txt").write_bytes(constraints)
-    assert stack.check_pins().status == status
+    assert check_pins().status == status
 
 
 @pytest.mark.parametrize(("found", "status"), [("3.99.0", "FAIL"), ("3.125.0", "note"), ("3.260.0", "ok")])
@@ -182,7 +181,7 @@ def test_the_engine_is_compared_with_the_oldest_and_the_pinned_one(tmp_path, mon
     (tmp_path / "pulumi").write_text(f"#!/bin/sh\necho v{found}")
     (tmp_path / "pulumi").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
-    assert stack.check_engine(stack.Engine()).status == status
+    assert check_engine(Engine()).status == status
 
 
 def test_a_servers_text_cannot_pass_for_a_line_of_the_report():

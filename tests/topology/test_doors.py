@@ -17,7 +17,7 @@ from orgpipes import executor, proca
 from orgpipes.checks.finding import PHASES
 from orgpipes.cli.verify import verify
 from orgpipes.deploy import run as deploying
-from orgpipes.doctor.servers import check_plan
+from orgpipes.doctor.doctor import check_plan
 from orgpipes.engine.command import Declaration, Engine, EngineProcess, Handover
 from orgpipes.engine.state import State
 from orgpipes.errors import Refusal

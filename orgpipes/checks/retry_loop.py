@@ -1,17 +1,24 @@
-"""Messages that leave a work queue with neither an ack nor a rejection, and whether they are kept."""
+"""Whether a message that leaves a work queue without an ack is kept, and which orgs therefore get no delay.
+
+A delay can lose two kinds. A dead letter that nobody rejected is dropped unless org.N.dead has a copy.
+A rejected message with no way back to its queue is dropped unless the queue for unrouted messages takes it.
+Without a delay, both stay in the fail queue.
+"""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from orgpipes.checks.backlogs import how_to_release
 from orgpipes.checks.finding import Finding
+from orgpipes.checks.obstacles import conflicts, queue_limit
 from orgpipes.settings.stack import Settings
 from orgpipes.text import count, some
 from orgpipes.topology import dead_letters, names
 from orgpipes.topology.fleet import Fleet
 from orgpipes.topology.live import Live, LiveExchange, LiveQueue
-from orgpipes.topology.matching import depth, imposed_keys, is_within_reach
+from orgpipes.topology.matching import catches_unrouted, depth, effective_keys, imposed_keys, is_within_reach
 from orgpipes.topology.routes import ROUTES
+from orgpipes.topology.unrouted import rival_policy
 from orgpipes.topology.values import Binding, is_safeguard
 
 # The keys with which a queue dead-letters a message by itself, each with RabbitMQ's name for the cause.
@@ -22,6 +29,7 @@ _CAUSES = {
     "message-ttl": "expired",
 }
 _DEFAULT_DELIVERY_LIMIT = "20"  # of quorum queues, since RabbitMQ 4
+_NO_FAIL_QUEUE = "it does not exist"  # the org's own error tells of that
 _OUR_EXCHANGE = LiveExchange("headers")
 
 
@@ -59,7 +67,9 @@ def unkept_dead_letters(fleet: Fleet, live: Live, settings: Settings) -> Iterato
                 "Empty it, delete it, and deploy.",
             )
         elif live.max_queues is not None and name not in live.queues and not topology.dead_letters:
-            fact = "has no room under max-queues, so a limit set on a work queue would lose messages."
+            fact = (
+                "has no room under max-queues beside Proca's, so a limit on a work queue can lose messages."
+            )
             remedy = "Raise the limit, and deploy again."
         else:
             continue
@@ -93,7 +103,7 @@ def is_somebody_elses(org: int, live: Live) -> bool:
     return exchange != _OUR_EXCHANGE or any(key != "x-queue-type" for key, _ in traits)
 
 
-def delays_that_would_drop(fleet: Fleet, live: Live) -> dict[int, tuple[str, str]]:
+def _delays_that_would_drop(fleet: Fleet, live: Live) -> dict[int, tuple[str, str]]:
     """Find the orgs for which a retry delay would lose messages. Give each one's cause and remedy."""
     found = {}
     for org, name, keys in _queues_with("overflow", fleet, live):
@@ -158,3 +168,86 @@ def _queues_with(key: str, fleet: Fleet, live: Live) -> Iterator[tuple[int, str,
         for name in queues:
             if key in (keys := imposed_keys(name, live)):
                 yield org, name, keys
+
+
+def stranded(queues: Iterable[str], live: Live) -> Iterator[tuple[str, int, str | None]]:
+    """Find the queues that dead-letter to an org's fail exchange with no way back; give each org and key."""
+    for name in queues:
+        keys = effective_keys(name, live)
+        fail, key = keys.get("dead-letter-exchange", ""), keys.get("dead-letter-routing-key")
+        org = names.org_of(fail)
+        if org is None or fail != names.fail(org):
+            continue
+        ways_back = [Binding(names.retry(org), queue, key) for queue in (name, key)] if key else []
+        if live.bindings.isdisjoint(ways_back):
+            yield name, org, key
+
+
+def dead_ends(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Finding]:
+    """Report the dead ends among the queues that we do not declare."""
+    wanted = fleet.queue_names()
+    others = (name for name in live.queues.keys() - wanted if not names.is_for_dead_letters(name))
+    for name, org, key in stranded(sorted(others), live):
+        fail, retry = names.fail(org), names.retry(org)
+        remedy = f"Bind it to {retry} with the key {key or name}"
+        if not key:
+            remedy += f", and give it a policy with dead-letter-routing-key={name}"
+        fact = f"dead-letters to {fail}, and nothing leads back from {retry}"
+        has_delay = fail in live.queues and "message-ttl" in effective_keys(fail, live)
+        is_dropping = has_delay and not catches_unrouted(retry, live)
+        if _will_be_caught(org, fleet, live) and not is_dropping:
+            fact += f": its rejected messages go to {names.UNROUTED}."
+            yield Finding("retry-unrouted", name, fact, f"{remedy}.", org)
+        elif is_dropping:
+            yield Finding(
+                "retry-dropped", name, f"{fact}: its rejected messages are dropped.", f"{remedy}.", org
+            )
+        elif (fail in wanted or fail in live.queues) and org not in fleet.spared:
+            fact += ": with a delay and nothing to catch them, its rejected messages would be dropped."
+            yield Finding("retry-dead-end", name, fact, f"{remedy}.", org)
+
+
+def broken_loops(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Finding]:
+    for org, (cause, remedy) in withheld_delays(fleet, live, settings).items():
+        if cause != _NO_FAIL_QUEUE:
+            fact = f"is left out of the retry policy, which would lose or misroute its messages: {cause}."
+            yield Finding("retry-withheld", names.fail(org), fact, remedy, org)
+
+
+def withheld_delays(fleet: Fleet, live: Live, settings: Settings) -> dict[int, tuple[str, str]]:
+    """Find the orgs that get no delay, each with the cause and the remedy.
+
+    Either a delay would drop messages, or the org's loop is broken and this run leaves it so.
+    """
+    errors = (finding for rule in (conflicts, queue_limit) for finding in rule(fleet, live, settings))
+    blocked = {finding.org for finding in errors if finding.blocks_org}
+    withheld = _delays_that_would_drop(fleet.without_dead_letters(fleet.orgs.keys() & blocked), live)
+    for org in fleet.delays.keys() - (fleet.orgs.keys() - blocked):
+        if cause := _why_broken(org, fleet, live):
+            remedy = "Resolve the org's error." if org in blocked else "Its org is gone: see orgpipes prune."
+            withheld[org] = cause, remedy
+    return dict(sorted(withheld.items()))
+
+
+def _why_broken(org: int, fleet: Fleet, live: Live) -> str | None:
+    retry = names.retry(org)
+    if names.fail(org) not in live.queues:
+        return _NO_FAIL_QUEUE
+    arguments = dict(live.queues[names.fail(org)].traits)  # not a policy's keys, which ours would displace
+    if arguments.get("x-dead-letter-exchange") != retry or "x-dead-letter-routing-key" in arguments:
+        return f"it does not dead-letter to {retry} with each message's own key"
+    if retry not in live.exchanges or live.exchanges[retry].type != "direct":
+        return f"{retry} is missing, or is not a direct exchange"
+    if dead_letters.is_supported(live.version) and not dead_letters.are_kept(org, live):
+        return f"the way to {names.dead(org)}, which keeps its dead letters, is missing"
+    if _will_be_caught(org, fleet, live):
+        return None
+    queues = (queue.name for queue in fleet.orgs[org].queues) if org in fleet.orgs else ()
+    return next((f"nothing leads back to {name}" for name, _, _ in stranded(queues, live)), None)
+
+
+def _will_be_caught(org: int, fleet: Fleet, live: Live) -> bool:
+    """Tell whether, after this run, what the org's retry exchange cannot route is kept."""
+    retry = names.retry(org)
+    has_own_arguments = retry in live.exchanges and live.exchanges[retry].traits
+    return fleet.catches_unrouted and not has_own_arguments and rival_policy(retry, live) is None

@@ -1,32 +1,194 @@
-"""The database and the broker, read as a deploy reads them."""
+"""Tries all that a deploy needs: Pulumi, then the database and the broker, then the plan.
 
+A fault skips only the checks that cannot run because of it.
+"""
+
+import json
+import os
+import re
 import shlex
+import shutil
+import tempfile
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from importlib.metadata import version
+from pathlib import Path
+from typing import Literal
 
 from orgpipes import proca
 from orgpipes.broker.amqp import AmqpConnection
 from orgpipes.broker.management import Management, endpoint_form
 from orgpipes.broker.survey import survey
 from orgpipes.checks.finding import PHASES
-from orgpipes.doctor.diagnosis import Diagnosis
+from orgpipes.engine.command import Engine
 from orgpipes.engine.state import State
+from orgpipes.engine.state import parse as parse_state
 from orgpipes.errors import Refusal
-from orgpipes.planning.gather import records_before_unbinding_all
+from orgpipes.planning.gather import records_before_unbinding_all, state_if_readable
 from orgpipes.planning.planner import plan_for
 from orgpipes.planning.steps import Snapshot
 from orgpipes.report import findings
-from orgpipes.settings.config import Config
+from orgpipes.settings.config import Config, parse
 from orgpipes.settings.connections import AmqpSettings, DatabaseSettings, ManagementSettings
-from orgpipes.text import count, some
+from orgpipes.settings.stack import Settings
+from orgpipes.templates.scaffold import CONSTRAINTS_FILE, ENGINE_FILE
+from orgpipes.terminal import coloured
+from orgpipes.text import count, printable, some
 from orgpipes.topology import names
 from orgpipes.topology.live import Live
 from orgpipes.topology.orgs import Database
 
+OLDEST_ENGINE = (3, 125)
+BACKEND_FIX = (
+    "Name the backend in PULUMI_BACKEND_URL or with `pulumi login`, and check that your login may read it.\n"
+    "Choose the stack with --stack. Create a new one with `pulumi stack init NAME`."
+)
+SECRETS_FIX = (
+    "For a passphrase, set PULUMI_CONFIG_PASSPHRASE. For Cloud KMS, enable cloudkms.googleapis.com "
+    "and grant roles/cloudkms.cryptoKeyDecrypter on the key."
+)
 _ALSO_NOTED = {"stale-standby": "standby", "health-hidden": "broker health", "backup-broken": "backup"}
 INSERTED_AT_ADVICE = (
     "The role cannot read orgs.inserted_at, so an id that now stands for another org may go unnoticed.\n"
     "Run: GRANT SELECT (inserted_at) ON orgs TO orgpipes;"
 )
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    status: Literal["ok", "note", "skip", "FAIL"]
+    subject: str
+    text: str  # what was found and, for a note or a failure, the fix
+
+    def __str__(self) -> str:
+        heading = f"{self.status:<5} {self.subject:<14} "
+        lines = map(printable, self.text.split("\n"))
+        return heading + f"\n{' ' * len(heading)}".join(lines)
+
+    def in_colour(self) -> str:
+        """Give the same text for stdout: on a terminal, the status has its colour."""
+        return coloured(self.status, self.status) + str(self).removeprefix(self.status)
+
+
+def diagnose(engine: Engine, *, read_only: bool = False) -> Iterator[Diagnosis]:
+    """With `read_only`, ask only for the rights that a preview or `verify` needs."""
+    yield check_pins()
+    for check in (check_engine, check_state, check_secrets):
+        diagnosis = check(engine)
+        yield diagnosis
+        if diagnosis.status == "FAIL":
+            yield from _without_config(read_only)
+            return
+    try:
+        config = engine.config()
+    except Refusal as refusal:
+        yield Diagnosis("FAIL", "config", str(refusal))
+        yield from _without_config(read_only)
+        return
+    yield Diagnosis("ok", "config", "Every key is known and valid.")
+    yield check_plugins(engine, config.settings)
+    yield from check_servers(config, state_if_readable(engine), read_only=read_only)
+    if config.settings.republisher and not read_only:
+        from orgpipes.doctor.google_cloud import check_google_cloud  # slow to import
+
+        yield from check_google_cloud(config.settings.republisher, config.foreign)
+
+
+def _without_config(read_only: bool) -> Iterator[Diagnosis]:
+    """Try the logins that the variables hold, so that their faults show in the same run."""
+    variables = {name: value for name, value in os.environ.items() if not name.startswith("ORGPIPES_")}
+    config = parse("", {}, variables)
+    if config.database.url:
+        yield check_database(config.database)[0]
+    if config.management.endpoint:
+        yield check_broker_user(config.management, read_only=read_only)[0]
+    yield Diagnosis("skip", "the rest", "It needs the stack's config.")
+
+
+# Pulumi's side: the engine, its plugins, the pinned versions, the state and the stack's secrets.
+
+
+def check_engine(engine: Engine) -> Diagnosis:
+    try:
+        found = replace(engine, stack=None).ask("version").strip().removeprefix("v")
+    except Refusal as refusal:
+        return Diagnosis("FAIL", "engine", str(refusal))
+    pin = Path(ENGINE_FILE)
+    pinned = pin.read_text("utf-8-sig", "replace").strip().removeprefix("v") if pin.is_file() else found
+    if tuple(map(int, re.findall(r"\d+", found)[:2])) < OLDEST_ENGINE:
+        oldest = ".".join(map(str, OLDEST_ENGINE))
+        return Diagnosis("FAIL", "engine", f"Pulumi {found} is too old. Install {oldest} or later.")
+    if found != pinned:
+        return Diagnosis(
+            "note", "engine", f"Pulumi {found}; the workflows install {pinned}, from {ENGINE_FILE}."
+        )
+    return Diagnosis("ok", "engine", f"Pulumi {found}")
+
+
+def check_pins() -> Diagnosis:
+    """Compare the providers with their pins. After a deploy with other ones, scheduled runs refuse."""
+    constraints = Path(CONSTRAINTS_FILE)
+    if not constraints.is_file():
+        return Diagnosis(
+            "note", "pins", f"There is no {CONSTRAINTS_FILE}. To pin versions, run: orgpipes init ."
+        )
+    lines = constraints.read_text("utf-8-sig", "replace")
+    for provider, pinned in re.findall(r"^pulumi[-_](rabbitmq|gcp)==([\w.]+)", lines, re.MULTILINE):
+        installed = version(f"pulumi-{provider}")
+        if installed != pinned:
+            fact = f"pulumi-{provider} is {installed}, and {CONSTRAINTS_FILE} pins {pinned}."
+            fix = f"Run: pip install -r requirements.txt -c {CONSTRAINTS_FILE}"
+            return Diagnosis("FAIL", "pins", f"{fact} {fix}")
+    return Diagnosis("ok", "pins", f"No provider differs from {CONSTRAINTS_FILE}.")
+
+
+def check_plugins(engine: Engine, settings: Settings) -> Diagnosis:
+    providers = {"rabbitmq": settings.topology, "gcp": settings.republisher is not None}
+    needed = {name: version(f"pulumi-{name}") for name, is_used in providers.items() if is_used}
+    try:
+        listed = json.loads(replace(engine, stack=None).ask("plugin", "ls", "--json"))
+    except Refusal as refusal:
+        return Diagnosis("FAIL", "plugins", str(refusal))
+    installed = {(plugin["name"], plugin["version"]) for plugin in listed}
+    commands = [
+        f"pulumi plugin install resource {name} {wanted}"
+        for name, wanted in needed.items()
+        if (name, wanted) not in installed and not shutil.which(f"pulumi-resource-{name}")
+    ]
+    if not commands:
+        return Diagnosis("ok", "plugins", ", ".join(f"{name} {wanted}" for name, wanted in needed.items()))
+    if os.environ.get("PULUMI_DISABLE_AUTOMATIC_PLUGIN_ACQUISITION", "").lower() in ("true", "1"):
+        return Diagnosis("FAIL", "plugins", "\n".join(["Missing, and downloads are off. Run:", *commands]))
+    return Diagnosis(
+        "note", "plugins", "\n".join(["The first deploy downloads them. To try now:", *commands])
+    )
+
+
+def check_state(engine: Engine) -> Diagnosis:
+    try:
+        export = engine.export()
+    except Refusal as refusal:
+        return Diagnosis("FAIL", "state", f"{refusal}\n{BACKEND_FIX}")
+    try:
+        parse_state(export)
+    except Refusal as refusal:
+        return Diagnosis("FAIL", "state", str(refusal))
+    return Diagnosis("ok", "state", f"The stack {engine.name()} can be read.")
+
+
+def check_secrets(engine: Engine) -> Diagnosis:
+    """Encrypt a value in a copy of the config, since a deploy needs the key even with no secret set."""
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            original, copy = Path(f"Pulumi.{engine.name()}.yaml"), Path(folder, "config.yaml")
+            copy.write_bytes(original.read_bytes() if original.is_file() else b"{}")
+            engine.ask("config", "set", "--secret", "--config-file", str(copy), "doctor:trial", "trial")
+    except Refusal as refusal:
+        return Diagnosis("FAIL", "secrets", f"{refusal}\n{SECRETS_FIX}")
+    return Diagnosis("ok", "secrets", "The stack's key opens.")
+
+
+# The database and the broker, read as a deploy reads them.
 
 
 def check_database(settings: DatabaseSettings) -> tuple[Diagnosis, Database]:
