@@ -1,8 +1,8 @@
 """Carries a plan out on the broker. `deploy`, `pulumi up` and `watch --apply` change it through nothing else.
 
-    add(plan)                                      the add phase
-    unblock(plan), before_record(plan), Pulumi     the record phase; the command itself runs Pulumi
-    remove(config, values)                         the remove phase
+    add(plan)                             the add phase
+    unblock(plan), before_pulumi(plan)    the pulumi phase, in which the command itself then runs Pulumi
+    remove(config, values)                the remove phase
 
 What the broker refuses becomes a finding of a new plan, which does without it. Raising Refusal is left for a
 broker that does not answer, and for a route that cannot be put back.
@@ -11,6 +11,7 @@ broker that does not answer, and for a route that cannot be put back.
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
+from orgpipes import proca
 from orgpipes.broker import writer
 from orgpipes.broker.amqp import AmqpConnection
 from orgpipes.broker.management import Management
@@ -18,7 +19,7 @@ from orgpipes.broker.survey import survey
 from orgpipes.broker.writer import migrate_records
 from orgpipes.checks.finding import Finding
 from orgpipes.errors import Refusal
-from orgpipes.planning.gather import last_look, wanted_again
+from orgpipes.planning.gather import routes_to_keep_now
 from orgpipes.planning.planner import plan_for
 from orgpipes.planning.steps import (
     Add,
@@ -35,7 +36,7 @@ from orgpipes.retries.mover import clear_fail_queue
 from orgpipes.settings.config import Config
 from orgpipes.text import some
 from orgpipes.topology import names
-from orgpipes.topology.fleet import password_of
+from orgpipes.topology.fleet import password_of, routes_wanted
 from orgpipes.topology.live import Live
 from orgpipes.topology.records import blocked_fail_queues, blocked_line, unbinding_lines
 from orgpipes.topology.values import Binding, Policy, Removable, Value, is_safeguard
@@ -110,26 +111,26 @@ def _holding_messages(orgs: list[int], live: Live, config: Config) -> list[int]:
         return [org for org in orgs if connection.count(names.fail(org))[0]]
 
 
-def before_record(plan: Plan) -> list[Finding]:
+def before_pulumi(plan: Plan) -> list[Finding]:
     """Do what Pulumi cannot: keep the records, repair logins, and shut out a password that is replaced."""
-    return _perform(plan.snapshot.config, [step for step in plan.steps if step.phase == "record"])
+    return _perform(plan.snapshot.config, [step for step in plan.steps if step.phase == "pulumi"])
 
 
 def close_connections(plan: Plan) -> None:
     """Shut out the old passwords after a run that has left it to Pulumi to change them."""
-    if logins := plan.record.new_passwords:
+    if logins := plan.pulumi.new_passwords:
         with Management(plan.snapshot.config.management) as api:
             for login in logins:
                 writer.close_connections(api, login)
 
 
 def announce_unbinds(plan: Plan) -> list[Finding]:
-    """Tell other deploys which routes may go, before the last look.
+    """Tell other deploys which routes may go. This comes before `routes_to_keep` is asked.
 
-    A deploy that wants one of them then waits for the lock, on any backend, even with nothing to record.
+    A deploy that wants one of them then waits for the lock, on any backend, even with nothing else to do.
     """
     return _perform(
-        plan.snapshot.config, [StoreLine(line, "record") for line in unbinding_lines(plan.leaving)]
+        plan.snapshot.config, [StoreLine(line, "pulumi") for line in unbinding_lines(plan.leaving)]
     )
 
 
@@ -138,11 +139,11 @@ def withdraw_announcements(plan: Plan, others: Iterable[str]) -> None:
 
 
 def remove(config: Config, values: list[Removable]) -> None:
-    """Remove these, but not a route that the last look keeps: Proca binds one as soon as its flag is on."""
+    """Remove these, except for the routes to keep."""
     if not values:
         return
     routes = [value for value in values if isinstance(value, Binding)]
-    staying = last_look(config, routes)
+    staying = routes_to_keep_now(config, routes)
     try:
         with Management(config.management) as api:
             writer.remove(api, [value for value in values if value not in staying])
@@ -152,7 +153,7 @@ def remove(config: Config, values: list[Removable]) -> None:
 
 def rebind_if_wanted(config: Config, routes: list[Binding]) -> list[Binding]:
     """Bind again those whose flag came back on while they were being unbound, and return them."""
-    wanted_now = wanted_again(config, routes)
+    wanted_now = routes_wanted(proca.read(config.database), config.settings, routes) if routes else set()
     back = [route for route in routes if route in wanted_now]
     if back:
         try:

@@ -1,4 +1,4 @@
-"""Hands a declaration to Pulumi: its components, its outputs, and the last looks before an unbind."""
+"""Hands a declaration to Pulumi: its components, its outputs, and the routes to keep after all."""
 
 import time
 from collections.abc import Collection, Iterator
@@ -7,6 +7,7 @@ from typing import Any
 
 import pulumi
 
+from orgpipes.checks.removal import routes_to_keep
 from orgpipes.engine.command import Declaration
 from orgpipes.engine.last_deploy import LAST_DEPLOY, amended
 from orgpipes.engine.state import PASSWORDS, REPUBLISHER_OUTPUT, TOKENS, component_name, resource_name
@@ -14,7 +15,7 @@ from orgpipes.errors import Refusal
 from orgpipes.pulumi_private import engine_has_hooks, no_stack_traces
 from orgpipes.settings.config import Config
 from orgpipes.text import some, without_colour_markup
-from orgpipes.topology.fleet import password_of, routes_to_keep
+from orgpipes.topology.fleet import password_of
 from orgpipes.topology.orgs import Database
 from orgpipes.topology.values import Binding
 
@@ -103,14 +104,10 @@ def refusals_fail_the_run() -> Iterator[None]:
 
 
 @refusals_fail_the_run()
-def refuse_if_wanted(config: Config, routes: Collection[Binding]) -> None:
-    """Take the last look before Pulumi's deletes, which come once the program has ended without failing."""
-    if not routes:
-        return
-    database = _read_database(config)
-    if back := routes_to_keep(database, config.settings, routes):
-        names = some(sorted(route.name for route in back))
-        raise Refusal(f"{_why_kept(database)} ({names}), so nothing was unbound. Run again.")
+def fail_for_routes_to_keep(config: Config, routes: Collection[Binding]) -> None:
+    """Stop Pulumi's deletes, which come only once the program has ended without failing."""
+    if routes:
+        _refuse_routes_to_keep(_read_database(config), config, routes, "so nothing was unbound")
 
 
 def before_delete_hook(config: Config, declared: Collection[str]) -> pulumi.ResourceHook:
@@ -128,14 +125,21 @@ def before_delete_hook(config: Config, declared: Collection[str]) -> pulumi.Reso
             if time.monotonic() > read_at + FRESH_SECONDS:
                 database, read_at = _read_database(config), time.monotonic()
             route = Binding(inputs["source"], inputs["destination"], inputs["routingKey"])
-            if routes_to_keep(database, config.settings, [route]):
-                raise Refusal(f"{_why_kept(database)}, so {route.name} stays. Run again.")
+            _refuse_routes_to_keep(database, config, [route], "so it stays bound")
 
     return pulumi.ResourceHook(HOOK, before_delete)
 
 
-def _why_kept(database: Database) -> str:
-    return "The standby has fallen behind" if database.stale_reason else "A flag came back on during this run"
+def _refuse_routes_to_keep(
+    database: Database, config: Config, routes: Collection[Binding], outcome: str
+) -> None:
+    if kept := routes_to_keep(database, config.settings, routes):
+        why = (
+            "The standby has fallen behind"
+            if database.stale_reason
+            else "A flag came back on during this run"
+        )
+        raise Refusal(f"{why} ({some(sorted(route.name for route in kept))}), {outcome}. Run again.")
 
 
 def _read_database(config: Config) -> Database:

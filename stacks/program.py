@@ -21,7 +21,7 @@ from orgpipes.report.findings import lines
 from orgpipes.settings.config import Config, parse
 from orgpipes.text import printable, some
 from orgpipes.topology.values import describe
-from stacks.declare import declare, refusals_fail_the_run, refuse_if_wanted
+from stacks.declare import declare, fail_for_routes_to_keep, refusals_fail_the_run
 
 SHOWN_REMOVALS = 100
 
@@ -34,7 +34,7 @@ def run() -> None:
         handover = read_handover()
         if isinstance(handover, Declaration):
             done = declare(handover, config)  # `orgpipes deploy` has run the guards, on the whole fleet
-            done.apply(lambda _: refuse_if_wanted(config, handover.leaving))
+            done.apply(lambda _: fail_for_routes_to_keep(config, handover.leaving))
         else:
             run_whole_fleet(config, handover)
 
@@ -62,7 +62,7 @@ def run_whole_fleet(config: Config, handover: WholeFleet | None = None) -> None:
         _refuse_or_warn(outcome.findings)
         still_blocked = "" if handover else executor.unblock(plan, pulumi.log.info)
         failure = " ".join(filter(None, (plan.failure, still_blocked)))
-        _refuse_or_warn(executor.before_record(plan))
+        _refuse_or_warn(executor.before_pulumi(plan))
     if is_update:
         # The next run withdraws this, as the unbinds come after the program has ended.
         _refuse_or_warn(executor.announce_unbinds(plan))
@@ -76,9 +76,9 @@ def run_whole_fleet(config: Config, handover: WholeFleet | None = None) -> None:
             executor.remove(config, plan.removals() if failure else plan.removals(["remove"]))
         if failure and handover is None:
             raise Refusal(failure)
-        refuse_if_wanted(config, plan.leaving)
+        fail_for_routes_to_keep(config, plan.leaving)
 
-    declared = plan.record.declared
+    declared = plan.pulumi.declared
     orgs = {org: topology for org, topology in declared.items() if org is not None}
     done = declare(Declaration(declared.get(None), orgs, True, _outputs(plan, engine, handover)), config)
     # A failed preview would keep `pulumi up` from deploying the other orgs, so only the update fails.

@@ -1,4 +1,4 @@
-"""Where the broker differs from what is wanted."""
+"""What the broker lacks, and what it has that no run removes. `removal.py` has what a run does remove."""
 
 from collections.abc import Collection, Iterator
 
@@ -8,8 +8,8 @@ from orgpipes.topology import names
 from orgpipes.topology.fleet import Fleet, password_of
 from orgpipes.topology.live import Live
 from orgpipes.topology.records import org_titles
-from orgpipes.topology.routes import is_table_queue, is_table_route, system_route
-from orgpipes.topology.values import Binding, Login, Policy, Removable, Topology, Value, describe
+from orgpipes.topology.routes import is_table_queue
+from orgpipes.topology.values import Binding, Login, Policy, Topology, Value, describe
 
 FIRST_RESOLVE = "A deploy leaves this org as it is: first resolve its error."
 
@@ -24,30 +24,6 @@ def missing(topology: Topology, org: int | None, live: Live, settings: Settings)
         return live.users_hidden or (live.has(value) and live.users[value.name].has_password(password))
 
     return [value for value in topology if not present(value)]
-
-
-def unwanted(fleet: Fleet, live: Live, settings: Settings) -> dict[Removable, int | None]:
-    """What is live, of our own naming, holds no messages and is not wanted; each with its org."""
-    found: dict[Removable, int | None] = {}
-    extra = [binding for binding in live.bindings - fleet.routes() if binding.is_route]
-    for binding in sorted(extra, key=lambda binding: binding.name):
-        org = names.org_of(binding.source)
-        is_system_route = org is not None and binding == system_route(org)
-        if is_table_route(binding) or (is_system_route and settings.system_deliver):
-            found[binding] = org
-    found |= dict.fromkeys(unwanted_policies(fleet, live))
-    logins = {login.name for topology in fleet.orgs.values() for login in topology.logins}
-    for name, user in live.users.items():
-        org = names.org_of_login(settings.vhost, name)
-        if org is not None and names.LOGIN_TAG in user.tags and name not in logins:
-            found[Login(name, "")] = org
-    return found
-
-
-def unwanted_policies(fleet: Fleet, live: Live) -> list[Policy]:
-    wanted = {policy.name for policy in fleet.shared.policies}
-    ours = (p for p in live.policies if names.is_our_policy(p.name) or p.name == names.UNROUTED_POLICY)
-    return [policy for policy in ours if policy.name not in wanted]
 
 
 def unlisted_routes(

@@ -9,10 +9,10 @@ from orgpipes.topology.live import LiveQueue
 
 # stop: nothing is deployed. error: the run fails, or verify does. warning: verify fails. note: nothing fails.
 Level = Literal["stop", "error", "warning", "note"]
-# add: put on the broker at once. record: run Pulumi, which makes its own removals.
+# add: put on the broker at once. pulumi: run Pulumi, which makes its own removals.
 # remove: take off the broker what Pulumi's state does not list.
-Phase = Literal["add", "record", "remove"]
-PHASES: tuple[Phase, ...] = ("add", "record", "remove")
+Phase = Literal["add", "pulumi", "remove"]
+PHASES: tuple[Phase, ...] = ("add", "pulumi", "remove")
 
 LEVELS: dict[str, Level] = {
     "wrong-stack": "stop",

@@ -197,7 +197,7 @@ def rotations(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Finding]
             yield Finding(
                 "rotation",
                 f"login {old.name}",
-                f"is being replaced by {newest}, and {_who_uses(old, live)}.",
+                f"is being replaced by {newest}, and {who_uses(old, live)}.",
                 f"Once nobody uses it, set orgs.{org}.clientLogins to [{names.login_number(newest)}].",
                 org,
             )
@@ -228,20 +228,7 @@ def retired_passwords(fleet: Fleet, live: Live, settings: Settings) -> Iterator[
             )
 
 
-def logins_going(logins: Iterable[Login], live: Live, settings: Settings) -> Iterator[Finding]:
-    """Deleting a user closes its connections."""
-    for login in logins:
-        if (live.connections or {}).get(login.name):
-            yield Finding(
-                "login-going",
-                f"login {login.name}",
-                f"will be deleted, and {_who_uses(login, live)}.",
-                "If that is not meant, move the client to its new login first.",
-                names.org_of_login(settings.vhost, login.name),
-            )
-
-
-def _who_uses(login: Login, live: Live) -> str:
+def who_uses(login: Login, live: Live) -> str:
     if live.connections is None:
         return "its connections are hidden from this broker user"
     peers = live.connections.get(login.name, ())

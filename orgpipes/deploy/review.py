@@ -188,13 +188,13 @@ def _pulumi_runs(runs: list[Run]) -> Iterator[str]:
 
 def _broker_changes(plan: Plan) -> Iterator[str]:
     yield f"{count(len(_routes_added(plan)), 'route')} to add, {len(_routes_removed(plan)):,} to remove."
-    added, record = [step.value for step in plan.each(Add)], plan.record
+    added, pulumi = [step.value for step in plan.each(Add)], plan.pulumi
     lists = {
         "Exchanges to create": [value.name for value in added if isinstance(value, Exchange)],
         "Queues to create": [value.name for value in added if isinstance(value, Queue)],
-        "Logins to create": [login.name for login in record.new_logins],
+        "Logins to create": [login.name for login in pulumi.new_logins],
         "Logins to delete": [value.name for value in plan.removals() if isinstance(value, Login)],
-        "Passwords to rotate, which locks out the old ones": [login.name for login in record.new_passwords],
+        "Passwords to rotate, which locks out the old ones": [login.name for login in pulumi.new_passwords],
         "Objects to repair": [describe(step.value) for step in plan.each(Add) if step.is_repair],
     }
     for title, listed in lists.items():

@@ -1,4 +1,4 @@
-"""One `orgpipes deploy`: plan, put the additions on the broker, then have Pulumi record them."""
+"""One `orgpipes deploy`: plan, put the additions on the broker, then bring Pulumi's state in line."""
 
 import sys
 import time
@@ -12,7 +12,7 @@ from orgpipes.deploy.runner import further_steps, run_pulumi
 from orgpipes.engine.command import Engine, StackLockedError
 from orgpipes.engine.state import State, parse
 from orgpipes.errors import Refusal
-from orgpipes.planning.gather import last_look, read
+from orgpipes.planning.gather import read, routes_to_keep_now
 from orgpipes.planning.planner import plan_for
 from orgpipes.planning.runs import Run, pulumi_runs
 from orgpipes.planning.steps import Add, Plan, why_not_the_reviewed_plan
@@ -58,20 +58,20 @@ def deploy(config: Config, engine: Engine, read_state: Callable[[], State], opti
         raise DeployFailedError(failure)
 
 
-def record_and_remove(plan: Plan, runs: list[Run], engine: Engine) -> bool:
+def pulumi_and_remove(plan: Plan, runs: list[Run], engine: Engine) -> bool:
     """Carry out the last two phases. Returns whether Pulumi succeeded."""
     config = plan.snapshot.config
     engine.refuse_if_locked()
-    _tell(executor.before_record(plan))
+    _tell(executor.before_pulumi(plan))
     _tell(executor.announce_unbinds(plan))
     others: tuple[str, ...] = ()
     try:
         if not run_pulumi(runs, engine):
             return False
-        others = plan.record.contested  # that run has ended, as this one had the lock
-        if unrecorded := plan.removals(["remove"]):
-            say(f"Removing {count(len(unrecorded), 'object')} that the state does not list.")
-            executor.remove(config, unrecorded)
+        others = plan.pulumi.contested  # that run has ended, as this one had the lock
+        if unlisted := plan.removals(["remove"]):
+            say(f"Removing {count(len(unlisted), 'object')} that the state does not list.")
+            executor.remove(config, unlisted)
         return True
     finally:
         try:
@@ -86,7 +86,7 @@ def _carry_out(plan: Plan, runs: list[Run], engine: Engine, options: DeployOptio
 
     It plans again after a lock, after another run's unbind, and when a flag came back on.
     """
-    config, rounds, deadline, has_recorded = plan.snapshot.config, 0, None, False
+    config, rounds, deadline, has_run_pulumi = plan.snapshot.config, 0, None, False
     still_blocked, reviewed = None, set(map(describe, plan.removals()))
     while True:
         if (without_refused := _add(plan, options)) is not plan:
@@ -94,17 +94,21 @@ def _carry_out(plan: Plan, runs: list[Run], engine: Engine, options: DeployOptio
         if still_blocked is None:
             still_blocked = executor.unblock(plan, say)
         try:
-            succeeded = record_and_remove(plan, runs, engine)
+            succeeded = pulumi_and_remove(plan, runs, engine)
         except StackLockedError as lock:
             deadline = _wait_for(lock, deadline, options)
+        except (
+            Refusal
+        ) as refusal:  # the add phase is done, so this is work left, and not a run that never began
+            raise DeployFailedError(str(refusal)) from None
         else:
             rounds += 1
-            has_recorded = has_recorded or bool(runs)
-            if succeeded and not plan.record.contested:
-                if has_recorded:
+            has_run_pulumi = has_run_pulumi or bool(runs)
+            if succeeded and not plan.pulumi.contested:
+                if has_run_pulumi:
                     say(f"Recorded after {time.monotonic() - options.started:.1f} s.")
                 return " ".join(filter(None, (plan.failure, still_blocked)))
-            if not succeeded and not last_look(config, plan.leaving):
+            if not succeeded and not routes_to_keep_now(config, plan.leaving):
                 raise DeployFailedError("Pulumi failed. Put right what it reports and deploy again.")
             if rounds == MOST_ROUNDS:
                 raise DeployFailedError(_why_unsettled(succeeded))

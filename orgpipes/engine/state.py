@@ -119,10 +119,10 @@ class State:
 
     def has(self, org: int | None, value: Value) -> bool:
         """Exchanges and queues count by name: a refresh can overwrite settings that Pulumi ignores."""
-        recorded = self.of(org)
+        listed = self.of(org)
         if isinstance(value, Exchange | Queue):
-            return any(type(other) is type(value) and other.name == value.name for other in recorded)
-        return value in recorded
+            return any(type(other) is type(value) and other.name == value.name for other in listed)
+        return value in listed
 
     @property
     def client_records(self) -> frozenset[str]:

@@ -10,6 +10,7 @@ from orgpipes.broker import writer
 from orgpipes.broker.management import Management
 from orgpipes.broker.survey import survey
 from orgpipes.checks.owners import wrong_stack
+from orgpipes.checks.removal import routes_to_keep
 from orgpipes.engine.command import Engine
 from orgpipes.engine.state import State, parse
 from orgpipes.engine.user_program import code_digest
@@ -17,7 +18,6 @@ from orgpipes.errors import Refusal
 from orgpipes.planning.steps import Snapshot
 from orgpipes.settings.config import Config
 from orgpipes.settings.connections import ManagementSettings
-from orgpipes.topology.fleet import routes_to_keep, routes_wanted
 from orgpipes.topology.live import Live
 from orgpipes.topology.names import RECORDS_COPY
 from orgpipes.topology.records import managing_stack
@@ -63,14 +63,9 @@ def refuse_wrong_stack(config: Config, engine: Engine) -> None:
             raise Refusal(finding.sentence)
 
 
-def last_look(config: Config, going: Collection[Binding]) -> set[Binding]:
-    """Read the database afresh, and return those of these routes that must stay after all."""
+def routes_to_keep_now(config: Config, going: Collection[Binding]) -> set[Binding]:
+    """Ask `routes_to_keep` with a fresh read of the database."""
     return routes_to_keep(proca.read(config.database), config.settings, going) if going else set()
-
-
-def wanted_again(config: Config, gone: Collection[Binding]) -> set[Binding]:
-    """Read the database afresh, and return those of these unbound routes that it asks for."""
-    return routes_wanted(proca.read(config.database), config.settings, gone) if gone else set()
 
 
 def _read_records(settings: ManagementSettings) -> frozenset[str]:

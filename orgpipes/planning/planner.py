@@ -1,15 +1,15 @@
 """From a snapshot to a plan. Every command gets its findings and its steps here."""
 
 import hashlib
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
 
-from orgpipes.checks import backlogs, drift, owners, retry_loop
-from orgpipes.checks.finding import Finding, gravest_first
+from orgpipes.checks import backlogs, drift, owners, removal, retry_loop
+from orgpipes.checks.finding import PHASES, Finding, gravest_first
 from orgpipes.checks.suite import check
 from orgpipes.engine.last_deploy import changes_since_last_deploy
 from orgpipes.engine.state import State, component_name
-from orgpipes.planning import removals, wanted
+from orgpipes.planning import wanted
 from orgpipes.planning.steps import (
     Add,
     DropLine,
@@ -17,7 +17,8 @@ from orgpipes.planning.steps import (
     DropPolicy,
     MigrateRecords,
     Plan,
-    Record,
+    Remove,
+    RunPulumi,
     Snapshot,
     Step,
     StoreLine,
@@ -37,7 +38,6 @@ from orgpipes.topology.names import LOGIN_TAG
 from orgpipes.topology.orgs import Database
 from orgpipes.topology.records import (
     StackRecord,
-    announced_unbinds,
     blocked_fail_queues,
     blocked_line,
     latest_records,
@@ -67,64 +67,70 @@ def plan_for(snapshot: Snapshot, only: Collection[int] | None = None) -> Plan:
     return plan_fleet(snapshot, fleet, live)
 
 
-def plan_fleet(snapshot: Snapshot, fleet: Fleet, live: Live, errors: Sequence[Finding] = ()) -> Plan:
+def plan_fleet(snapshot: Snapshot, fleet: Fleet, live: Live) -> Plan:
     config, settings, state = snapshot.config, snapshot.config.settings, snapshot.state
-    findings = [*_stack_findings(snapshot), *check(fleet, live, config), *_refusals(snapshot), *errors]
+    findings = [*_stack_findings(snapshot), *check(fleet, live, config), *_refusals(snapshot)]
     findings += owners.unrecorded_owners(fleet, live, state.urns if state else ())
-    blocked, deployable = blocked_by(findings), wanted.deployable(fleet, live, state, findings)
-    lines = _records(snapshot, fleet, live)
-    additions, waiting_routes = _additions(deployable, blocked, fleet, live, state, settings)
-    spent_policies = drift.unwanted_policies(fleet, live)
+    blocked = blocked_by(findings)
+    parts = wanted.less_what_errors_hold_back(fleet, live, state, findings)
+    declared = wanted.with_what_must_stay(parts, fleet, live, state, settings, findings) if state else {}
+    going = removal.removals_for(fleet, live, config, blocked, state.topologies if state else None, declared)
+    leaving = [value for value in going.from_state if isinstance(value, Binding)]
 
-    steps: list[Step] = [*additions]
-    steps += (DropPolicy(policy) for policy in spent_policies if not is_safeguard(policy))
-    steps += (DropOldExchange(name) for name in names.OLD_DEAD_EXCHANGES if name in live.exchanges)
-    unblocking = _unblocking(fleet, live, additions, findings)
-    steps += (step for step in (*lines.steps, *unblocking) if step.phase == "add")
-    steps += (step for step in unblocking if step.phase == "record")
-    declared = wanted.declared(deployable, fleet, live, state, settings, findings) if state else {}
-    going, about_going = removals.plan_removals(declared, blocked, fleet, live, state, config)
-    leaving = [step.value for step in going if step.phase == "record" and isinstance(step.value, Binding)]
-    if state is not None:  # the other two phases need it
-        spent, contested = announcements(live, state, leaving)
-        new_logins, rotated, resets = _logins(declared, deployable, fleet, live, state, config)
-        # An id's old owner loses its password before the id gets its new owner's routes and record.
-        steps += [*resets, *waiting_routes, *(step for step in lines.steps if step.phase == "record"), *spent]
-        steps += (DropPolicy(policy, "record") for policy in spent_policies if is_safeguard(policy))
-        steps += [Record(declared, new_logins, rotated, contested), *going]
+    additions = _additions(parts, blocked, fleet, live, state, settings)
+    claim, records = _records(snapshot, fleet, live)
+    steps: list[Step] = [*additions, *_no_longer_needed(fleet, live), *records]
+    steps += _unblocking(fleet, live, additions, findings)
+    if state is None:  # the other two phases need it; a fail queue can be cleared without
+        steps = [step for step in steps if step.phase == "add" or isinstance(step, Unblock)]
+    else:
+        over, contested = removal.announcements(live, state.topologies, leaving)
+        new_logins, new_passwords, logins = _logins(declared, parts, fleet, live, state, config)
+        steps = [*logins, *steps, *map(DropLine, over)]  # logins first: some routes wait for them
+        steps.append(RunPulumi(declared, new_logins, new_passwords, tuple(contested)))
+        steps += (
+            Remove(value, "pulumi", isinstance(value, Login) or live.has(value)) for value in going.from_state
+        )
+        steps += (Remove(value, "remove") for value in going.unlisted)
+        steps.sort(key=lambda step: PHASES.index(step.phase))
 
     steady = wanted.without_backoff_changes(fleet, live, settings)
-    findings += [*about_going, *_drift(steps), *drift.missing_objects(steady, live, settings, blocked)]
+    findings += [*going.findings, *_drift(steps), *drift.missing_objects(steady, live, settings, blocked)]
     findings += drift.unlisted_routes(fleet, live, settings, leaving)
     for rule in (retry_loop.dropped_rejections, drift.retired_queues, backlogs.failed_messages):
         findings += rule(fleet, live, settings)
-    return Plan(snapshot, gravest_first(findings), tuple(steps), fleet, lines.claim)
+    return Plan(snapshot, gravest_first(findings), tuple(steps), fleet, claim)
+
+
+def _no_longer_needed(fleet: Fleet, live: Live) -> Iterator[Step]:
+    """Only a deploy takes a safeguard's policy away: a watcher's config may not have been reviewed."""
+    for policy in removal.unwanted_policies(fleet, live):
+        yield DropPolicy(policy, "pulumi" if is_safeguard(policy) else "add")
+    yield from (DropOldExchange(name) for name in names.OLD_DEAD_EXCHANGES if name in live.exchanges)
 
 
 def _additions(
-    deployable: dict[int | None, Topology],
+    parts: dict[int | None, Topology],
     blocked: Collection[int],
     fleet: Fleet,
     live: Live,
     state: State | None,
     settings: Settings,
-) -> tuple[list[Add], list[Add]]:
-    """List what the broker lacks, logins aside. Second come the routes that wait for a new password."""
+) -> list[Add]:
+    """List what the broker lacks, logins aside. A new owner's routes wait for its new password."""
     changing_owner = _changing_owner(fleet, live)
-    at_once, waiting = [], []
-    for org, topology in deployable.items():
+    steps = []
+    for org, topology in parts.items():
         missing = drift.missing(replace(topology, logins=()), org, live, settings)
         policies = growing_first([value for value in missing if isinstance(value, Policy)], live.policies)
         for value in (*policies, *(value for value in missing if not isinstance(value, Policy))):
             is_repair = state is not None and state.has(org, value)
-            if org in changing_owner and value in topology.routes:
-                waiting.append(Add(value, "record", is_repair))
-            else:
-                at_once.append(Add(value, "add", is_repair))
-    at_once += (
+            must_wait = org in changing_owner and value in topology.routes
+            steps.append(Add(value, "pulumi" if must_wait else "add", is_repair))
+    steps += (
         Add(_fail_binding(org)) for org in sorted(blocked) if retry_loop.is_fail_queue_unbound(org, live)
     )
-    return at_once, waiting
+    return steps
 
 
 def _unblocking(fleet: Fleet, live: Live, additions: list[Add], findings: list[Finding]) -> list[Step]:
@@ -192,7 +198,7 @@ def _without_topology(snapshot: Snapshot) -> Plan:
     if routes := sum(len(topology.routes) for topology in deployed):
         fact = f"is false, so {count(routes, 'route')} and every client login will go. The queues stay."
         findings.append(Finding("route-going", "topology", fact, "If that is not meant, set it to true."))
-    return Plan(snapshot, findings, (Record({}),) if snapshot.state else ())
+    return Plan(snapshot, findings, (RunPulumi({}),) if snapshot.state else ())
 
 
 def _from_what_is_known(snapshot: Snapshot) -> Plan:
@@ -231,57 +237,37 @@ def _changes_a_policy(step: Step, live: Live) -> bool:
     return isinstance(step, DropPolicy | DropOldExchange)
 
 
-@dataclass
-class _Records:
-    steps: list[Step] = field(default_factory=list)
-    claim: str = ""
-
-
-def _records(snapshot: Snapshot, fleet: Fleet, live: Live) -> _Records:
-    """Plan the records of the stack and of the orgs.
+def _records(snapshot: Snapshot, fleet: Fleet, live: Live) -> tuple[str, list[Step]]:
+    """Give the stack's claim, and the steps that write the broker's records.
 
     The add phase says only whom a new id stands for. Its config may not have been deployed, so it retires no
     password. A new name or a lost record waits for a run that has warned of it.
     """
-    lines = _claim(snapshot, live)
-    if snapshot.state is not None and lines.claim:  # a deploy, and never the watcher
-        lines.steps += _settings(snapshot, live, lines.claim)
+    claim, steps = _claim(snapshot, live)
+    if snapshot.state is not None and claim:  # a deploy, and never the watcher
+        steps += _settings(snapshot, live, claim)
     if owners.needs_migration(live):
-        lines.steps.append(MigrateRecords())
+        steps.append(MigrateRecords())
     known, waiting_for_password = latest_records(live.records), _changing_owner(fleet, live)
     lost = owners.without_record(fleet.orgs, live, snapshot.state.urns if snapshot.state else ())
     for org, record in fleet.records.items():
         if record == known.get(org):
             continue
         if org in waiting_for_password or org in lost or (org in known and record.owner == known[org].owner):
-            lines.steps.append(StoreLine(record.line, "record"))
+            steps.append(StoreLine(record.line, "pulumi"))
         else:
             owner_alone = replace(record, password_version=1, first_login=1)
-            lines.steps.append(StoreLine(owner_alone.line, "add"))
+            steps.append(StoreLine(owner_alone.line, "add"))
             if owner_alone != record:
-                lines.steps += [StoreLine(record.line, "record"), DropLine(owner_alone.line)]
-    return lines
+                steps += [StoreLine(record.line, "pulumi"), DropLine(owner_alone.line)]
+    return claim, steps
 
 
 def _changing_owner(fleet: Fleet, live: Live) -> set[int]:
-    """Find the orgs whose old owner has a password that works until the record phase."""
+    """Find the orgs whose old owner has a password that works until the pulumi phase."""
     known = latest_records(live.records)
     with_logins = (org for org, topology in fleet.orgs.items() if topology.logins and org in known)
     return {org for org in with_logins if fleet.records[org].owner > known[org].owner}
-
-
-def announcements(
-    live: Live, state: State, leaving: Collection[Binding]
-) -> tuple[list[DropLine], tuple[str, ...]]:
-    """Sort other runs' announcements: those of unbinds that are over, and those of routes we want."""
-    announced = announced_unbinds(live.records)
-    if not announced:
-        return [], ()
-    recorded = {route for deployed in state.topologies.values() for route in deployed.routes}
-    spent = [DropLine(line) for line, route in announced.items() if route not in recorded]
-    return spent, tuple(
-        line for line, route in announced.items() if route in recorded and route not in leaving
-    )
 
 
 def _settings(snapshot: Snapshot, live: Live, claim: str) -> list[Step]:
@@ -293,25 +279,25 @@ def _settings(snapshot: Snapshot, live: Live, claim: str) -> list[Step]:
     ]
 
 
-def _claim(snapshot: Snapshot, live: Live) -> _Records:
+def _claim(snapshot: Snapshot, live: Live) -> tuple[str, list[Step]]:
     name, found = snapshot.config.stack, managing_stack(live.records)
     if not name:
-        return _Records(claim=snapshot.claimed_as)
+        return snapshot.claimed_as, []
     if found is None or not owners.is_managing(found, snapshot.config, snapshot.claimed_as):
         serial = found.serial + 1 if found else 1
         # A name can be used again for another broker's stack, so the claim also says where it was made.
         where = (name, serial, snapshot.config.management.endpoint, snapshot.config.settings.vhost)
         taken = StackRecord(serial, hashlib.sha256(repr(where).encode()).hexdigest()[:12], name)
-        return _Records([StoreLine(taken.line, "add")], claim=taken.claim)
+        return taken.claim, [StoreLine(taken.line, "add")]
     if found.name != name:
         renamed = replace(found, serial=found.serial + 1, name=name)
-        return _Records([StoreLine(renamed.line, "record")], claim=found.claim)
-    return _Records(claim=found.claim)
+        return found.claim, [StoreLine(renamed.line, "pulumi")]
+    return found.claim, []
 
 
 def _logins(
     declared: Mapping[int | None, Topology],
-    deployable: Mapping[int | None, Topology],
+    parts: Mapping[int | None, Topology],
     fleet: Fleet,
     live: Live,
     state: State,
@@ -327,14 +313,14 @@ def _logins(
     rotated = _new_passwords(declared, fleet, state, config)
     ours = {name for name, user in live.users.items() if LOGIN_TAG in user.tags}
     replaced = [login for login in rotated if login.name in ours]
-    changing_owner, steps = _changing_owner(fleet, live), [Add(login, "record") for login in replaced]
-    for org, part in deployable.items():
+    changing_owner, steps = _changing_owner(fleet, live), [Add(login, "pulumi") for login in replaced]
+    for org, part in parts.items():
         for login in (login for login in part.logins if login not in replaced):
             is_wrong = bool(drift.missing(Topology(logins=(login,)), org, live, config.settings))
             if login in state.of(org).logins and is_wrong:
-                steps.append(Add(login, "record", is_repair=True))
+                steps.append(Add(login, "pulumi", is_repair=True))
             elif login.name in ours and (is_wrong or org in changing_owner):
-                steps.append(Add(login, "record"))
+                steps.append(Add(login, "pulumi"))
     return tuple(new), tuple(rotated), steps
 
 

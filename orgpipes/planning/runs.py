@@ -20,7 +20,7 @@ from orgpipes.engine.state import (
     urns,
     value_urns,
 )
-from orgpipes.planning.steps import Plan, Record
+from orgpipes.planning.steps import Plan, RunPulumi
 from orgpipes.text import printable
 from orgpipes.topology import names
 from orgpipes.topology.records import latest_records
@@ -56,7 +56,7 @@ def pulumi_runs(plan: Plan, prefix: str, *, is_reviewed: bool = True) -> list[Ru
     google = plan.state.republisher_resources if plan.snapshot.config.settings.republisher else 0
     after = plan.changes.now.as_outputs(google) if is_reviewed else before
     if not runs and after != before:
-        nothing = Declaration(None, {}, False, kept_outputs(plan.state.outputs), plan.record.logins)
+        nothing = Declaration(None, {}, False, kept_outputs(plan.state.outputs), plan.pulumi.logins)
         runs = [Run("orgs", nothing, [prefix + NOTHING])]
     meanwhile = before
     for place, run in enumerate(runs):
@@ -82,7 +82,7 @@ def _runs_for_resources(plan: Plan, prefix: str) -> list[Run]:
     if is_republisher_due or outdated:
         outputs = runs[-1].handover.outputs if runs else kept_outputs(state.outputs)
         declaration = Declaration(
-            None, {}, True, _updated(outputs, {REPUBLISHER_OUTPUT: None}), plan.record.logins
+            None, {}, True, _updated(outputs, {REPUBLISHER_OUTPUT: None}), plan.pulumi.logins
         )
         runs.append(Run("republisher", declaration, [f"{prefix}{REPUBLISHER}**", *outdated]))
     if is_topology_due:
@@ -104,11 +104,11 @@ def _own_with_an_old_provider(state: State) -> list[str]:
 
 
 def _batches(plan: Plan, prefix: str) -> Iterator[Run]:
-    record, leaving, state = plan.record, plan.leaving, plan.state
+    step, leaving, state = plan.pulumi, plan.leaving, plan.state
     outputs, wanted = kept_outputs(state.outputs), org_outputs(plan)
     with_output = map(_org_of_output, outputs)
-    known = {org for org in (*record.declared, *state.urns, *with_output) if org is not None}
-    targets = {org: _targets(org, record, state, prefix) for org in (None, *known)}
+    known = {org for org in (*step.declared, *state.urns, *with_output) if org is not None}
+    targets = {org: _targets(org, step, state, prefix) for org in (None, *known)}
     orgs = sorted(
         org
         for org in known
@@ -117,7 +117,7 @@ def _batches(plan: Plan, prefix: str) -> Iterator[Run]:
     final = {CLAIMED_AS: None, **copies_of_records(plan)}  # these change only once every batch has run
     batches = [orgs[start : start + BATCH] for start in range(0, len(orgs), BATCH)]
     # A contested route needs a run only for its lock: the other run must have ended before this one does.
-    if not batches and (targets[None] or record.contested or _updated(outputs, final) != outputs):
+    if not batches and (targets[None] or step.contested or _updated(outputs, final) != outputs):
         batches = [[]]
 
     for batch in batches:
@@ -125,11 +125,11 @@ def _batches(plan: Plan, prefix: str) -> Iterator[Run]:
         if batch is batches[-1]:
             outputs = _updated(outputs, final)
         declaration = Declaration(
-            shared=record.declared.get(None),
-            orgs={org: record.declared[org] for org in batch if org in record.declared},
+            shared=step.declared.get(None),
+            orgs={org: step.declared[org] for org in batch if org in step.declared},
             republisher=False,
             outputs=outputs,
-            logins=record.logins,
+            logins=step.logins,
             leaving=[route for route in leaving if names.org_of(route.source) in batch],
         )
         aimed = {urn for org in batch for urn in targets[org]}
@@ -144,12 +144,12 @@ def _updated(outputs: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]
     return {key: value for key, value in (outputs | changes).items() if value is not None}
 
 
-def _targets(org: int | None, record: Record, state: State, prefix: str) -> set[str]:
+def _targets(org: int | None, step: RunPulumi, state: State, prefix: str) -> set[str]:
     """As few as will do: the engine scans the whole state for each target that it already holds."""
-    declared = record.declared.get(org, Topology())
-    listed = set(urns(prefix, org, declared)) if org in record.declared else set()
+    declared = step.declared.get(org, Topology())
+    listed = set(urns(prefix, org, declared)) if org in step.declared else set()
     changed = {value for value in set(declared) - set(state.of(org)) if not state.has(org, value)}
-    changed |= {login for login in declared.logins if login in record.new_passwords}
+    changed |= {login for login in declared.logins if login in step.new_passwords}
     added_or_gone = listed.symmetric_difference(state.urns.get(org, ()))
     return added_or_gone | {urn for value in changed for urn in value_urns(prefix, org, value)}
 
@@ -158,7 +158,7 @@ def org_outputs(plan: Plan) -> dict[str, Any]:
     """Each org has an output of its own, because a preview prints a changed output whole."""
     if plan.fleet is None:
         return {}
-    declared, last = plan.record.declared, plan.state.outputs
+    declared, last = plan.pulumi.declared, plan.state.outputs
     # An org that a stale database lacks keeps its output.
     unread = (org for org in declared.keys() - plan.fleet.orgs.keys() if org is not None)
     outputs = {name: last[name] for name in map(component_name, unread) if name in last}
@@ -183,7 +183,7 @@ def org_outputs(plan: Plan) -> dict[str, Any]:
 
 def copies_of_records(plan: Plan) -> dict[str, Any]:
     """Give the outputs with the stack's claim, and the record of every org that has ever had a login."""
-    declared, records = plan.record.declared, latest_records(plan.state.client_records)
+    declared, records = plan.pulumi.declared, latest_records(plan.state.client_records)
     for org, record in plan.fleet.records.items() if plan.fleet else ():
         if org in records or (org in declared and declared[org].logins):
             records[org] = record

@@ -100,12 +100,12 @@ class StoreLine:
 @dataclass(frozen=True, slots=True)
 class DropLine:
     line: str
-    phase: Phase = "record"
+    phase: Phase = "pulumi"
 
 
 @dataclass(frozen=True, slots=True)
 class MigrateRecords:
-    phase: Phase = "record"
+    phase: Phase = "pulumi"
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,18 +114,18 @@ class Unblock:
 
     org: int
     messages: int  # by the statistics, which lag
-    phase: Phase = "record"
+    phase: Phase = "pulumi"
 
 
 @dataclass(frozen=True)
-class Record:
+class RunPulumi:
     """Have Pulumi bring its state in line. `declared` goes by org id, with None for the shared part."""
 
     declared: dict[int | None, Topology]
     new_logins: tuple[Login, ...] = ()
     new_passwords: tuple[Login, ...] = ()
     contested: tuple[str, ...] = ()  # another run's announcements to unbind a route that this one wants
-    phase: Phase = "record"
+    phase: Phase = "pulumi"
 
     @property
     def logins(self) -> list[Login]:
@@ -134,14 +134,16 @@ class Record:
 
 @dataclass(frozen=True, slots=True)
 class Remove:
-    """Unbind a route or delete a login. Pulumi does that in the record phase, for what its state lists."""
+    """Unbind a route or delete a login. Pulumi does that in the pulumi phase, for what its state lists."""
 
     value: Removable
     phase: Phase
     is_live: bool = True  # otherwise it only leaves the state
 
 
-Step = Add | DropPolicy | DropOldExchange | StoreLine | DropLine | MigrateRecords | Unblock | Record | Remove
+Step = (
+    Add | DropPolicy | DropOldExchange | StoreLine | DropLine | MigrateRecords | Unblock | RunPulumi | Remove
+)
 _Kind = TypeVar("_Kind", bound=Step)
 
 
@@ -228,7 +230,7 @@ class Plan:
 
     @property
     def state(self) -> State:
-        """Give the state, for the record phase, which no plan has without it."""
+        """Give the state, for the pulumi phase, which no plan has without it."""
         if self.snapshot.state is None:
             raise ValueError("the state was not read")
         return self.snapshot.state
@@ -238,13 +240,13 @@ class Plan:
         return changes_since_last_deploy(self.state, self.snapshot.config, self.snapshot.own_code)
 
     @property
-    def record(self) -> Record:
-        return next(iter(self.each(Record)), Record({}))
+    def pulumi(self) -> RunPulumi:
+        return next(iter(self.each(RunPulumi)), RunPulumi({}))
 
     @property
     def leaving(self) -> list[Binding]:
         """Give the routes that leave the state, whether or not they are still bound."""
-        return [step.value for step in self.each(Remove, ["record"]) if isinstance(step.value, Binding)]
+        return [step.value for step in self.each(Remove, ["pulumi"]) if isinstance(step.value, Binding)]
 
     def removals(self, phases: Collection[Phase] = PHASES) -> list[Removable]:
         """Give what these phases take off the broker."""

@@ -86,7 +86,7 @@ def without_backoff_changes(fleet: Fleet, live: Live, settings: Settings) -> Fle
     return steady.with_policies(fleet.spared, settings, live.policies)
 
 
-def deployable(
+def less_what_errors_hold_back(
     fleet: Fleet, live: Live, state: State | None, findings: Sequence[Finding]
 ) -> dict[int | None, Topology]:
     """Leave out what an error holds back. The result goes by org id, with None for the shared part."""
@@ -105,16 +105,16 @@ def deployable(
     return parts
 
 
-def declared(
-    deployable: dict[int | None, Topology],
+def with_what_must_stay(
+    parts: dict[int | None, Topology],
     fleet: Fleet,
     live: Live,
     state: State,
     settings: Settings,
     findings: Sequence[Finding],
 ) -> dict[int | None, Topology]:
-    """Give Pulumi what is deployable, and beside it, as the state has it, whatever must not be removed."""
-    parts, blocked = dict(deployable), blocked_by(findings)
+    """Give Pulumi these parts, and beside them, as the state has it, whatever must not be removed."""
+    parts, blocked = dict(parts), blocked_by(findings)
     held_back = {finding.only for finding in findings if finding.only}
     for org, deployed in state.topologies.items():
         is_frozen = org in blocked or bool(fleet.database.stale_reason)

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from orgpipes.broker.message import is_work_queue
-from orgpipes.checks.drift import unwanted
-from orgpipes.checks.removal import unbind_command
+from orgpipes.checks.removal import unbind_command, unwanted
 from orgpipes.checks.retry_loop import is_somebody_elses
 from orgpipes.settings.config import Config
 from orgpipes.topology import names, routes

@@ -131,11 +131,6 @@ def routes_wanted(database: Database, settings: Settings, among: Collection[Bind
     return routes if among is None else routes.intersection(among)
 
 
-def routes_to_keep(database: Database, settings: Settings, going: Collection[Binding]) -> set[Binding]:
-    """Choose, of the routes that a run is unbinding, those that must stay. Every last look uses this rule."""
-    return set(going) if database.stale_reason else routes_wanted(database, settings, going)
-
-
 def password_of(login: Login, settings: Settings) -> str:
     """Derive a login's password. One that was not made from a record has the one that the config gives."""
     if login.password_subject:

@@ -6,7 +6,7 @@ import pytest
 
 from orgpipes import proca
 from orgpipes.errors import Refusal
-from orgpipes.planning.gather import last_look
+from orgpipes.planning.gather import routes_to_keep_now
 from orgpipes.sandbox.proca import SINCE_2023
 from orgpipes.settings.connections import DatabaseSettings
 from orgpipes.topology.orgs import Org
@@ -215,13 +215,13 @@ def test_no_error_holds_the_password(url):
     assert "hunter2" not in refusal(url)
 
 
-def test_the_last_look_keeps_the_routes_that_are_wanted_by_now(site):
+def test_the_routes_to_keep_are_those_that_are_wanted_by_now(site):
     site.add_org(1, custom_action_deliver=True)
     site.add_org(2, push="sqs")
     configured = config(databaseUrl=site.env["DATABASE_URL"], systemDeliver=False)
     on, other = Binding("org.1.deliver", "cus.1.deliver", "#"), Binding("org.2.deliver", "wrk.2.sqs", "#")
     off, deleted = Binding("org.2.event", "wrk.2.sqs", "#"), Binding("org.9.deliver", "cus.9.deliver", "#")
 
-    assert last_look(configured, [on, other]) == {on, other}
-    assert last_look(configured, [on, off, deleted]) == {on}
-    assert last_look(configured, []) == set()
+    assert routes_to_keep_now(configured, [on, other]) == {on, other}
+    assert routes_to_keep_now(configured, [on, off, deleted]) == {on}
+    assert routes_to_keep_now(configured, []) == set()

@@ -23,7 +23,7 @@ from orgpipes.engine.state import State
 from orgpipes.errors import Refusal
 from orgpipes.planning import gather
 from orgpipes.planning.planner import plan_for
-from orgpipes.planning.steps import Add, Record, Remove, Snapshot
+from orgpipes.planning.steps import Add, Remove, RunPulumi, Snapshot
 from orgpipes.report.findings import as_dict, lines
 from orgpipes.topology import names
 from orgpipes.topology.orgs import Database, Org
@@ -89,10 +89,10 @@ def world(snapshot):
         patch.setattr(Engine, "config", lambda _: snapshot.config)
         patch.setattr("orgpipes.process.never_collect_garbage", lambda: None)
         patch.setattr(executor, "add", lambda plan: seen.added.append(plan) or executor.AddOutcome(plan))
-        patch.setattr(executor, "before_record", lambda plan: seen.recorded.append(plan) or [])
+        patch.setattr(executor, "before_pulumi", lambda plan: seen.recorded.append(plan) or [])
         patch.setattr(executor, "unblock", lambda *_: "")
         patch.setattr(executor, "announce_unbinds", lambda plan: [])
-        patch.setattr(deploying, "record_and_remove", lambda plan, *_: seen.recorded.append(plan) or True)
+        patch.setattr(deploying, "pulumi_and_remove", lambda plan, *_: seen.recorded.append(plan) or True)
         patch.setattr(program, "_read_state", lambda _: snapshot.state)
         patch.setattr(program, "find_engine", lambda: EngineProcess("pulumi", ("up",)))
         patch.setattr(program, "declare", lambda *_: SimpleNamespace(apply=lambda _: None))
@@ -144,7 +144,7 @@ def test_a_watcher_adds_what_a_deploy_would_and_concludes_nothing_from_the_unrea
         values = (step.value for step in plan.each(Add, ["add"]))
         return [value for value in values if org_of_value(value) in orgs]
 
-    assert watching.each(Remove) == watching.each(Record) == []
+    assert watching.each(Remove) == watching.each(RunPulumi) == []
     if watching.blocked_orgs == plan.blocked_orgs:  # the state can show that a reused id is still in use
         assert additions(watching) == additions(plan)
     if snapshot.live.max_queues is None:  # otherwise the orgs that come first get the room

@@ -39,7 +39,7 @@ def codes(plan):
 
 
 def subjects(plan):
-    return [login.password_subject for login in plan.record.declared[7].logins]
+    return [login.password_subject for login in plan.pulumi.declared[7].logins]
 
 
 @pytest.mark.parametrize("state", [state_of(BEFORE), State()], ids=["deployed", "deleted some deploys ago"])
@@ -52,8 +52,8 @@ def test_a_new_owner_stops_its_org_and_no_other(state):
         "cus.7.deliver holds 3 messages."
     )
     assert (plan.blocked_orgs, stored_lines(plan)) == ({7}, {})
-    assert [value.name for value in added(plan, "add", "record")][-1:] == ["org.1.deliver -> wrk.1.sqs"]
-    assert not any(".7." in value.name for value in added(plan, "add", "record"))
+    assert [value.name for value in added(plan, "add", "pulumi")][-1:] == ["org.1.deliver -> wrk.1.sqs"]
+    assert not any(".7." in value.name for value in added(plan, "add", "pulumi"))
 
 
 @pytest.mark.parametrize("only", [None, [1, 7]])
@@ -87,13 +87,13 @@ def test_an_accepted_owner_gets_a_new_password_before_any_new_route():
 
     assert (codes(plan), subjects(plan)) == ([], ["proca/7/1/owner-2"])
     assert stored_lines(plan) == {
-        "record": [f"v1 org=7 owner=2 serial=1 password=1 login=1 inserted={NOW} name=second"]
+        "pulumi": [f"v1 org=7 owner=2 serial=1 password=1 login=1 inserted={NOW} name=second"]
     }
     assert [value.name for value in added(plan) if ".7." in value.name] == [
         "wrk.7.sqs",
         "org.7.retry -> wrk.7.sqs",
     ]
-    assert [value.name for value in added(plan, "record")] == ["proca-org-7", "org.7.deliver -> wrk.7.sqs"]
+    assert [value.name for value in added(plan, "pulumi")] == ["proca-org-7", "org.7.deliver -> wrk.7.sqs"]
 
 
 def test_an_id_of_which_nothing_is_left_passes_on_unasked():
@@ -125,7 +125,7 @@ def test_a_new_name_is_a_warning_only_without_both_times_of_creation(before, aft
     plan = planned([org(7, "new", after)], live_of(known), state_of(known), config())
     assert [finding.code for finding in plan.findings] == expected
     assert stored_lines(plan) == {
-        "record": [f"v1 org=7 owner=1 serial=2 password=1 login=1 inserted={inserted} name=new"]
+        "pulumi": [f"v1 org=7 owner=1 serial=2 password=1 login=1 inserted={inserted} name=new"]
     }
 
 
@@ -137,7 +137,7 @@ def test_a_replaced_password_and_a_retired_login_stay_dead(where):
 
     plan = planned([org(7)], live, state, config(**CLIENT))
 
-    assert [login.name for login in plan.record.declared[7].logins] == ["proca-org-7-login-3"]
+    assert [login.name for login in plan.pulumi.declared[7].logins] == ["proca-org-7-login-3"]
     assert subjects(plan) == ["proca/7/2/login-3"]
     assert [finding.remedy for finding in plan.findings if finding.code == "password-retired"] == [
         "Set it to 2, or to 3 to rotate again.",
@@ -205,7 +205,7 @@ def test_a_lost_record_is_a_finding_and_is_written_only_by_a_run_that_records(st
     assert [(f.code, f.org) for f in plan.findings_for(["add"])] == [
         ("owner-unrecorded", id) for id in (1, 2, 7)
     ]
-    assert list(stored_lines(plan)) == (["record"] if state else [])
+    assert list(stored_lines(plan)) == (["pulumi"] if state else [])
 
 
 def test_without_its_record_an_id_with_another_name_does_not_get_the_old_messages():
@@ -213,7 +213,7 @@ def test_without_its_record_an_id_with_another_name_does_not_get_the_old_message
     assert (codes(plan), plan.blocked_orgs) == (["new-owner"], {7})
     assert (
         "v1 org=7 owner=1 serial=1 password=1 login=1 inserted=unknown name=first"
-        in stored_lines(plan)["record"]
+        in stored_lines(plan)["pulumi"]
     )
 
     assert codes(planned(AFTER, forgotten(0), state_of(BEFORE, NAMES), config())) == []

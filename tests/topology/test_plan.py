@@ -266,7 +266,7 @@ def test_another_runs_announced_unbind_of_a_wanted_route_needs_the_lock():
 
     plan = planned(ORGS, live, settled(wanted), config())
 
-    assert (plan.record.contested, plan.each(DropLine)) == ((min(lines),), [DropLine(max(lines))])
+    assert (plan.pulumi.contested, plan.each(DropLine)) == ((min(lines),), [DropLine(max(lines))])
     assert [run.orgs for run in runs_for(plan)] == [[]]
 
 

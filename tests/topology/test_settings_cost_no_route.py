@@ -39,7 +39,7 @@ def test_the_run_fails_and_only_the_setting_is_left_out(keys, live, refused, cod
     assert plan.failure == "A setting of these orgs cannot be applied, while all else deploys: 1."
     assert "org.1.deliver -> cus.1.deliver" in [value.name for value in added(plan)]
     assert [
-        value for value in plan.record.declared[1] if "cus.1.x" in value.name or "-org-" in value.name
+        value for value in plan.pulumi.declared[1] if "cus.1.x" in value.name or "-org-" in value.name
     ] == []
 
 

@@ -28,7 +28,7 @@ def claimed(name):
             "live",
             claimed("first"),
             "",
-            {"record": ["v1 stack serial=5 claim=first name=orgpipes/live"]},
+            {"pulumi": ["v1 stack serial=5 claim=first name=orgpipes/live"]},
         ),
         (PROD, "new", State(), "new", {"add": ["v1 stack serial=5 claim=NEW name=orgpipes/new"]}),
         (PROD, "new", State(), "prod", "stop"),
