@@ -17,7 +17,7 @@ from orgpipes.retries.retry_limit import LONGEST_PAUSE_SECONDS, RetryLimiter
 from orgpipes.retries.scanner import open_scanner
 from orgpipes.sandbox import rabbitmq
 from orgpipes.sandbox.processes import Processes
-from orgpipes.settings.config import parse
+from orgpipes.settings.stack import parse
 
 BODY = b"x" * 2000  # about the size of one of Proca's actions
 ROUNDS = 7

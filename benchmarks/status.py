@@ -26,7 +26,7 @@ from orgpipes.planning.gather import read
 from orgpipes.planning.planner import plan_for
 from orgpipes.sandbox import engine, proca, servers
 from orgpipes.sandbox.processes import exit_on_signals
-from orgpipes.settings.config import parse
+from orgpipes.settings.stack import parse
 
 RUNS = 3
 COMMANDS = (("status",), ("status", "--org", "org-5"), ("verify",))

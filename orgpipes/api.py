@@ -12,9 +12,8 @@ if TYPE_CHECKING:
     from orgpipes.errors import Refusal
     from orgpipes.proca import read as read_database
     from orgpipes.program import run
-    from orgpipes.settings.connections import DatabaseSettings
     from orgpipes.settings.republisher import RepublisherSettings
-    from orgpipes.settings.stack import Settings
+    from orgpipes.settings.stack import DatabaseSettings, Settings
     from orgpipes.topology.fleet import Fleet, fleet_for, password_of
     from orgpipes.topology.live import Live
     from orgpipes.topology.orgs import Database, Org
@@ -22,7 +21,7 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "Database": "orgpipes.topology.orgs",
-    "DatabaseSettings": "orgpipes.settings.connections",
+    "DatabaseSettings": "orgpipes.settings.stack",
     "Fleet": "orgpipes.topology.fleet",
     "Live": "orgpipes.topology.live",
     "Login": "orgpipes.topology.values",

@@ -33,7 +33,7 @@ from orgpipes.planning.steps import (
     Unblock,
 )
 from orgpipes.retries.mover import clear_fail_queue
-from orgpipes.settings.config import Config
+from orgpipes.settings.stack import Config
 from orgpipes.text import some
 from orgpipes.topology import names
 from orgpipes.topology.fleet import password_of, routes_wanted

@@ -17,7 +17,7 @@ from psycopg.rows import DictRow, dict_row, tuple_row
 from pydantic import ValidationError
 
 from orgpipes.errors import Refusal
-from orgpipes.settings.connections import DatabaseSettings
+from orgpipes.settings.stack import DatabaseSettings
 from orgpipes.topology.orgs import Database, Org
 
 CONNECT_SECONDS = 10

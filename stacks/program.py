@@ -18,7 +18,7 @@ from orgpipes.planning.runs import copies_of_records, kept_outputs, org_outputs
 from orgpipes.planning.steps import Plan, why_not_the_reviewed_plan
 from orgpipes.pulumi_private import all_config, encrypted_keys
 from orgpipes.report.findings import lines
-from orgpipes.settings.config import Config, parse
+from orgpipes.settings.stack import Config, parse
 from orgpipes.text import printable, some
 from orgpipes.topology.values import describe
 from stacks.declare import declare, fail_for_routes_to_keep, refusals_fail_the_run

@@ -9,7 +9,7 @@ import yaml
 
 from orgpipes import proca
 from orgpipes.checks.finding import LEVELS
-from orgpipes.settings import config as config_module
+from orgpipes.settings import stack as config_module
 from orgpipes.settings.stack import OrgSettings, Settings
 from orgpipes.topology.routes import ROUTES
 from tests.support import proca as procas
@@ -55,7 +55,7 @@ def test_the_config_table_and_pulumi_yaml():
 
 
 def test_the_variables_table_and_the_grants():
-    source = (ROOT / "orgpipes/settings/config.py").read_text()
+    source = (ROOT / "orgpipes/settings/stack.py").read_text()
     documented = {variable: key for variable, key, _ in table("config", "Variable | Config key")}
     assert documented.keys() == set(re.findall(r'"([A-Z]+_[A-Z_]+)"', source))
     for key, variable in config_module._PROVIDER_VARIABLES.items():

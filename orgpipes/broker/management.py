@@ -8,7 +8,7 @@ from urllib.parse import quote
 import httpx
 
 from orgpipes.errors import Refusal
-from orgpipes.settings.connections import ManagementSettings
+from orgpipes.settings.stack import ManagementSettings
 from orgpipes.text import printable
 
 DENIED = (401, 403)

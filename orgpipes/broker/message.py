@@ -12,7 +12,7 @@ from pika.spec import BasicProperties
 
 from orgpipes.broker import headers
 from orgpipes.topology import names
-from orgpipes.topology.dead_letters import CAUSES as UNREJECTED_CAUSES
+from orgpipes.topology.safeguards import UNREJECTED_CAUSES
 
 ID_DIGITS = 12
 

@@ -13,7 +13,7 @@ from urllib.parse import quote
 from orgpipes.broker import bodies, cluster, history, users
 from orgpipes.broker.management import DENIED, MANGLED_BY_PROXY, Management, endpoint_form
 from orgpipes.errors import Refusal
-from orgpipes.settings.connections import ManagementSettings
+from orgpipes.settings.stack import ManagementSettings
 from orgpipes.topology.live import Live, LiveExchange, LiveQueue
 from orgpipes.topology.names import RECORDS, RECORDS_COPY
 from orgpipes.topology.records import with_copies

@@ -14,8 +14,8 @@ from orgpipes.topology import names, records
 from orgpipes.topology.fleet import Fleet
 from orgpipes.topology.history import MINUTE, STEP_SECONDS, History
 from orgpipes.topology.live import LAG_SECONDS, MANY, Live, LiveQueue
-from orgpipes.topology.matching import imposed_keys
 from orgpipes.topology.ownership import dead_letter_exchange, queues_by_org
+from orgpipes.topology.policies import imposed_keys
 
 REJECTIONS_PER_ACK = 9  # so "nearly all" means nine in ten
 HUNG_MINUTES = 5

@@ -10,9 +10,9 @@ from orgpipes.text import some
 from orgpipes.topology import names
 from orgpipes.topology.fleet import Fleet
 from orgpipes.topology.live import Live
-from orgpipes.topology.matching import catches_unrouted
+from orgpipes.topology.policies import catches_unrouted
 from orgpipes.topology.routes import is_table_route
-from orgpipes.topology.unrouted import covered_exchanges, rival_policy
+from orgpipes.topology.safeguards import covered_exchanges, rival_policy
 from orgpipes.topology.values import EVERYTHING
 
 _WILDCARDS = {"*": r"\.[^.]*", "#": r"(\.[^.]*)*"}

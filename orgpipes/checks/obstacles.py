@@ -14,7 +14,7 @@ from orgpipes.text import count, some
 from orgpipes.topology import names
 from orgpipes.topology.fleet import Fleet
 from orgpipes.topology.live import Live
-from orgpipes.topology.matching import depth, is_within_reach, strongest, unsupported_keys
+from orgpipes.topology.policies import depth, is_within_reach, strongest, unsupported_keys
 from orgpipes.topology.routes import is_extra_queue
 from orgpipes.topology.values import Pairs, Policy, Queue
 

@@ -3,10 +3,9 @@
 from collections.abc import Collection, Iterable, Iterator
 
 from orgpipes.checks.finding import Finding
-from orgpipes.settings.config import Config
-from orgpipes.settings.stack import Settings
+from orgpipes.settings.stack import Config, Settings
 from orgpipes.text import count, some
-from orgpipes.topology import dead_letters, names
+from orgpipes.topology import names, safeguards
 from orgpipes.topology.fleet import Fleet
 from orgpipes.topology.live import Live, LiveExchange, LiveQueue
 from orgpipes.topology.orgs import Database, Org
@@ -79,7 +78,7 @@ def without_record(orgs: Iterable[int], live: Live, deployed: Collection[int | N
     """Only orgpipes binds a queue for dead letters, so that shows an earlier run even without the state."""
     known = latest_records(live.records)
     unknown = (org for org in orgs if org not in known)
-    return {org for org in unknown if org in deployed or dead_letters.are_kept(org, live)}
+    return {org for org in unknown if org in deployed or safeguards.has_dead_letter_objects(org, live)}
 
 
 def holds_anything(org: int, live: Live, settings: Settings) -> bool:

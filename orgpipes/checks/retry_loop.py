@@ -13,12 +13,12 @@ from orgpipes.checks.finding import Finding
 from orgpipes.checks.obstacles import conflicts, queue_limit
 from orgpipes.settings.stack import Settings
 from orgpipes.text import count, some
-from orgpipes.topology import dead_letters, names
+from orgpipes.topology import names, safeguards
 from orgpipes.topology.fleet import Fleet
 from orgpipes.topology.live import Live, LiveExchange, LiveQueue
-from orgpipes.topology.matching import catches_unrouted, depth, effective_keys, imposed_keys, is_within_reach
+from orgpipes.topology.policies import catches_unrouted, depth, effective_keys, imposed_keys, is_within_reach
 from orgpipes.topology.routes import ROUTES
-from orgpipes.topology.unrouted import rival_policy
+from orgpipes.topology.safeguards import rival_policy
 from orgpipes.topology.values import Binding, is_safeguard
 
 # The keys with which a queue dead-letters a message by itself, each with RabbitMQ's name for the cause.
@@ -112,7 +112,7 @@ def _delays_that_would_drop(fleet: Fleet, live: Live) -> dict[int, tuple[str, st
         if refuses and is_within_reach(keys, depth(name, live) + depth(names.fail(org), live)):
             cause = f"{name} has overflow=reject-publish, so it would refuse a retry while it is full"
             found[org] = cause, "Remove that key from its policy, or raise the length limit."
-    if dead_letters.is_supported(live.version):
+    if safeguards.can_keep_dead_letters(live.version):
         remedy = "Mend what the org's other findings report, and deploy; or remove that limit."
     else:
         remedy = f"RabbitMQ {live.version} is too old to keep them. Upgrade to 3.13.3, or remove that limit."
@@ -140,7 +140,7 @@ def work_queues(fleet: Fleet, live: Live) -> dict[int, list[str]]:
 
 def _will_be_kept(org: int, fleet: Fleet, live: Live) -> bool:
     is_planned = org in fleet.orgs and bool(fleet.orgs[org].dead_letters)
-    return is_planned or dead_letters.are_kept(org, live)
+    return is_planned or safeguards.has_dead_letter_objects(org, live)
 
 
 def _type_of(queue: str, live: Live) -> str:
@@ -238,7 +238,7 @@ def _why_broken(org: int, fleet: Fleet, live: Live) -> str | None:
         return f"it does not dead-letter to {retry} with each message's own key"
     if retry not in live.exchanges or live.exchanges[retry].type != "direct":
         return f"{retry} is missing, or is not a direct exchange"
-    if dead_letters.is_supported(live.version) and not dead_letters.are_kept(org, live):
+    if safeguards.can_keep_dead_letters(live.version) and not safeguards.has_dead_letter_objects(org, live):
         return f"the way to {names.dead(org)}, which keeps its dead letters, is missing"
     if _will_be_caught(org, fleet, live):
         return None

@@ -14,7 +14,7 @@ from orgpipes.progress import say
 
 if TYPE_CHECKING:
     from orgpipes.planning.steps import Plan
-    from orgpipes.settings.config import Config
+    from orgpipes.settings.stack import Config
     from orgpipes.topology.orgs import Database
 
 Stack = Annotated[

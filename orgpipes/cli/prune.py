@@ -14,7 +14,7 @@ from orgpipes.text import count, printable
 
 if TYPE_CHECKING:
     from orgpipes.prune.run import Facts
-    from orgpipes.settings.config import Config
+    from orgpipes.settings.stack import Config
 
 
 def prune(

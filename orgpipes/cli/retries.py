@@ -14,7 +14,7 @@ from orgpipes.text import count, printable
 
 if TYPE_CHECKING:
     from orgpipes.retries.commands import Action, Request
-    from orgpipes.settings.config import Config
+    from orgpipes.settings.stack import Config
     from orgpipes.topology.orgs import Database
 
 app = typer.Typer(help="Failed and unrouted messages: see, release, park or save them.", no_args_is_help=True)

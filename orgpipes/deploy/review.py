@@ -15,8 +15,8 @@ from orgpipes.terminal import labelled
 from orgpipes.text import count, markdown, printable, some
 from orgpipes.topology import names
 from orgpipes.topology.live import Live, LiveQueue
-from orgpipes.topology.matching import strongest
 from orgpipes.topology.orgs import Database
+from orgpipes.topology.policies import strongest
 from orgpipes.topology.records import org_titles
 from orgpipes.topology.values import Binding, Exchange, Login, Policy, Queue, describe
 

@@ -18,7 +18,7 @@ from orgpipes.planning.runs import Run, pulumi_runs
 from orgpipes.planning.steps import Add, Plan, why_not_the_reviewed_plan
 from orgpipes.progress import say
 from orgpipes.report.findings import lines
-from orgpipes.settings.config import Config
+from orgpipes.settings.stack import Config
 from orgpipes.text import count, printable, some
 from orgpipes.topology.values import describe
 

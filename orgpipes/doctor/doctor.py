@@ -28,9 +28,14 @@ from orgpipes.planning.gather import records_before_unbinding_all, state_if_read
 from orgpipes.planning.planner import plan_for
 from orgpipes.planning.steps import Snapshot
 from orgpipes.report import findings
-from orgpipes.settings.config import Config, parse
-from orgpipes.settings.connections import AmqpSettings, DatabaseSettings, ManagementSettings
-from orgpipes.settings.stack import Settings
+from orgpipes.settings.stack import (
+    AmqpSettings,
+    Config,
+    DatabaseSettings,
+    ManagementSettings,
+    Settings,
+    parse,
+)
 from orgpipes.templates.scaffold import CONSTRAINTS_FILE, ENGINE_FILE
 from orgpipes.terminal import coloured
 from orgpipes.text import count, printable, some

@@ -19,7 +19,7 @@ import yaml
 from pydantic import TypeAdapter
 
 from orgpipes.errors import Refusal
-from orgpipes.settings.config import Config, parse
+from orgpipes.settings.stack import Config, parse
 from orgpipes.topology.values import Binding, Login, Topology
 
 

@@ -18,9 +18,8 @@ from pydantic import SecretStr
 from pydantic.alias_generators import to_camel, to_snake
 
 from orgpipes.engine.state import REPUBLISHER_OUTPUT, State
-from orgpipes.settings.config import Config
 from orgpipes.settings.republisher import IDLE_SECONDS, LedgerBucket, RepublisherSettings
-from orgpipes.settings.stack import OrgSettings, Settings
+from orgpipes.settings.stack import Config, OrgSettings, Settings
 from orgpipes.topology import names
 from republisher_job.settings import JobSettings
 

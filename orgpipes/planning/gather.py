@@ -16,8 +16,7 @@ from orgpipes.engine.state import State, parse
 from orgpipes.engine.user_program import code_digest
 from orgpipes.errors import Refusal
 from orgpipes.planning.steps import Snapshot
-from orgpipes.settings.config import Config
-from orgpipes.settings.connections import ManagementSettings
+from orgpipes.settings.stack import Config, ManagementSettings
 from orgpipes.topology.live import Live
 from orgpipes.topology.names import RECORDS_COPY
 from orgpipes.topology.records import managing_stack

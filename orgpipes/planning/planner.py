@@ -25,17 +25,15 @@ from orgpipes.planning.steps import (
     Unblock,
     blocked_by,
 )
-from orgpipes.settings.config import Config
-from orgpipes.settings.stack import Settings
+from orgpipes.settings.stack import Config, Settings
 from orgpipes.text import count, some
 from orgpipes.topology import names
-from orgpipes.topology.delays import WITHHELD_SECONDS, delayed_orgs, growing_first
 from orgpipes.topology.deployed_settings import lines_after_deploy, settings_lines
 from orgpipes.topology.fleet import Fleet
 from orgpipes.topology.live import Live
-from orgpipes.topology.matching import imposed_keys
 from orgpipes.topology.names import LOGIN_TAG
 from orgpipes.topology.orgs import Database
+from orgpipes.topology.policies import WITHHELD_SECONDS, delayed_orgs, growing_first, imposed_keys
 from orgpipes.topology.records import (
     StackRecord,
     blocked_fail_queues,

@@ -11,8 +11,7 @@ from orgpipes.checks.retry_loop import is_somebody_elses, withheld_delays
 from orgpipes.engine.last_deploy import has_recorded_owners
 from orgpipes.engine.state import State, component_name
 from orgpipes.planning.steps import blocked_by
-from orgpipes.settings.config import Config
-from orgpipes.settings.stack import Settings
+from orgpipes.settings.stack import Config, Settings
 from orgpipes.text import printable
 from orgpipes.topology import names
 from orgpipes.topology.fleet import Fleet, delays_for, fleet_for, wanted_for

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from orgpipes.broker.message import is_work_queue
 from orgpipes.checks.removal import unbind_command, unwanted
 from orgpipes.checks.retry_loop import is_somebody_elses
-from orgpipes.settings.config import Config
+from orgpipes.settings.stack import Config
 from orgpipes.topology import names, routes
 from orgpipes.topology.fleet import Fleet
 from orgpipes.topology.live import Live, LiveQueue

@@ -20,9 +20,9 @@ from orgpipes.retries.archive import Archive
 from orgpipes.retries.commands import new_file_name
 from orgpipes.retries.mover import Mover
 from orgpipes.retries.reader import QueueReader
-from orgpipes.settings.config import Config
+from orgpipes.settings.stack import Config
 from orgpipes.text import count, some
-from orgpipes.topology import delays, names
+from orgpipes.topology import names, policies
 from orgpipes.topology.fleet import Fleet
 from orgpipes.topology.live import Live
 from orgpipes.topology.orgs import Database
@@ -227,7 +227,7 @@ class Prune:
             log_change("delete-exchange", verdict.org, None, 1, exchange=name)
         if (verdict.kind, name) == ("queue", names.dead(verdict.org)):  # no delay may apply without it
             self._without_delay.add(verdict.org)
-            writer.add(self._api, delays.without_orgs(self._facts.live.policies, self._without_delay))
+            writer.add(self._api, policies.without_orgs(self._facts.live.policies, self._without_delay))
         return ""
 
 

@@ -28,7 +28,7 @@ from orgpipes.retries.selection import (
 )
 from orgpipes.text import count
 from orgpipes.topology import names
-from orgpipes.topology.delays import WITHHELD_SECONDS
+from orgpipes.topology.policies import WITHHELD_SECONDS
 
 OLD = "failed over 7 days ago"  # why a message was not released
 MOST_CAUSES_READ = 5_000  # of one queue, by a plain `list`

@@ -9,7 +9,7 @@ from orgpipes.broker.amqp import AmqpConnection, ChannelClosedError, QueueBusyEr
 from orgpipes.broker.message import QueuedMessage
 from orgpipes.retries.limits import is_harmless_to_read
 from orgpipes.retries.scanner import depth_when_unread
-from orgpipes.settings.connections import AmqpSettings
+from orgpipes.settings.stack import AmqpSettings
 from orgpipes.topology.live import Live
 
 Key = TypeVar("Key")

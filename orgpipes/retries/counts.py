@@ -9,10 +9,10 @@ from orgpipes.broker.amqp import AmqpConnection
 from orgpipes.broker.message import QueuedMessage
 from orgpipes.retries.reader import QueueReader
 from orgpipes.retries.selection import is_old
-from orgpipes.settings.connections import AmqpSettings
+from orgpipes.settings.stack import AmqpSettings
 from orgpipes.topology import names
-from orgpipes.topology.dead_letters import CAUSES
 from orgpipes.topology.live import Live
+from orgpipes.topology.safeguards import UNREJECTED_CAUSES
 
 MOST_QUEUES_READ = 20  # in one call; the others get their turn in the next
 MOST_MESSAGES_READ = 50_000  # of one queue
@@ -36,7 +36,7 @@ class _Count(NamedTuple):
 
 
 def cause_of(message: QueuedMessage) -> str:
-    return message.cause if message.cause in CAUSES else UNKNOWN
+    return message.cause if message.cause in UNREJECTED_CAUSES else UNKNOWN
 
 
 class ParkedCounter:

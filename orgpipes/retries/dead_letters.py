@@ -8,10 +8,10 @@ from collections.abc import Mapping
 
 from orgpipes.broker.message import QueuedMessage
 from orgpipes.retries.counting import count_by
-from orgpipes.settings.connections import AmqpSettings
+from orgpipes.settings.stack import AmqpSettings
 from orgpipes.topology import names
-from orgpipes.topology.dead_letters import CAUSES as UNREJECTED_CAUSES
 from orgpipes.topology.live import Live
+from orgpipes.topology.safeguards import UNREJECTED_CAUSES
 
 MOST_MESSAGES_READ = 5_000  # in all
 MOST_QUEUES_READ = 20

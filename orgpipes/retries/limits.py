@@ -8,7 +8,7 @@ from orgpipes.broker.message import QueuedMessage
 from orgpipes.checks.backlogs import is_blocked
 from orgpipes.topology import names
 from orgpipes.topology.live import Live, LiveQueue
-from orgpipes.topology.matching import effective_keys
+from orgpipes.topology.policies import effective_keys
 from orgpipes.topology.routes import ROUTES
 from orgpipes.topology.values import Binding
 

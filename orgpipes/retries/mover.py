@@ -22,11 +22,11 @@ from orgpipes.progress import say
 from orgpipes.retries import rules
 from orgpipes.retries.reader import TWIN_SECONDS, QueueReader, Reading
 from orgpipes.retries.selection import is_old
-from orgpipes.settings.connections import AmqpSettings
+from orgpipes.settings.stack import AmqpSettings
 from orgpipes.text import count
 from orgpipes.topology import names
-from orgpipes.topology.dead_letters import NO_DELIVERY_LIMIT
 from orgpipes.topology.live import Live, LiveQueue
+from orgpipes.topology.policies import NO_DELIVERY_LIMIT
 from orgpipes.topology.values import pairs
 
 NO_ORG = "not from an org's exchange"  # why a message was not moved

@@ -33,8 +33,7 @@ from orgpipes.checks.backlogs import delay_seconds, is_blocked
 from orgpipes.errors import Refusal
 from orgpipes.progress import say
 from orgpipes.retries import rules
-from orgpipes.settings.config import Config
-from orgpipes.settings.connections import AmqpSettings
+from orgpipes.settings.stack import AmqpSettings, Config
 from orgpipes.text import count, some
 from orgpipes.topology import names
 from orgpipes.topology.live import LAG_SECONDS, Live

@@ -25,7 +25,7 @@ from orgpipes.retries.selection import UNITS, age_of, summarise
 from orgpipes.terminal import table
 from orgpipes.text import count, printable
 from orgpipes.topology import names
-from orgpipes.topology.dead_letters import CAUSES as UNREJECTED_CAUSES
+from orgpipes.topology.safeguards import UNREJECTED_CAUSES
 
 LONGEST_BODY = 10_000  # characters, on a terminal
 

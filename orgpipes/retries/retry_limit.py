@@ -15,7 +15,7 @@ from orgpipes.retries.consumer_health import ConsumerHealth
 from orgpipes.retries.limits import delay_seconds
 from orgpipes.retries.scanner import QueueScanner
 from orgpipes.retries.twins import may_be_twin
-from orgpipes.settings.config import Config
+from orgpipes.settings.stack import Config
 from orgpipes.topology import names
 from orgpipes.topology.live import LAG_SECONDS, Live
 

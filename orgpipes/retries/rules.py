@@ -8,8 +8,8 @@ from orgpipes.checks.retry_loop import is_somebody_elses
 from orgpipes.text import some
 from orgpipes.topology import names
 from orgpipes.topology.live import Live
-from orgpipes.topology.matching import catches_unrouted, effective_keys, imposed_keys
 from orgpipes.topology.ownership import OrgQueues, dead_letter_exchange
+from orgpipes.topology.policies import catches_unrouted, effective_keys, imposed_keys
 from orgpipes.topology.routes import ROUTES
 
 DEFAULT_DELIVERY_LIMIT = 20  # since RabbitMQ 4

@@ -17,12 +17,11 @@ from orgpipes.progress import say
 from orgpipes.retries import limits, places
 from orgpipes.retries.moves import MoveCounter
 from orgpipes.retries.twins import TwinMatcher, may_be_twin
-from orgpipes.settings.config import Config
-from orgpipes.settings.connections import AmqpSettings
+from orgpipes.settings.stack import AmqpSettings, Config
 from orgpipes.text import count, some
 from orgpipes.topology import names
 from orgpipes.topology.live import Live, LiveQueue
-from orgpipes.topology.matching import catches_unrouted
+from orgpipes.topology.policies import catches_unrouted
 from orgpipes.topology.values import pairs
 
 BUSY_SECONDS = 3  # how long to wait for another reader, such as `orgpipes watch`, to finish

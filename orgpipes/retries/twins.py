@@ -17,7 +17,7 @@ from orgpipes.audit import log_change
 from orgpipes.broker.amqp import AmqpConnection, QueueBusyError
 from orgpipes.broker.message import QueuedMessage
 from orgpipes.checks.retry_loop import is_somebody_elses
-from orgpipes.settings.connections import AmqpSettings
+from orgpipes.settings.stack import AmqpSettings
 from orgpipes.topology import names
 from orgpipes.topology.live import Live
 

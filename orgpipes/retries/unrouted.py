@@ -6,7 +6,7 @@ Only a message's exchange tells its org, so each is read and put back.
 from collections import Counter
 
 from orgpipes.retries.counting import count_by
-from orgpipes.settings.connections import AmqpSettings
+from orgpipes.settings.stack import AmqpSettings
 from orgpipes.topology.live import Live
 from orgpipes.topology.names import UNROUTED
 

@@ -14,8 +14,7 @@ from dataclasses import dataclass, replace
 from pydantic import ValidationError
 
 from orgpipes.errors import Refusal
-from orgpipes.settings.config import Config
-from orgpipes.settings.stack import OrgSettings, Settings
+from orgpipes.settings.stack import Config, OrgSettings, Settings
 from orgpipes.topology.records import managing_stack
 
 # What the watcher acts on. It never changes a login.

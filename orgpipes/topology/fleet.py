@@ -4,10 +4,10 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
 
 from orgpipes.settings.stack import OrgSettings, Settings
-from orgpipes.topology import dead_letters, names, unrouted
-from orgpipes.topology.delays import current_delays, delay_for, next_delay, policies_for
+from orgpipes.topology import names, safeguards
 from orgpipes.topology.live import Live
 from orgpipes.topology.orgs import Database, Org
+from orgpipes.topology.policies import current_delays, delay_for, next_delay, policies_for
 from orgpipes.topology.records import OrgRecord, latest_records, record_for
 from orgpipes.topology.routes import topology_for
 from orgpipes.topology.values import Binding, Login, Policy, Queue, Topology, Value, Vhost
@@ -28,12 +28,12 @@ class Fleet:
     def with_policies(self, spared: Collection[int], settings: Settings, live: Iterable[Policy]) -> "Fleet":
         default = settings.retry_delay_seconds
         retry = policies_for(default, self.delays, settings.retry_policy, spared, live, self.is_quorum)
-        policies = (*retry, unrouted.POLICY) if self.catches_unrouted else retry
+        policies = (*retry, safeguards.UNROUTED_POLICY) if self.catches_unrouted else retry
         return replace(self, shared=replace(self.shared, policies=policies), spared=frozenset(spared))
 
     @property
     def catches_unrouted(self) -> bool:
-        return unrouted.QUEUE in self.shared.queues
+        return safeguards.UNROUTED_QUEUE in self.shared.queues
 
     def without_dead_letters(self, orgs: Collection[int]) -> "Fleet":
         bare = {org: replace(self.orgs[org], dead_letters=()) for org in orgs if org in self.orgs}
@@ -68,17 +68,17 @@ def fleet_for(
     The `slowed` orgs go one tier further up. The ids in `new_owners` may pass to another org.
     """
     live = live or Live("")
-    known, keeps_dead_letters = latest_records(live.records), dead_letters.is_supported(live.version)
+    known, keeps_dead_letters = latest_records(live.records), safeguards.can_keep_dead_letters(live.version)
     orgs, records = {}, {}
     for org in database.orgs:
         own = settings.orgs.get(org.id, _DEFAULTS)
         records[org.id] = record_for(org, own, known.get(org.id), org.id in new_owners)
         orgs[org.id] = wanted_for(org, settings, records[org.id])
         if keeps_dead_letters:
-            orgs[org.id] = replace(orgs[org.id], dead_letters=dead_letters.objects_of(org.id))
+            orgs[org.id] = replace(orgs[org.id], dead_letters=safeguards.dead_letter_objects(org.id))
     shared = _shared(settings)
     if keeps_dead_letters:
-        shared = replace(shared, dead_letters=dead_letters.shared_objects(settings.retry_policy, live))
+        shared = replace(shared, dead_letters=safeguards.shield_policies(settings.retry_policy, live))
     fail_queues = {name: queue for name, queue in live.queues.items() if names.is_fail_queue(name)}
     is_quorum = {live.default_queue_type, *(queue.type for queue in fail_queues.values())} == {"quorum"}
 
@@ -88,7 +88,7 @@ def fleet_for(
     delays = {
         org: own_delays.get(org, settings.retry_delay_seconds)
         for org in on_broker - orgs.keys()
-        if dead_letters.are_kept(org, live)
+        if safeguards.has_dead_letter_objects(org, live)
     }
     delays |= delays_for(orgs, settings, live, backoff=backoff, slowed=slowed)
     fleet = Fleet(database, shared, orgs, delays, records=records, is_quorum=is_quorum)
@@ -160,9 +160,9 @@ def _shared(settings: Settings) -> Topology:
         return shared
     return replace(
         shared,
-        exchanges=(unrouted.EXCHANGE,),
-        queues=(*shared.queues, unrouted.QUEUE),
-        retry_bindings=(unrouted.BINDING,),
+        exchanges=(safeguards.UNROUTED_EXCHANGE,),
+        queues=(*shared.queues, safeguards.UNROUTED_QUEUE),
+        retry_bindings=(safeguards.UNROUTED_BINDING,),
     )
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from orgpipes.topology import names
 from orgpipes.topology.live import Live
-from orgpipes.topology.matching import effective_keys
+from orgpipes.topology.policies import effective_keys
 
 _OF_ALL_ORGS = (names.SYSTEM_QUEUE, names.UNROUTED)
 

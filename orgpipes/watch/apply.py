@@ -12,12 +12,12 @@ from orgpipes.errors import Refusal
 from orgpipes.planning.planner import plan_for
 from orgpipes.planning.steps import Add, DropPolicy, Plan, Step, StoreLine
 from orgpipes.report import findings as report
-from orgpipes.settings.config import Config
+from orgpipes.settings.stack import Config
 from orgpipes.topology import names
-from orgpipes.topology.delays import current_delays
 from orgpipes.topology.fleet import routes_wanted
 from orgpipes.topology.live import Live, LiveExchange, LiveQueue
 from orgpipes.topology.orgs import Database
+from orgpipes.topology.policies import current_delays
 from orgpipes.topology.values import Binding, Exchange, Policy, Queue, Value, Vhost, describe, org_of_value
 from orgpipes.watch.log import ProblemLog, still_trying
 from orgpipes.watch.look import BrokerLook

@@ -18,7 +18,7 @@ from orgpipes.errors import Refusal
 from orgpipes.planning.gather import state_if_readable
 from orgpipes.planning.planner import plan_for
 from orgpipes.planning.steps import Plan, Snapshot
-from orgpipes.settings.config import Config
+from orgpipes.settings.stack import Config
 from orgpipes.topology import names
 from orgpipes.topology.live import Live
 from orgpipes.topology.orgs import Database

@@ -11,8 +11,7 @@ from functools import partial
 
 from orgpipes import proca, process
 from orgpipes.errors import Refusal
-from orgpipes.settings.config import Config
-from orgpipes.settings.stack import Settings
+from orgpipes.settings.stack import Config, Settings
 from orgpipes.topology.orgs import Database
 from orgpipes.watch import metrics
 from orgpipes.watch.apply import Adder

@@ -9,7 +9,7 @@ from orgpipes.checks.finding import Finding
 from orgpipes.retries.dead_letters import count_causes
 from orgpipes.retries.retry_limit import LimitResult, RetryLimiter
 from orgpipes.retries.unrouted import count_unrouted
-from orgpipes.settings.connections import AmqpSettings
+from orgpipes.settings.stack import AmqpSettings
 from orgpipes.topology.live import Live
 from orgpipes.watch.background import Repeated
 from orgpipes.watch.log import log_findings

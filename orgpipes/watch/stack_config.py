@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from orgpipes.engine.command import Engine
 from orgpipes.errors import Refusal
-from orgpipes.settings.config import Config, parse
+from orgpipes.settings.stack import Config, parse
 from orgpipes.watch.log import log
 from orgpipes.watch.sources import Source
 from orgpipes.watch.stack_files import NeedsPulumiError, StackKeys, keys_in, read_files

@@ -6,7 +6,7 @@ import pytest
 
 from orgpipes.broker.survey import survey
 from orgpipes.errors import Refusal
-from orgpipes.settings.config import parse
+from orgpipes.settings.stack import parse
 from tests.broker.proxy import Proxy
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from orgpipes.checks.health import health
 from orgpipes.topology.live import Live, LiveExchange, LiveNode, LiveQueue
-from orgpipes.topology.matching import catches_unrouted
+from orgpipes.topology.policies import catches_unrouted
 from orgpipes.topology.values import Binding, Policy
 from tests.broker.proxy import answering, editing, omitting
 from tests.broker.support import add_user, proxy_for, read

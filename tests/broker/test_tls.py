@@ -15,7 +15,7 @@ from orgpipes.sandbox import postgres, rabbitmq
 from orgpipes.sandbox.processes import Processes, free_port
 from orgpipes.sandbox.programs import install
 from orgpipes.sandbox.servers import Servers
-from orgpipes.settings.config import parse
+from orgpipes.settings.stack import parse
 from tests.broker.support import refusal
 from tests.support.site import eventually
 

@@ -18,8 +18,8 @@ from orgpipes.broker.survey import survey
 from orgpipes.cli.app import app
 from orgpipes.engine.command import Engine
 from orgpipes.errors import Refusal
-from orgpipes.settings.config import parse
-from orgpipes.topology import dead_letters
+from orgpipes.settings.stack import parse
+from orgpipes.topology import safeguards
 from tests.support.proca import declare
 from tests.support.site import eventually
 
@@ -158,8 +158,8 @@ class Broker:
     def keep_dead_letters(self, *orgs):
         """Has the product declare its objects for dead letters, without a deploy's retry delay."""
         config = self.config()
-        shared = dead_letters.shared_objects(config.settings.retry_policy, self.live())
-        own = [value for org in orgs for value in dead_letters.objects_of(org)]
+        shared = safeguards.shield_policies(config.settings.retry_policy, self.live())
+        own = [value for org in orgs for value in safeguards.dead_letter_objects(org)]
         with Management(config.management) as api:
             assert writer.add(api, [*shared, *own]) == []
 

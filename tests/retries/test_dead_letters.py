@@ -10,7 +10,7 @@ from orgpipes.retries import counts
 from orgpipes.retries.counts import Kind, ParkedCounter
 from orgpipes.retries.mover import Mover
 from orgpipes.retries.retry_limit import RetryLimiter
-from orgpipes.topology.dead_letters import are_kept
+from orgpipes.topology.safeguards import has_dead_letter_objects
 from tests.support.site import eventually
 
 
@@ -203,7 +203,7 @@ def test_prune_keeps_what_they_need_and_then_saves_each_once_and_leaves_nothing(
     saved = [json.loads(line) for line in (site.dir / "file").read_text().splitlines()]
     assert [(line["queue"], line["body"]) for line in saved] == [("org.7.dead", "of 7")]
     broker.orgpipes("leftovers", "--org", 7)
-    assert are_kept(1, broker.live())
+    assert has_dead_letter_objects(1, broker.live())
 
     broker.org(7)
     broker.orgpipes("retries", "restore", "file", "--apply")
@@ -224,4 +224,4 @@ def test_a_hand_made_queue_that_dead_letters_to_a_deleted_org_keeps_the_way_to_i
     broker.orgpipes("prune", "--apply", code=1)
 
     assert broker.names("queues") == {"cus.7.crm", "org.7.fail", "org.7.dead"}
-    assert are_kept(7, broker.live())
+    assert has_dead_letter_objects(7, broker.live())

@@ -15,7 +15,7 @@ import pika
 import yaml
 
 from orgpipes.sandbox import engine, proca
-from orgpipes.settings.config import parse
+from orgpipes.settings.stack import parse
 from tests.support.forked import run_orgpipes
 
 ROOT = Path(__file__).parents[2]

@@ -8,7 +8,7 @@ from orgpipes import proca
 from orgpipes.errors import Refusal
 from orgpipes.planning.gather import routes_to_keep_now
 from orgpipes.sandbox.proca import SINCE_2023
-from orgpipes.settings.connections import DatabaseSettings
+from orgpipes.settings.stack import DatabaseSettings
 from orgpipes.topology.orgs import Org
 from orgpipes.topology.values import Binding
 from tests.topology.support import config

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from orgpipes.topology.delays import (
+from orgpipes.topology.policies import (
     current_delays,
     delay_for,
     delayed_orgs,

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from orgpipes.topology.live import Live, LiveQueue
-from orgpipes.topology.matching import imposed_keys
+from orgpipes.topology.policies import imposed_keys
 from orgpipes.topology.values import Policy, pairs
 from tests.topology.support import SECRET, added, config, delivering, fleet, live_of, planned
 

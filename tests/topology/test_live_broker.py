@@ -4,8 +4,8 @@ import json
 from concurrent.futures import ThreadPoolExecutor, wait
 
 from orgpipes.broker.survey import survey
-from orgpipes.settings.config import parse
-from orgpipes.topology.matching import strongest
+from orgpipes.settings.stack import parse
+from orgpipes.topology.policies import strongest
 from tests.support import proca
 from tests.support.site import eventually
 from tests.topology.support import (

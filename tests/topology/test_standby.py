@@ -13,7 +13,7 @@ from orgpipes import proca
 from orgpipes.sandbox.postgres import SETTINGS
 from orgpipes.sandbox.processes import Processes, free_port
 from orgpipes.sandbox.programs import install
-from orgpipes.settings.connections import DatabaseSettings
+from orgpipes.settings.stack import DatabaseSettings
 from tests.support.site import eventually
 from tests.topology.support import text
 

@@ -10,7 +10,7 @@ import pytest
 
 from orgpipes.broker.management import Management
 from orgpipes.sandbox.processes import free_port
-from orgpipes.settings.connections import ManagementSettings
+from orgpipes.settings.stack import ManagementSettings
 from tests.support.site import eventually
 
 

@@ -1,4 +1,4 @@
-"""The objects that keep a message which RabbitMQ takes out of a work queue with no rejection.
+"""The objects that keep what RabbitMQ would otherwise drop: dead letters, and messages with no route.
 
 A delivery limit, a length limit and a time to live all send a message to the org's fail queue. When its
 delay ends there, RabbitMQ sees a cycle with no rejection in it, and drops the message. So we copy it first:
@@ -6,6 +6,9 @@ delay ends there, RabbitMQ sees a cycle with no rejection in it, and drops the m
     org.N.fail (exchange) -> org.N.dead (exchange, which lets no rejection through) -> org.N.dead (queue)
 
 Each org has its own exchange, since neither a message's key nor its headers tell whose loop it is in.
+
+An alternate exchange keeps the confirmations and retries that have no route. It never covers `deliver` or
+`event`: Proca publishes every signature there whether or not anyone listens, so it would hoard personal data.
 """
 
 import re
@@ -13,23 +16,21 @@ import re
 from orgpipes.settings.stack import RetryPolicy
 from orgpipes.topology import names
 from orgpipes.topology.live import Live
-from orgpipes.topology.matching import covers
+from orgpipes.topology.policies import NO_DELIVERY_LIMIT, covers, strongest_for_exchange
 from orgpipes.topology.values import Binding, Exchange, Policy, Queue, Value, is_safeguard, pairs
 
-CAUSES = ("delivery_limit", "expired", "maxlen")  # all of RabbitMQ's reasons but "rejected"
+UNREJECTED_CAUSES = ("delivery_limit", "expired", "maxlen")  # all of RabbitMQ's reasons but "rejected"
 OLDEST_BROKER = (3, 13)  # the first to set x-last-death-reason
 POLICY_PRIORITY = 2_000_000_000
 MOST_ID_CHARACTERS = 900  # RabbitMQ refuses a pattern over 1,024 bytes
-NO_DELIVERY_LIMIT = 1_000_000_000  # RabbitMQ 3.13 has no "unlimited"
 
-_FILTERS = [pairs({"x-last-death-reason": cause, "x-match": "all-with-x"}) for cause in CAUSES]
+_FILTERS = [pairs({"x-last-death-reason": cause, "x-match": "all-with-x"}) for cause in UNREJECTED_CAUSES]
 
 
-def shared_objects(settings: RetryPolicy, live: Live) -> tuple[Value, ...]:
-    """Build what all orgs share.
+def shield_policies(settings: RetryPolicy, live: Live) -> tuple[Value, ...]:
+    """Build the policies that keep a catch-all policy off our own queues, where it would drop what they hold.
 
-    The policies keep a catch-all policy off our own queues, where it would drop what they hold. A classic
-    queue ignores the whole of the second one, since it has no delivery limit.
+    A classic queue ignores the whole of the second one, since it has no delivery limit.
     """
     pattern, keys = _shielded_queues(live), {**settings.carry, "overflow": "reject-publish"}
     quorum_keys = keys | {"delivery-limit": NO_DELIVERY_LIMIT}
@@ -61,7 +62,7 @@ def _has_own_policy(queue: str, live: Live) -> bool:
     )
 
 
-def objects_of(org: int) -> tuple[Value, ...]:
+def dead_letter_objects(org: int) -> tuple[Value, ...]:
     dead = names.dead(org)
     return (
         Exchange(dead, "headers"),
@@ -71,12 +72,37 @@ def objects_of(org: int) -> tuple[Value, ...]:
     )
 
 
-def are_kept(org: int, live: Live) -> bool:
+def has_dead_letter_objects(org: int, live: Live) -> bool:
     """Tell whether the broker has the whole way to the org's queue today."""
-    return all(map(live.has, objects_of(org)))
+    return all(map(live.has, dead_letter_objects(org)))
 
 
-def is_supported(version: str) -> bool:
-    """Tell whether this broker can keep them. One whose version is not known is taken to be current."""
+def can_keep_dead_letters(version: str) -> bool:
+    """A broker whose version is not known is taken to be current."""
     numbers = tuple(map(int, re.findall("[0-9]+", version)[:2]))
     return not numbers or numbers >= OLDEST_BROKER
+
+
+UNROUTED_EXCHANGE = Exchange(names.UNROUTED, "fanout")
+# Classic whatever the vhost's default, because a quorum queue drops a message that was read 20 times.
+UNROUTED_QUEUE = Queue(names.UNROUTED, (("x-queue-type", "classic"),))
+UNROUTED_BINDING = Binding(names.UNROUTED, names.UNROUTED, "")
+# RabbitMQ applies one policy to an exchange. With so low a priority, ours never displaces another.
+UNROUTED_POLICY = Policy(
+    names.UNROUTED_POLICY,
+    r"^org\.[0-9]+\.(confirm\.supporter|confirm\.action|retry)$",
+    -1_000_000_000,
+    (("alternate-exchange", names.UNROUTED),),
+    "exchanges",
+)
+
+
+def covered_exchanges(org: int) -> tuple[str, ...]:
+    return names.exchange(org, "confirm.supporter"), names.exchange(org, "confirm.action"), names.retry(org)
+
+
+def rival_policy(exchange: str, live: Live) -> Policy | None:
+    """Find the policy that keeps ours from an exchange, unless it sends to our queue as well."""
+    others = [policy for policy in live.policies if policy.name != names.UNROUTED_POLICY]
+    rivals = strongest_for_exchange(others, exchange)
+    return next((policy for policy in rivals if UNROUTED_POLICY.definition[0] not in policy.definition), None)
