@@ -19,6 +19,7 @@ NO_BREAK_SPACES = (
 # msgspec's sort takes quadratic time on nearly sorted keys, and recurses until the process crashes.
 # So it is given no more than this at once.
 MAX_SORTED_BYTES = 12_000
+_LONGEST_INTEGER = 4000  # digits; a little under the most that msgspec decodes
 
 Fields = dict[str, Raw]
 encode = msgspec.json.Encoder().encode
@@ -176,6 +177,8 @@ def _sorted_pieces(raw: Raw | bytes, decode: Callable[[Raw | bytes], Any]) -> It
         yield _encode_sorted(decode(raw))
     elif starts_with(raw, b"{"):
         members = _object.decode(raw)
+        if len(raw) - len(encode(members)) > _LONGEST_INTEGER:
+            decode(raw)  # a repeated key may hide a longer integer, which must raise as it does anywhere else
         for number, key in enumerate(sorted(members)):
             yield (b"," if number else b"{") + encode(key) + b":"
             yield from _sorted_pieces(members[key], decode)

@@ -45,7 +45,7 @@ SPLIT_INTO_COLUMNS = (
     "the CSV spreads the payload over columns, which loses its types; download these logs as JSON"
 )
 
-_CODE_FENCE = re.compile(r"^```\w*[ \t]*$", re.M)  # around what was copied from a chat or a ticket
+_CODE_FENCE = re.compile(rb"^```\w*[ \t]*$", re.M)  # around what was copied from a chat or a ticket
 # What `gcloud pubsub subscriptions pull` prints by default: a table, or in screen-reader mode a list.
 _GCLOUD_DEFAULT = re.compile(r"\A[^{]*^([│|] *DATA *[│|] *MESSAGE_ID *[│|]|DATA: )", re.M)
 _GCLOUD_YAML = re.compile(r"\A\s*---[ \t]*\n|^message:[ \t]*$", re.M)
@@ -111,12 +111,11 @@ def _read_text(stream: io.BufferedReader, request_field: str) -> Iterator[Record
         text.detach()  # the caller closes the stream
 
 
-def _lines(head: str, text: io.TextIOWrapper) -> Iterator[str]:
+def _lines(head: str, text: io.TextIOWrapper) -> Iterator[bytes]:
     """Yield the lines. One that is over the size limit is cut just past it, for the reader to refuse."""
-    rest = iter(lambda: text.readline(MAX_RECORD_BYTES + 1), "")
-    *whole, unfinished = head.split("\n")
-    lines = chain((f"{line}\n" for line in whole), [unfinished + next(rest, "")], rest)
-    return ("\n" if _CODE_FENCE.match(line) else line for line in lines)
+    rest = iter(lambda: _utf8(text.readline(MAX_RECORD_BYTES + 1)), b"")
+    lines = chain(io.BytesIO(_utf8(head) + next(rest, b"")), rest)
+    return (b"\n" if _CODE_FENCE.match(line) else line for line in lines)
 
 
 def _utf8(text: str) -> bytes:
@@ -165,7 +164,7 @@ def split_json(chunks: Iterator[bytes]) -> Iterator[Record]:
             text.advance(1)
         elif first == b"{" or array_line:
             yield line, text.take_value(is_in_array=bool(array_line))
-        elif first == b"`" and (fence := _CODE_FENCE.match(text.peek(20).decode("latin-1"))):
+        elif first == b"`" and (fence := _CODE_FENCE.match(text.peek(20))):
             text.advance(fence.end())
         else:
             yield line, TextLine(text.take_lines())
@@ -270,7 +269,7 @@ def _is_log_column(name: str) -> bool:
     return fold(name.partition(".")[0]) in ("jsonpayload", "textpayload")
 
 
-def _read_csv(lines: Iterator[str], header: _Header, request_field: str) -> Iterator[Record]:
+def _read_csv(lines: Iterator[bytes], header: _Header, request_field: str) -> Iterator[Record]:
     """Read a BigQuery subscription's rows, or the log entries that Logs Explorer downloads."""
     names: list[str] = []
     for line, cells in _csv_rows(lines, header.separator):
@@ -286,22 +285,22 @@ def _read_csv(lines: Iterator[str], header: _Header, request_field: str) -> Iter
             yield line, record
 
 
-def _csv_rows(lines: Iterator[str], separator: str) -> Iterator[tuple[int, list[str]]]:
+def _csv_rows(lines: Iterator[bytes], separator: str) -> Iterator[tuple[int, list[str]]]:
     size = cells = 0  # of the current row, which may span lines
 
-    def measured(text: str) -> str:
+    def measured(text: bytes) -> str:
         nonlocal size, cells
-        size += len(_utf8(text))
-        cells += text.count(separator)
+        size += len(text)
+        cells += text.count(separator.encode())
         _check_size(size)
         check_values(cells)
-        return text
+        return text.decode("latin-1")  # csv needs text, and this keeps it at one byte a character
 
     csv.field_size_limit(MAX_RECORD_BYTES)
     reader = csv.reader(map(measured, lines), delimiter=separator, skipinitialspace=True)
     line = 1
     for row in reader:
-        row[:] = map(str.strip, row)
+        row[:] = (cell.encode("latin-1").decode(errors="surrogateescape").strip() for cell in row)
         yield line, row
         line, size, cells = reader.line_num + 1, 0, 0
 
@@ -340,12 +339,12 @@ def _as_json(row: Any) -> bytes | Malformed:
         return Malformed(NOT_UTF8)
 
 
-def _read_yaml(lines: Iterator[str]) -> Iterator[Record]:
+def _read_yaml(lines: Iterator[bytes]) -> Iterator[Record]:
     """Read what `gcloud pubsub subscriptions pull` prints. Each document is parsed alone."""
     document, start = bytearray(), 1
-    for number, line in enumerate(chain(lines, ["---"]), 1):
-        if line.rstrip() != "---":
-            document += _utf8(line)
+    for number, line in enumerate(chain(lines, [b"---"]), 1):
+        if line.rstrip() != b"---":
+            document += line
             _check_size(len(document))
             continue
         if record := _yaml_record(bytes(document)):

@@ -8,6 +8,7 @@ import base64
 import re
 from contextlib import suppress
 from datetime import UTC, datetime
+from itertools import chain
 
 import msgspec
 from msgspec import Raw
@@ -70,11 +71,12 @@ _STRING_OR_NUMBER = re.compile(rb'"(?:[^"\\]++|\\.)*+"|(-?\d[\d.eE+-]*)')
 _JSON_START = rb'"?\{\s*(?:\\n\s*)?\\?"'
 _PYTHON_BYTES = rb"b'\{(?:[^'\\]++|\\.)*+'"
 _BASE64 = rb"e(?:yJ|wo|yA)(?:[\w+/-]++|\\/)++=*"  # an opening brace, then a quote, a newline or a space
+_AFTER_A_KEY = rb"""(?:[\\"']*\s*[:=]|[&%\xe2\\])"""  # also with HTML's, a URL's or curly quotes
 # Where a shortened copy ends: at an ellipsis, a line's end, or the next label.
 _END_OF_CUT = re.compile(rb"\.\.\.|\xe2\x80\xa6|\n|\} fired for |[, ]\w{1,64}=|\Z")
 
 # How anything else does: as NAME=VALUE or NAME: VALUE, or as a list or a map with no name.
-_NAME = rb"""\b(\w{1,64})[\\"']{0,3} ?[:=] ?[\\"']{0,3}"""
+_NAME = rb"""\b(\w{1,64}+)[\\"']{0,3} ?[:=] ?[\\"']{0,3}"""
 _NAME_AT_THE_END = re.compile(_NAME + rb"\Z")
 _NAMED_VALUE = re.compile(
     _NAME + rb"(?=(?:map|\[\]\w+)?(\[[^\]]{0,1000}\]?|\{[^}]{0,1000}\}?|[\w.-]{1,100}))"
@@ -101,7 +103,7 @@ class MessageFinder:
         self.attribute_names = {"mode", "group", *PLACEHOLDER.findall(settings.topic_name)}
         key = key_pattern(settings.request_field)
         # It also finds what we cannot read, such as a Go struct or HTML, so that that is refused.
-        self._mention = re.compile(key + rb"""(?:[\\"']*\s*[:=]|[&%\xe2\\])""").search
+        self._mention = re.compile(re.escape(self.request_key.encode()) + _AFTER_A_KEY).search
         self.pieces = re.compile(
             rb'(?P<python>%s)|(?P<json>%s)|(?P<base64>%s)|(?P<cut>%s\\*"\s*:)'
             % (_PYTHON_BYTES, _JSON_START, _BASE64, key)
@@ -117,9 +119,8 @@ class MessageFinder:
             return [fault]
 
     def may_hold_payload(self, text: Raw | bytes) -> bool:
-        view = memoryview(text)
-        in_base64 = (self._mention(_start_of_base64(each[0])) for each in re.finditer(_BASE64, view))
-        return bool(self._mention(view)) or any(in_base64)
+        in_base64 = (_start_of_base64(each[0]) for each in re.finditer(_BASE64, text))
+        return any(self._mention(each.lower().replace(b"_", b"")) for each in chain([bytes(text)], in_base64))
 
     def _in_line(self, line: bytes) -> Found:
         if not self.may_hold_payload(line):
@@ -130,7 +131,7 @@ class MessageFinder:
         bar = "│".encode()
         if line.startswith(b"DATA: ") or (line.startswith(bar) and line.count(bar) > 2):
             raise Malformed(PRINTED_TABLE)  # a log viewer's frame has only two bars
-        if re.search(b'""%s""' % key_pattern(self.settings.request_field), line):
+        if b'""%s""' % self.request_key.encode() in line.lower().replace(b"_", b""):
             raise Malformed(
                 "this is a row of CSV; give it a header in which the payload's column is named data"
             )
