@@ -182,7 +182,7 @@ def _renderer(
         shared = results.shared
         return lambda: (encode(shared | fields(contact, "a contact")) for contact in _contacts(chunks))
     head = request[:-1] + b","  # it replaces each contact's opening brace
-    return lambda: (head + rest for chunk in chunks for rest in chunk[1:-1].split(b"\n{"))
+    return lambda: map(head.__add__, chain.from_iterable(chunk[1:-1].split(b"\n{") for chunk in chunks))
 
 
 def _attribute_maker(

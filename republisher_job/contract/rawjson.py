@@ -41,7 +41,7 @@ def compact(data: bytes) -> bytes:
         data.decode()
         data = msgspec.json.format(data, indent=-1)
     except UnicodeDecodeError as error:
-        raise Malformed(f"not UTF-8 text (byte {error.start})") from None
+        raise Malformed(f"not UTF-8 text (byte {error.start}); save it as UTF-8") from None
     except RecursionError:
         raise Malformed(TOO_DEEP) from None
     except msgspec.DecodeError as error:

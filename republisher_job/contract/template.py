@@ -1,4 +1,7 @@
-"""The output template: JSON in which "$request" and "$contact", with optional .paths, stand for the input."""
+"""The output template: JSON in which "$request" and "$contact", with optional .paths, stand for the input.
+
+It is apart from the decision because the settings, which the decision reads, check a template with it.
+"""
 
 from collections.abc import Callable
 

@@ -16,7 +16,8 @@ from republisher_job.contract.rawjson import Malformed, encode
 from republisher_job.errors import CannotRunError
 from republisher_job.settings import JobSettings
 from republisher_job.sources import formats
-from republisher_job.sources.shapes import NOT_A_RECORD, OTHER_KEY, MessageFinder, key_pattern
+from republisher_job.sources.record import key_pattern
+from republisher_job.sources.shapes import NOT_A_RECORD, OTHER_KEY, MessageFinder
 
 MAX_BAD_RECORDS = 1000
 

@@ -35,7 +35,6 @@ MAX_RECORD_VALUES = 2_000_000  # each takes up to 200 bytes of memory; 10 MB of 
 MAX_YAML_VALUES = 1000  # a pulled message, with Pub/Sub's most attributes, has about 220 keys and values
 CHUNK = 65_536
 
-NOT_UTF8 = "not UTF-8 text; save the file as UTF-8"
 NOT_A_PULL = "only `gcloud pubsub subscriptions pull` is read as YAML; export this with --format=json"
 PRINTED_TABLE = (
     "this is a table printed for reading, from which the attributes would be lost;"
@@ -259,10 +258,16 @@ def _find_header(head: str) -> _Header | None:
         if "{" in line:  # a payload, which the header would have come before
             return None
         for separator in sorted(",;\t|", key=line.count, reverse=True):
-            names = [cell.strip(' "\xa0') for cell in line.split(separator)]
+            names = [_column_name(cell.strip(' "\xa0')) for cell in line.split(separator)]
             if any(fold(name) == "data" or _is_log_column(name) for name in names):
                 return _Header(number, separator)
     return None
+
+
+def _column_name(title: str) -> str:
+    """Read a title such as Ordering Key as ordering_key is read. An attribute's own name stays as it is."""
+    top, dot, path = title.partition(".")
+    return top.replace(" ", "_") + dot + path
 
 
 def _is_log_column(name: str) -> bool:
@@ -271,11 +276,13 @@ def _is_log_column(name: str) -> bool:
 
 def _read_csv(lines: Iterator[bytes], header: _Header, request_field: str) -> Iterator[Record]:
     """Read a BigQuery subscription's rows, or the log entries that Logs Explorer downloads."""
+    titles: list[str] = []
     names: list[str] = []
     for line, cells in _csv_rows(lines, header.separator):
         if not names:
-            names = cells[:] if line >= header.line else []
-        elif not any(cells) or cells == names:  # joined files repeat the header
+            titles = cells if line >= header.line else []
+            names = list(map(_column_name, titles))
+        elif not any(cells) or cells == titles:  # joined files repeat the header
             continue
         elif len(cells) < len(names) or any(cells[len(names) :]):
             yield line, Malformed(f"the row has {len(cells)} cells and the header has {len(names)}")
@@ -336,7 +343,7 @@ def _as_json(row: Any) -> bytes | Malformed:
     try:
         return encode(row)
     except UnicodeEncodeError:
-        return Malformed(NOT_UTF8)
+        return Malformed("not UTF-8 text; save the file as UTF-8")
 
 
 def _read_yaml(lines: Iterator[bytes]) -> Iterator[Record]:

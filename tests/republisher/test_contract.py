@@ -45,7 +45,7 @@ BAD_FAILURE = "failure 1 is neither an id nor an object with contactId"
     [
         (b"", "not JSON: input data was truncated"),
         (b"[]", "the message is not an object"),
-        (b'{"a":"\xff"}', "not UTF-8 text (byte 6)"),
+        (b'{"a":"\xff"}', "not UTF-8 text (byte 6); save it as UTF-8"),
         (b'{"a":NaN}', "not JSON: invalid character (byte 5)"),
         (b"[" * 1_000_000, "nested deeper than 100 levels"),
         (b'{"originalRequest":null}', "no originalRequest; keys found: originalRequest"),

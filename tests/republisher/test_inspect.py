@@ -239,7 +239,7 @@ ROUNDED = "jsonPayload holds a number of 2^53 or more, which Cloud Logging has a
         (f"{GOOD[20:]}\n{GOOD}", "1: this is the end of some JSON whose start is missing"),
         (f"[{GOOD},", "1: the array that opens here never closes, so the file may be cut short"),
         (f"[7,{GOOD}]", "1: the record is not an object"),
-        (f'{GOOD}\n{{"a":"\udce9"}}', "2: not UTF-8 text; save the file as UTF-8"),
+        (f'{GOOD}\n{{"a":"\udce9"}}', "2: not UTF-8 text (byte 6); save it as UTF-8"),
         (f'{GOOD}\n{{"a":{"[" * 100_000}', "2: nested deeper than 100 levels"),
         (f'{GOOD}\n{{"data":"not base64!"}}', "2: data is neither a JSON object nor base64"),
         (f'{GOOD}\n{{"message":{{"attributes":{{}}}}}}', "2: the message has no data"),

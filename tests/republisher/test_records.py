@@ -72,6 +72,21 @@ def test_a_request_that_was_logged_at_each_attempt_gives_one_output(command):
     assert outputs(command("inspect", str(SAMPLES / "flat-log-retries.jsonl"))) == [(ONE, {})]
 
 
+def test_two_attempts_that_disagree_send_a_contact_once_and_say_so(command):
+    done = command("inspect", str(SAMPLES / "two-attempts.jsonl"))
+    assert (done.code, outputs(done).count((ONE, {}))) == (1, 1)
+    assert "disagree about contact 2" in done.err
+
+
+def test_a_spreadsheets_titles_are_read_and_its_rounded_message_ids_are_not(tmp_path):
+    titles = ["Message Id", "Publish Time", "Ordering Key", "Data", "Attributes"]
+    rows = [["1.23457E+15", f"2026-03-0{day} 09:30:00", "k", PAYLOAD, json.dumps(TX)] for day in "12"]
+    (tmp_path / "in.csv").write_text(table(titles, *rows))
+    first, second = (message for _, message in files.read([str(tmp_path)]))
+    assert (first.attributes, first.ordering_key, first.publish_time.day) == (TX, "k", 1)
+    assert first.id != second.id
+
+
 @pytest.mark.parametrize(
     ("name", "minutes"),
     [("bq-raw-micros.avro", [30]), ("bq-zoneless-time.json", [30]), ("dlq-window.json", [40, 40])],
@@ -79,6 +94,20 @@ def test_a_request_that_was_logged_at_each_attempt_gives_one_output(command):
 def test_a_sample_has_the_time_of_its_first_publication(name, minutes):
     times = [message.publish_time for _, message in files.read([str(SAMPLES / name)])]
     assert times == [datetime(2026, 3, 1, 9, minute, tzinfo=UTC) for minute in minutes]
+
+
+def test_a_run_filters_the_samples_by_that_time_and_sends_none_that_is_held(world):
+    timed = [
+        str(SAMPLES / name) for name in ("bq-raw-micros.avro", "bq-zoneless-time.json", "dlq-window.json")
+    ]
+    job = world.run(
+        "run", *timed, "--published-after=2026-03-01T00:00:00Z", "--published-before=2026-03-01T10:00:00Z"
+    )
+    assert (job.code, job.counts) == (0, {"republished": 4})
+    Path("good.json").write_bytes(results([9]))
+    job = world.run("run", str(SAMPLES / "log-sibling.txt"), "good.json")
+    assert (job.code, job.counts) == (1, {"held": 1, "republished": 1})
+    assert world.contacts() == [1, 1, 1, 2, 9]
 
 
 @pytest.mark.parametrize("text", ["yesterday", "2026-03-01T09:40:00"])
@@ -136,6 +165,7 @@ def test_a_record_with_more_beside_its_payload_is_held_until_it_is_sent_anyway(c
         entry(mode="bulk", **json.loads(PAYLOAD)),
         json.dumps({"textPayload": PAYLOAD, "labels": BULK}),
         table(["data", "mode"], [PAYLOAD, "bulk"]),
+        table(["Data", "Mode"], [PAYLOAD, "bulk"]),
     ],
 )
 def test_what_may_be_an_attribute_holds_the_record_until_it_is_given(command, record):
