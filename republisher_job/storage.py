@@ -80,7 +80,7 @@ class _Download(io.RawIOBase):
             return int(self._reader.readinto(memoryview(buffer)[:left]))
 
 
-def open_objects(url: str) -> Iterator[tuple[str, io.BufferedReader]]:
+def open_objects(url: str) -> Iterator[tuple[str, io.BufferedIOBase]]:
     """Open one object, all in a folder, or all that match a name with `*`, in the order of their names."""
     bucket, path = split_url(url)
     with explained(url):

@@ -164,16 +164,16 @@ def sorted_hash(prefix: bytes, raw: Raw | bytes, plain_numbers: bool) -> bytes:
     """
     digest = sha256(prefix)
     try:
-        for piece in _sorted_pieces(raw, _decode_plain if plain_numbers else _decode_exact):
+        for piece in _sorted_pieces(Raw(raw), _decode_plain if plain_numbers else _decode_exact):
             digest.update(piece)
     except msgspec.DecodeError:  # an integer with thousands of digits
         digest = sha256(prefix + bytes(raw))
     return digest.digest()
 
 
-def _sorted_pieces(raw: Raw | bytes, decode: Callable[[Raw | bytes], Any]) -> Iterator[bytes]:
+def _sorted_pieces(raw: Raw, decode: Callable[[Raw | bytes], Any]) -> Iterator[bytes]:
     """Yield the text of a value with its keys sorted, in small pieces."""
-    if len(raw) <= MAX_SORTED_BYTES or not has_members(raw := Raw(raw)):
+    if len(raw) <= MAX_SORTED_BYTES or not has_members(raw):
         yield _encode_sorted(decode(raw))
     elif starts_with(raw, b"{"):
         members = _object.decode(raw)

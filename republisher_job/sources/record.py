@@ -64,7 +64,7 @@ _STRING_OR_NUMBER = re.compile(rb'"(?:[^"\\]++|\\.)*+"|(-?\d[\d.eE+-]*)')
 
 # How a payload appears in a log's text.
 _JSON_START = rb'"?\{\s*(?:\\n\s*)?\\?"'
-_PYTHON_BYTES = rb"b'\{(?:[^'\\]++|\\.)*+'"
+_PYTHON_BYTES = rb"b'\{(?:[^'\\]++|\\[\\'nrtx])*+'"
 _BASE64 = rb"e(?:yJ|wo|yA)(?:[\w+/-]++|\\/)++=*"  # an opening brace, then a quote, a newline or a space
 _AFTER_A_KEY = rb"""(?:[\\"']*\s*[:=]|[&%\xe2\\])"""  # also with HTML's, a URL's or curly quotes
 # Where a shortened copy ends: at an ellipsis, a line's end, or the next label.

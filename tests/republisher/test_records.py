@@ -4,12 +4,15 @@
 
 import base64
 import json
+import random
 from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
 
+from republisher_job.contract.decision import Republish, decide_record
 from republisher_job.contract.message import first_published
+from republisher_job.settings import JobSettings
 from republisher_job.sources import files
 from tests.republisher.test_inspect import alert, table
 from tests.republisher.world import results
@@ -223,6 +226,38 @@ def test_a_logs_unrelated_lines_are_no_bad_records_unless_there_is_nothing_else(
     done = command("inspect", "-", stdin=log.encode())
     assert done.code == 1
     assert done.err.startswith("stdin:1: no record holds JSON with an originalRequest;")
+
+
+def test_a_damaged_sample_gives_faults_or_outputs_that_are_json(tmp_path):
+    rng, path, settings = random.Random(1), tmp_path / "in", JobSettings()
+    noise = [
+        b"",
+        b'"',
+        b"\\",
+        b"{",
+        b"}",
+        b"[",
+        b"]",
+        b",",
+        b"\n",
+        b"\r",
+        b"'",
+        b"\xff",
+        b"\\ud800",
+        b"=",
+        b"null",
+    ]
+    sent = 0
+    for sample in sorted(SAMPLES.iterdir()) * 40:
+        content = sample.read_bytes()
+        at = rng.randrange(len(content))
+        path.write_bytes(content[:at] + rng.choice(noise) + content[at + rng.choice([0, 1, 5, 999]) :])
+        for _, found in files.read([str(path)]):
+            decision = found if isinstance(found, Exception) else decide_record(found, {}, settings)[1]
+            if isinstance(decision, Republish):
+                assert all(isinstance(json.loads(body), dict) for body, _ in decision.outputs())
+                sent += 1
+    assert sent > 50
 
 
 def ids(path, *lines):
