@@ -6,6 +6,7 @@ import statistics
 import time
 import warnings
 from collections.abc import Callable
+from contextlib import closing
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
@@ -13,8 +14,8 @@ import pika
 import psutil
 
 from orgpipes.broker.survey import survey
+from orgpipes.retries.reader import open_reader
 from orgpipes.retries.retry_limit import LONGEST_PAUSE_SECONDS, RetryLimiter
-from orgpipes.retries.scanner import open_scanner
 from orgpipes.sandbox import rabbitmq
 from orgpipes.sandbox.processes import Processes
 from orgpipes.settings.stack import parse
@@ -82,13 +83,14 @@ def main() -> None:
             time.sleep(0.5)
 
         def read_all() -> None:
-            with open_scanner(config, send_overdue=True) as scanner:
-                scanner.scan(1, "org.1.fail", lambda _: [])
+            with open_reader(config, send_overdue=True) as reader:
+                reader.count_by(lambda message: message.origin, "org.1.fail")
             while depth(channel) < waiting:
                 time.sleep(0.1)
 
         def read_for_limit() -> None:
-            assert not RetryLimiter().enforce(config, live).findings
+            with closing(RetryLimiter()) as limiter:
+                assert not limiter.enforce(config, live).findings
 
         table = {
             "nothing": median([measure(lambda: None, broker) for _ in range(3)]),

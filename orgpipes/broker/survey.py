@@ -29,6 +29,7 @@ _QUEUE_COLUMNS = (
 )
 _EXCHANGE_COLUMNS = "name,vhost,type,durable,auto_delete,internal,arguments,message_stats.publish_in"
 _BINDING_COLUMNS = "source,destination,destination_type,routing_key,arguments"
+_BINDING_TABLES = ("rabbit_khepri_binding", "rabbit_route")  # with Khepri, and with Mnesia
 _DOWN_STATES = ("down", "crashed", "stopped", "minority")
 
 
@@ -56,6 +57,20 @@ def survey_wiring(api: Management, timeout: float) -> Live | None:
         listing = partial(api.call, "GET", allow=(404,), timeout=timeout)
         live = Live("", policies=tuple(map(_policy, listing("policies", api.vhost))))
         return _with_bindings(live, listing("bindings", api.vhost, params={"columns": _BINDING_COLUMNS}))
+    return None
+
+
+def wiring_checksum(api: Management, node: str, timeout: float) -> object:
+    """Give a value that changes when a policy does, or when any vhost gains or loses a binding.
+
+    It costs the broker milliseconds, however many bindings there are: RabbitMQ has no count of those, but
+    every node tells how many bytes its table of them takes. Gives None without the monitoring tag.
+    """
+    policies = api.call("GET", "policies", api.vhost, allow=(404,), timeout=timeout)
+    with suppress(Refusal, KeyError, TypeError):
+        tables = api.call("GET", "nodes", node, "memory", "ets", timeout=timeout)["ets_tables_memory"]
+        if sizes := {name: tables[name] for name in tables if name.startswith(_BINDING_TABLES)}:
+            return policies, sizes
     return None
 
 

@@ -53,21 +53,20 @@ def watch(
     # Before the slow imports: as a container's process 1, a program without a handler ignores SIGTERM.
     signal.signal(signal.SIGTERM, _exit_once_work_in_hand_is_done)
 
-    from orgpipes.watch.log import in_one_format, log
-    from orgpipes.watch.loop import WatchOptions, watch_stack
+    from orgpipes.watch.service import Service, WatchOptions
+    from orgpipes.watch.task import in_one_format, log
 
+    options = WatchOptions(command or (), interval, at_start, apply, broker_interval, address)
     with in_one_format():
         try:
-            watch_stack(
-                stack, WatchOptions(command or (), interval, at_start, apply, broker_interval, address)
-            )
+            Service(stack, options).run()
         except Refusal as refusal:
             log(f"error: {refusal}", "error")
             raise typer.Exit(2) from None
 
 
 def _exit_once_work_in_hand_is_done(*_: object) -> None:
-    """Interrupt the polls. Writes and moves run in other threads, which the watcher then waits for."""
+    """Interrupt the main thread, which only waits. It then lets the writes and moves in hand finish."""
     signal.signal(signal.SIGTERM, lambda *_: None)
     sys.exit(0)
 

@@ -1,110 +1,235 @@
-"""Parks the messages that have been rejected `retryLimit` times, unless their consumer is down."""
+"""Parks the messages that have been rejected `retryLimit` times, unless their consumer is down.
 
+It counts each fail queue over AMQP, twice in each delay, so that no message goes round unseen. The statistics
+will not do: they are samples, and a retry loop can keep step with them for ever.
+
+A few failing messages are taken to be bad. Once there are many, the consumer must show that it works in two
+periods in a row before any is parked. The second period lasts a whole retry delay, so a message that failed
+only during an outage has had a retry since.
+"""
+
+import secrets
 import time
-from collections import Counter, defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
 
 from orgpipes.broker.amqp import AmqpConnection, AmqpError, ChannelClosedError
 from orgpipes.broker.management import Management
 from orgpipes.broker.message import QueuedMessage
-from orgpipes.checks.backlogs import quorum_refusal
+from orgpipes.checks.backlogs import delay_seconds, is_outage, quorum_refusal
 from orgpipes.checks.finding import Finding
 from orgpipes.errors import Refusal
-from orgpipes.retries.consumer_health import ConsumerHealth
-from orgpipes.retries.limits import delay_seconds
-from orgpipes.retries.scanner import QueueScanner
-from orgpipes.retries.twins import may_be_twin
+from orgpipes.retries.mover import Mover
+from orgpipes.retries.reader import QueueReader
 from orgpipes.settings.stack import Config
 from orgpipes.topology import names
-from orgpipes.topology.live import LAG_SECONDS, Live
+from orgpipes.topology.live import LAG_SECONDS, MANY, Live
 
 # A message cannot expire while we hold it, so a read must be short. The others reach the front in their turn.
 MOST_READ = 2_000
-LONGEST_PAUSE_SECONDS = 30
+LONGEST_PAUSE_SECONDS = 30  # between two counts of one fail queue
+PAUSE_SECONDS = (0.1, 10)  # between two calls of `enforce`; the longer one keeps the connection alive
+SHORTEST_PERIOD_SECONDS = 10  # the broker's count of acks lags by up to five
+GOOD_PERIODS_NEEDED = 2
+
+
+@dataclass
+class Period:
+    ends_at: float
+    most_failing: int
+    acks: int = 0
+
+    @property
+    def is_good(self) -> bool:
+        return not is_outage(self.most_failing, rejections=self.most_failing, acks=self.acks)
+
+
+@dataclass
+class ConsumerHealth:
+    """What is known about the consumer of one work queue."""
+
+    is_down: bool = False
+    # Or a quiet org's outage would be parked one message at a time, with never many waiting.
+    parked_since_last_ack: int = 0
+    total_acks: int = 0
+    period: Period | None = None  # None while few messages fail
+    good_periods: int = 0
+    longest_delay: float = 0  # a waiting message keeps the delay that applied when it was rejected
+
+    @property
+    def allows_parking(self) -> bool:
+        return self.period is None or self.good_periods >= GOOD_PERIODS_NEEDED
+
+    @property
+    def is_worth_keeping(self) -> bool:
+        return self.period is not None or self.parked_since_last_ack > 0
+
+    def observe(self, now: float, waiting: int, total_acks: int, delay: float) -> None:
+        """Take in one look: how many of the queue's messages wait to retry, and its count of acks."""
+        new_acks = max(total_acks - self.total_acks, 0)  # the count restarts with the broker
+        self.total_acks = total_acks
+        if new_acks:
+            self.parked_since_last_ack = 0
+        failing = waiting + self.parked_since_last_ack
+        if self.period is None:
+            if failing >= MANY:
+                self.period = Period(now + SHORTEST_PERIOD_SECONDS, failing)
+                self.good_periods, self.longest_delay = 0, delay
+            return
+        self.longest_delay = max(self.longest_delay, delay)
+        self.period.acks += new_acks
+        self.period.most_failing = max(self.period.most_failing, failing)
+        if self.period.is_good:
+            self.is_down = False
+        if now >= self.period.ends_at:
+            self._end_period(self.period, now, failing)
+
+    def _end_period(self, period: Period, now: float, failing: int) -> None:
+        self.is_down = not period.is_good
+        self.good_periods = self.good_periods + 1 if period.is_good else 0
+        if self.good_periods >= GOOD_PERIODS_NEEDED and failing < MANY:
+            self.period = None
+        else:
+            self.period = Period(now + max(self.longest_delay, SHORTEST_PERIOD_SECONDS), failing)
+
+
+@dataclass
+class FailQueue:
+    """What is remembered of one org's fail queue from one read to the next."""
+
+    limit: int = 0
+    delay: float = 0
+    next_read: float = 0
+    consumers: dict[str, ConsumerHealth] = field(default_factory=dict)  # by work queue
+    refusal: str = ""  # why the last read could not park all that it should
+    first_message: object = None
+    first_since: float = 0  # when that message was first seen at the front
 
 
 @dataclass(frozen=True)
 class LimitResult:
     findings: tuple[Finding, ...] = ()
     down_orgs: frozenset[int] = frozenset()
+    # Counting a queue hides from the statistics that it is idle, so only these reads can tell it is blocked.
+    blocked_orgs: frozenset[int] = frozenset()
 
 
 class RetryLimiter:
-    """Remembers how each consumer has been doing from one call to the next. Use one thread at a time."""
+    """Stays connected while any org has a limit that it can apply. Use one thread at a time."""
 
-    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
-        self._clock = clock
-        self._next_read: dict[int, float] = {}
-        self._health: defaultdict[int, dict[str, ConsumerHealth]] = defaultdict(dict)  # by org and queue
-        self._refusals: dict[int, Finding] = {}
+    def __init__(self, clock: Callable[[], float] = time.monotonic, most_read: int = MOST_READ) -> None:
+        self._clock, self._most_read = clock, most_read
+        self._queues: dict[int, FailQueue] = {}  # by org
+        self._quorum_refusals: list[Finding] = []
+        self._config: Config | None = None
+        self._live = Live("")
+        self._marker = f"{names.LIMIT_MARKER}{secrets.token_hex(4)}"
+        self._open = ExitStack()
+        self._clients: tuple[AmqpConnection, Management] | None = None
+        self._reader: QueueReader | None = None
+
+    @property
+    def pause(self) -> float:
+        """Give the seconds until `enforce` should be called again."""
+        shortest, longest = PAUSE_SECONDS
+        waits = (queue.next_read - self._clock() for queue in self._queues.values())
+        return max(min([longest, *waits]), shortest)
 
     def enforce(self, config: Config, live: Live) -> LimitResult:
-        """Read the fail queues that are due for it. Connects only if there is one."""
-        limits = _limits(config, live)
-        quorum = {org: finding for org in limits if (finding := quorum_refusal(org, live))}
-        orgs = [org for org in limits if org not in quorum]
-        if due := [org for org in orgs if self._is_due(org, live)]:
-            with AmqpConnection(config.amqp) as connection, Management(config.management) as api:
-                scanner = QueueScanner(config.amqp, live, connection, send_overdue=True)
-                for org in due:
-                    self._enforce_for(org, limits[org], scanner, api)
-        down = [(org, queue) for org in orgs for queue, health in self._health[org].items() if health.is_down]
-        refusals = [self._refusals[org] for org in orgs if org in self._refusals]
-        findings = (*quorum.values(), *refusals, *(_endpoint_down(org, queue) for org, queue in down))
-        return LimitResult(findings, frozenset(org for org, _ in down))
-
-    def _is_due(self, org: int, live: Live) -> bool:
-        queue = live.queues[names.fail(org)]
-        is_in_doubt = org in self._refusals or any(health.period for health in self._health[org].values())
-        if (queue.messages == 0 and not is_in_doubt) or self._clock() < self._next_read.get(org, 0):
-            return False
-        delay = delay_seconds(live, names.fail(org))
-        # Nothing goes round in a queue that has no delay or is blocked, and a read would hide the block.
-        return delay is not None and (queue.messages == 0 or queue.idle_seconds <= delay + LAG_SECONDS)
-
-    def _enforce_for(self, org: int, limit: int, scanner: QueueScanner, api: Management) -> None:
-        """Park what is over the limit. Trouble with one org's queues must not cost the others their limit."""
-        delay = delay_seconds(scanner.live, names.fail(org)) or 0
-        # Twice in each delay, so that no message goes round unseen.
-        self._next_read[org] = self._clock() + min(delay / 2, LONGEST_PAUSE_SECONDS)
-        self._refusals.pop(org, None)
+        """Count the fail queues that are due for it, and read those that hold anything."""
+        if config != self._config:
+            self.close()
+        if config != self._config or live is not self._live:
+            self._follow(config, live)
         try:
-            self._park_over_limit(org, limit, delay, scanner, api)
-        except Refusal as refusal:
-            if isinstance(refusal, AmqpError) and not isinstance(refusal, ChannelClosedError):
-                raise  # the connection is of no use to any org
-            self._refusals[org] = _not_enforced(org, str(refusal))
-        healths = self._health[org]
-        self._health[org] = {queue: health for queue, health in healths.items() if health.is_worth_keeping}
+            blocked = self._read_those_due(config) if self._queues else set()
+        except Refusal:
+            self.close()
+            raise
+        queues = self._queues.items()
+        refusals = [_not_enforced(org, queue.refusal) for org, queue in queues if queue.refusal]
+        down = {org for org, queue in queues if any(health.is_down for health in queue.consumers.values())}
+        return LimitResult((*self._quorum_refusals, *refusals), frozenset(down), frozenset(blocked))
 
-    def _park_over_limit(
-        self, org: int, limit: int, delay: float, scanner: QueueScanner, api: Management
-    ) -> None:
-        healths, depth = self._health[org], scanner.depth(names.fail(org))
+    def close(self) -> None:
+        self._clients = self._reader = None
+        self._open.close()
 
-        def observe(waiting: Counter[str]) -> None:
-            for queue in waiting.keys() | healths.keys():
-                health = healths.setdefault(queue, ConsumerHealth())
-                health.observe(self._clock(), waiting[queue], _total_acks(api, scanner.live, queue), delay)
+    def _follow(self, config: Config, live: Live) -> None:
+        """Work out which fail queues to read. Nothing goes round in one that has no delay."""
+        known, self._queues, self._quorum_refusals = self._queues, {}, []
+        self._config, self._live, self._reader = config, live, None
+        for org, limit in _limits(config, live).items():
+            if refusal := quorum_refusal(org, live):
+                self._quorum_refusals.append(refusal)
+            elif (delay := delay_seconds(names.fail(org), live)) is not None:
+                queue = self._queues[org] = known.get(org) or FailQueue()
+                queue.next_read = min(queue.next_read, self._clock() + delay / 2)
+                queue.limit, queue.delay = limit, delay
+        if not self._queues:
+            self.close()
 
-        def handle(read: list[QueuedMessage]) -> list[QueuedMessage]:
-            # To be sure of a twin takes a read of all org.N.dead, and these were not rejected anyway.
-            messages = [message for message in read if not may_be_twin(message, scanner.live)]
-            observe(_estimate_retrying(messages, scale=max(depth / len(read), 1)))
-            over = [m for m in messages if m.retries >= limit and healths[m.origin].allows_parking]
-            parked = scanner.park_each(over)
-            for message in parked:
-                healths[message.origin].parked_since_last_ack += 1
-            if len(parked) < len(over):
-                why = f"{names.parked(org)} is full, they are too large, or they bear another user's user_id."
-                self._refusals[org] = _not_enforced(org, f"Some messages were not parked: {why}")
-            return parked
+    def _read_those_due(self, config: Config) -> set[int]:
+        """Return the orgs whose first message has outstayed the delay."""
+        if self._clients is None:
+            connection = self._open.enter_context(AmqpConnection(config.amqp, heartbeat=True))
+            self._clients = connection, self._open.enter_context(Management(config.management))
+        connection, api = self._clients
+        reader = self._reader = self._reader or QueueReader(
+            config.amqp, self._live, connection, send_overdue=True
+        )
+        # This empty queue tells `status` that the limit is applied. The limit itself can do without it.
+        with suppress(ChannelClosedError):
+            connection.ask("queue_declare", self._marker, exclusive=True)
+        blocked = set()
+        for org, queue in self._queues.items():
+            if self._clock() < queue.next_read:
+                continue
+            queue.next_read, queue.refusal = self._clock() + min(queue.delay / 2, LONGEST_PAUSE_SECONDS), ""
+            try:
+                self._park_over_limit(org, queue, reader, api)
+            except Refusal as refusal:  # one org's trouble must not cost the others their limit
+                if isinstance(refusal, AmqpError) and not isinstance(refusal, ChannelClosedError):
+                    raise  # the connection is of no use to any org
+                queue.refusal, self._reader = str(refusal), None  # it may recall a queue that is gone
+            if queue.first_message and self._clock() > queue.first_since + queue.delay + LAG_SECONDS:
+                blocked.add(org)
+                queue.first_message = None
+        return blocked
 
-        if depth:
-            scanner.scan(org, names.fail(org), handle, "retry-limit", first=MOST_READ, with_twins=True)
-        else:
-            observe(Counter())
+    def _park_over_limit(self, org: int, queue: FailQueue, reader: QueueReader, api: Management) -> None:
+        last_first, queue.first_message = queue.first_message, None
+        if not (depth := reader.depth(names.fail(org))):
+            if any(health.period for health in queue.consumers.values()):
+                self._observe(queue, Counter(), api)
+            return
+        mover = Mover(reader)
+
+        def over_the_limit(read: list[QueuedMessage]) -> list[QueuedMessage]:
+            queue.first_message = (read[0].fingerprint, read[0].first_failure, read[0].retries)
+            if queue.first_message != last_first:
+                queue.first_since = self._clock()
+            self._observe(queue, _estimate_retrying(read, scale=max(depth / self._most_read, 1)), api)
+            return [m for m in read if m.retries >= queue.limit and queue.consumers[m.origin].allows_parking]
+
+        def park(messages: Sequence[QueuedMessage]) -> list[str]:
+            answers = mover.park(messages)
+            for message, stays in zip(messages, answers, strict=True):
+                if stays:
+                    queue.refusal = f"Some messages were not parked: {stays}."
+                else:
+                    queue.consumers[message.origin].parked_since_last_ack += 1
+            return answers
+
+        mover.move(names.fail(org), "retry-limit", over_the_limit, park, first=self._most_read)
+        queue.consumers = {name: each for name, each in queue.consumers.items() if each.is_worth_keeping}
+
+    def _observe(self, queue: FailQueue, waiting: Counter[str], api: Management) -> None:
+        for name in waiting.keys() | queue.consumers.keys():
+            health = queue.consumers.setdefault(name, ConsumerHealth())
+            health.observe(self._clock(), waiting[name], _total_acks(api, self._live, name), queue.delay)
 
 
 def _limits(config: Config, live: Live) -> dict[int, int]:
@@ -128,13 +253,3 @@ def _total_acks(api: Management, live: Live, queue: str) -> int:
 
 def _not_enforced(org: int, reason: str) -> Finding:
     return Finding("retry-limit-refused", names.fail(org), "is not held to its retry limit.", reason, org)
-
-
-def _endpoint_down(org: int, queue: str) -> Finding:
-    return Finding(
-        "endpoint-down",
-        str(queue),
-        "has nearly all its messages rejected, so the retry limit parks none of them.",
-        f"Fix its consumer. If the messages are at fault after all, see: orgpipes retries show --org {org}",
-        org,
-    )

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from orgpipes.settings.stack import OrgSettings, Settings
 from orgpipes.topology import names, safeguards
+from orgpipes.topology.history import MINUTE
 from orgpipes.topology.live import Live
 from orgpipes.topology.orgs import Database, Org
 from orgpipes.topology.policies import current_delays, delay_for, next_delay, policies_for
@@ -102,7 +103,7 @@ def delays_for(
     current, delays = current_delays(live.policies), {}
     for org in orgs:
         base = settings.orgs.get(org, _DEFAULTS).retry_delay_seconds or settings.retry_delay_seconds
-        depth = _fail_queue_depth(org, live, backoff)
+        depth = _fail_queue_depth(org, base, live, backoff)
         delay = delay_for(base, settings.retry_backoff, depth, current.get(org, base))
         delays[org] = next_delay(delay, settings.retry_backoff) if org in slowed else delay
     return delays
@@ -166,9 +167,17 @@ def _shared(settings: Settings) -> Topology:
     )
 
 
-def _fail_queue_depth(org: int, live: Live, backoff: bool) -> int | None:
-    """None stands for an unknown depth, with which an org stays in its tier."""
+def _fail_queue_depth(org: int, base_delay: int, live: Live, backoff: bool) -> int | None:
+    """None stands for an unknown depth, with which an org stays in its tier.
+
+    The depth is a sample, which a short retry loop can keep step with. But each rejection waits at least
+    the base delay, so the last minute's rejections tell how deep the queue was on average.
+    """
     queue = live.queues.get(names.fail(org))
     if queue is None:
         return 0
-    return queue.messages if backoff else None
+    if queue.messages is None or not backoff:
+        return None
+    if queue.history is None:
+        return queue.messages
+    return max(queue.messages, queue.history.taken_in.rise(MINUTE) * min(base_delay, MINUTE) // MINUTE)

@@ -1,23 +1,34 @@
-"""Prometheus metrics by org. A scrape is answered from memory, and asks nothing of the broker."""
+"""What `--metrics` serves: /metrics for Prometheus, and /healthz for a supervisor.
 
-from collections import Counter
+Both are answered from memory, and ask nothing of the broker.
+"""
+
+import socket
+import sys
+import threading
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from http import HTTPStatus
+from socketserver import ThreadingTCPServer
+from typing import Any
 
-from prometheus_client import CollectorRegistry, ProcessCollector
+from prometheus_client import CollectorRegistry, MetricsHandler, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from orgpipes.checks.finding import LEVELS, Finding
-from orgpipes.retries.dead_letters import UNKNOWN as UNKNOWN_CAUSE
+from orgpipes.errors import Refusal
+from orgpipes.retries.counts import UNKNOWN, Kind
 from orgpipes.text import printable
 from orgpipes.topology import names
 from orgpipes.topology.live import Live, LiveQueue
 from orgpipes.topology.orgs import Org
-from orgpipes.watch import endpoint
-from orgpipes.watch.sources import Source
+from orgpipes.topology.ownership import OrgQueues, queues_by_org
+from orgpipes.watch.task import Source
 
-UNKNOWN_ORG = "unknown"
+OTHER_STAGE = "other"  # of a work queue that is an org's by its wiring alone
+SILENCE_SECONDS = 10  # after which a client is dropped
 
 
 @dataclass(frozen=True)
@@ -28,8 +39,7 @@ class Status:
     orgs: Sequence[Org]
     live: Live | None
     findings: Sequence[Finding] | None
-    unrouted: Counter[int | None] | None
-    dead_letters: Counter[tuple[int, str]] | None = None  # by org and cause
+    parked: Counter[Kind] | None  # what only a read of the parked and unrouted messages can tell
     rejected: Mapping[str, int] = field(default_factory=dict)  # by queue
 
 
@@ -70,21 +80,75 @@ class StatusCollector(Collector):
         yield from _sources(status.sources)
         yield _org_names(status.orgs)
         if status.live:
-            yield from _work_queues(status.live, status.rejected)
+            by_org = queues_by_org(status.live)
+            yield from _work_queues(status.live, by_org, status.rejected)
             yield _published(status.live)
-            yield from _failed_messages(status.live, status.orgs)
-            yield _dead_letters(status.live, status.dead_letters or Counter())
-            yield _unrouted(status.live, status.orgs, status.unrouted)
+            yield from _failed_messages(status.live, by_org, status.orgs)
+            yield _dead_letters(status.live, status.parked or Counter())
+            yield _unrouted(status.live, status.orgs, status.parked)
+            yield _old_messages(status.parked or Counter())
         if status.findings is not None:
             yield from _findings(status.findings)
 
 
-def serve(host: str, port: int, status: Callable[[], Status]) -> None:
+def serve(
+    host: str, port: int, status: Callable[[], Status], silence_seconds: float = SILENCE_SECONDS
+) -> None:
     """Answer scrapes and health checks in background threads."""
-    registry = CollectorRegistry()
-    registry.register(StatusCollector(status))
-    ProcessCollector(registry=registry)
-    endpoint.start(host, port, registry, lambda: status().sources)
+
+    class Handler(MetricsHandler):
+        registry = CollectorRegistry()
+        timeout = silence_seconds
+
+        def do_GET(self) -> None:
+            path = self.path.partition("?")[0].rstrip("/")
+            if path.endswith("/healthz"):
+                self._reply(*_health(status().sources))
+            elif path and not path.endswith("/metrics"):
+                self._reply(HTTPStatus.NOT_FOUND, "Ask for /metrics or /healthz.")
+            elif self.command == "HEAD":
+                self._reply(HTTPStatus.OK, "")
+            else:
+                super().do_GET()
+
+        def do_HEAD(self) -> None:
+            self.do_GET()
+
+        def _reply(self, code: HTTPStatus, text: str) -> None:
+            self.send_response(code)
+            self.send_header("Content-Type", "text/plain")
+            self.end_headers()
+            if self.command != "HEAD":
+                self.wfile.write(f"{text}\n".encode())
+
+    Handler.registry.register(StatusCollector(status))
+    ProcessCollector(registry=Handler.registry)
+    try:
+        server = _Server(host, port, Handler)
+    except (OSError, UnicodeError) as error:
+        raise Refusal(
+            f"Cannot serve metrics on {printable(host)}:{port}: {error}. Give --metrics another HOST:PORT."
+        ) from None
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+
+
+def _health(sources: Sequence[Source]) -> tuple[HTTPStatus, str]:
+    """Name the sources that are down, but not why: anyone may ask, and the reasons name hosts."""
+    down = [source.name for source in sources if not source.is_healthy]
+    return (HTTPStatus.SERVICE_UNAVAILABLE, f"down: {', '.join(down)}") if down else (HTTPStatus.OK, "ok")
+
+
+class _Server(ThreadingTCPServer):
+    allow_reuse_address = True
+    daemon_threads = True
+
+    def __init__(self, host: str, port: int, handler: type[MetricsHandler]) -> None:
+        self.address_family = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][0]
+        super().__init__((host, port), handler)
+
+    def handle_error(self, request: Any, client_address: Any) -> None:
+        if not isinstance(sys.exception(), OSError):  # a client that hangs up is no news
+            super().handle_error(request, client_address)
 
 
 def _gauge(name: str, text: str, *labels: str) -> GaugeMetricFamily:
@@ -96,8 +160,8 @@ def _counter(name: str, text: str, *labels: str) -> CounterMetricFamily:
 
 
 def _sources(sources: Sequence[Source]) -> tuple[GaugeMetricFamily, ...]:
-    up = _gauge("source_up", "1 unless the last read of this source failed.", "source")
-    last = _gauge("source_last_success_timestamp_seconds", "When this source was last read.", "source")
+    up = _gauge("source_up", "1 unless the last use of this source failed.", "source")
+    last = _gauge("source_last_success_timestamp_seconds", "When this source last worked.", "source")
     for source in sources:
         up.add_metric([source.name], int(source.is_up))
         if source.last_success:
@@ -112,21 +176,23 @@ def _org_names(orgs: Sequence[Org]) -> GaugeMetricFamily:
     return info
 
 
-def _work_queues(live: Live, rejected_by_queue: Mapping[str, int]) -> tuple[Metric, ...]:
+def _work_queues(
+    live: Live, by_org: Mapping[int, OrgQueues], rejected_by_queue: Mapping[str, int]
+) -> tuple[Metric, ...]:
     labels = ("org", "stage", "queue")
     queued = _gauge("waiting_messages", "Messages queued in a work queue, ready or unacked.", *labels)
     consumers = _gauge("consumers", "Consumers of a work queue.", *labels)
     acked = _counter("acked_messages", "Messages that a work queue's consumers have acked.", *labels)
     rejected = _counter("rejected_messages", "A work queue's deliveries that ended without an ack.", *labels)
-    for name, queue in live.queues.items():
-        org = names.org_of(name)
-        if org is None or name.startswith("org."):
-            continue
-        values = [str(org), name.split(".", 2)[2], name]
+    for org, name in ((org, name) for org, queues in by_org.items() for name in queues.work):
+        queue = live.queues[name]
+        stage = name.split(".", 2)[2] if names.org_of(name) == org else OTHER_STAGE
+        values = [str(org), printable(stage), printable(name)]
         if queue.messages is not None:
             queued.add_metric(values, queue.messages)
+        if queue.messages is not None and not live.statistics_off:
             acked.add_metric(values, queue.acked)
-        if name in rejected_by_queue:
+        if name in rejected_by_queue and not live.statistics_off:
             rejected.add_metric(values, rejected_by_queue[name])
         if queue.consumers is not None:
             consumers.add_metric(values, queue.consumers)
@@ -136,7 +202,7 @@ def _work_queues(live: Live, rejected_by_queue: Mapping[str, int]) -> tuple[Metr
 def _published(live: Live) -> CounterMetricFamily:
     """Leave out an exchange that has neither a route nor a message, as most have."""
     published = _counter("published_messages", "Messages sent to an exchange, routed or not.", "org", "stage")
-    if all(queue.messages is None for queue in live.queues.values()):  # the broker keeps no statistics
+    if live.statistics_off:
         return published
     bound = {binding.source for binding in live.bindings if binding.destination != names.SYSTEM_QUEUE}
     for name, exchange in live.exchanges.items():
@@ -147,41 +213,61 @@ def _published(live: Live) -> CounterMetricFamily:
     return published
 
 
-def _failed_messages(live: Live, orgs: Sequence[Org]) -> tuple[GaugeMetricFamily, ...]:
-    retrying = _gauge("retrying_messages", "Rejected messages in the fail queue.", "org")
+def _failed_messages(
+    live: Live, by_org: Mapping[int, OrgQueues], orgs: Sequence[Org]
+) -> tuple[GaugeMetricFamily, ...]:
+    retrying = _gauge("retrying_messages", "Rejected messages in the org's fail queues.", "org")
     parked = _gauge("parked_messages", "Messages that nothing retries, dead letters included.", "org")
     # An org that has left the database may still have messages.
-    on_broker = {names.org_of(name) for name in live.queues}
-    for org in sorted({org.id for org in orgs} | {org for org in on_broker if org is not None}):
-        for gauge, queues in ((retrying, [names.fail(org)]), (parked, [names.parked(org), names.dead(org)])):
-            depths = [live.queues[name].messages for name in queues if name in live.queues]
+    for org in sorted({org.id for org in orgs} | by_org.keys()):
+        own = by_org.get(org, OrgQueues())
+        for gauge, queues in ((retrying, own.retrying), (parked, own.parked)):
+            depths = [live.queues[name].messages for name in queues]
             if None not in depths:
                 gauge.add_metric([str(org)], sum(filter(None, depths)))
     return retrying, parked
 
 
-def _dead_letters(live: Live, by_org_and_cause: Counter[tuple[int, str]]) -> GaugeMetricFamily:
+def _dead_letters(live: Live, parked: Counter[Kind]) -> GaugeMetricFamily:
     gauge = _gauge(
         "dead_letters", "Messages that RabbitMQ parked because of a queue's limit.", "org", "cause"
     )
+    causes: defaultdict[int | None, Counter[str]] = defaultdict(Counter)
+    for kind, number in parked.items():
+        if kind.place == "dead":
+            causes[kind.org][kind.cause] += number
     for name, queue in live.queues.items():
         if queue.messages and (org := names.org_of(name)) is not None and name == names.dead(org):
-            causes = Counter({cause: n for (whose, cause), n in by_org_and_cause.items() if whose == org})
-            for cause, number in (causes or {UNKNOWN_CAUSE: queue.messages}).items():
+            for cause, number in (causes[org] or {UNKNOWN: queue.messages}).items():
                 gauge.add_metric([str(org), cause], number)
     return gauge
 
 
-def _unrouted(live: Live, orgs: Sequence[Org], by_org: Counter[int | None] | None) -> GaugeMetricFamily:
+def _unrouted(live: Live, orgs: Sequence[Org], parked: Counter[Kind] | None) -> GaugeMetricFamily:
     gauge = _gauge("unrouted_messages", "Messages that had no route, kept in orgpipes.unrouted.", "org")
     queue = live.queues.get(names.UNROUTED)
     if queue is None or queue.messages is None:
         return gauge
-    counts = {} if by_org is None else dict.fromkeys((org.id for org in orgs), 0) | dict(by_org)
-    known = {org: number for org, number in counts.items() if org is not None}
-    for org, number in known.items():
+    by_org: Counter[int] = Counter()
+    if parked is not None:
+        by_org.update({org.id: 0 for org in orgs})
+        for kind, number in parked.items():
+            if kind.place == "unrouted" and kind.org is not None:
+                by_org[kind.org] += number
+    for org, number in by_org.items():
         gauge.add_metric([str(org)], number)
-    gauge.add_metric([UNKNOWN_ORG], max(queue.messages - sum(known.values()), 0))
+    gauge.add_metric([UNKNOWN], max(queue.messages - by_org.total(), 0))
+    return gauge
+
+
+def _old_messages(parked: Counter[Kind]) -> GaugeMetricFamily:
+    gauge = _gauge("old_messages", "Parked or unrouted messages that failed over 7 days ago.", "org", "place")
+    old: Counter[tuple[str, str]] = Counter()
+    for kind, number in parked.items():
+        if kind.is_old:
+            old[UNKNOWN if kind.org is None else str(kind.org), kind.place] += number
+    for labels, number in old.items():
+        gauge.add_metric(labels, number)
     return gauge
 
 

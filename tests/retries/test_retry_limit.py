@@ -6,24 +6,26 @@ from dataclasses import replace
 import pytest
 
 from orgpipes.retries import retry_limit
-from orgpipes.retries.consumer_health import ConsumerHealth
+from orgpipes.retries.retry_limit import ConsumerHealth
 from tests.support.site import eventually
 
 
 @pytest.fixture
-def look(broker):
+def look(broker, request):
     """Lets that many seconds pass, and has the limit enforced as `watch` does after a look at the broker."""
     now = 0
-    limiter = retry_limit.RetryLimiter(lambda: now)
+    limiter = retry_limit.RetryLimiter(lambda: now, most_read=getattr(request, "param", 2000))
 
     def look(seconds=30, **config):
         nonlocal now
         now += seconds
         live = broker.live()
-        without_statistics = {name: replace(queue, messages=None) for name, queue in live.queues.items()}
-        return limiter.enforce(broker.config(**config), replace(live, queues=without_statistics))
+        # As when a retry loop keeps step with the samples of the statistics.
+        seemingly_empty = {name: replace(queue, messages=0) for name, queue in live.queues.items()}
+        return limiter.enforce(broker.config(**config), replace(live, queues=seemingly_empty))
 
-    return look
+    yield look
+    limiter.close()
 
 
 def test_a_message_is_parked_at_the_limit_and_gets_a_fresh_count_when_released(site, classic, look, capsys):
@@ -112,22 +114,26 @@ def test_an_outage_parks_nothing_until_the_consumer_works_again(site, classic, l
 
     assert look(retryLimit=1).down_orgs == set()
     outage = look(retryLimit=1)
-    assert [(finding.code, finding.object) for finding in outage.findings] == [
-        ("endpoint-down", "cus.1.deliver")
-    ]
     assert outage.down_orgs == look(0, retryLimit=1).down_orgs == {1}
     assert classic.drain("org.1.parked", 1) == ["poison"]
 
     succeed_twice(2)
-    assert look(600, retryLimit=1) == retry_limit.LimitResult()
+    assert look(600, retryLimit=1).down_orgs == set()
     assert site.depth("org.1.fail") == 17
     succeed_twice(4)
     look(600, retryLimit=1)
     assert site.depth("org.1.parked") == 17
 
 
-def test_a_read_takes_only_the_front_of_a_deep_queue_and_is_not_repeated_at_once(classic, look, monkeypatch):
-    monkeypatch.setattr(retry_limit, "MOST_READ", 3)
+def test_a_first_message_that_outstays_the_delay_shows_a_blocked_queue(classic, look):
+    classic.org(1)
+    classic.fail("cus.1.deliver", "from before the policy")
+    classic.policy(r"\.fail$", {"message-ttl": 60_000})
+    assert [look(30, retryLimit=3).blocked_orgs for _ in range(4)] == [set(), set(), set(), {1}]
+
+
+@pytest.mark.parametrize("look", [3], indirect=True, ids=["three at a read"])
+def test_a_read_takes_only_the_front_of_a_deep_queue_and_is_not_repeated_at_once(classic, look):
     classic.org(1)
     classic.policy(r"\.fail$", {"message-ttl": 600_000})
     classic.plant("cus.1.deliver", "under the limit", retries=2)

@@ -53,7 +53,7 @@ def vhost(servers):
 class Watch:
     """A running `orgpipes watch`."""
 
-    def __init__(self, site, arguments, env, own_pace):
+    def __init__(self, site, arguments, env, own_pace, folder):
         self._log = site.dir / f"watch-{uuid.uuid4().hex}.log"
         self.port = free_port()
         quick = ["--interval", "0.1", *(() if own_pace else ("--broker-interval", "0.3"))]
@@ -61,7 +61,7 @@ class Watch:
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
                 [Path(sys.executable).with_name("orgpipes"), "watch", *quick, *words],
-                cwd=site.dir,
+                cwd=folder or site.dir,
                 env=site.env | env,
                 stdout=log,
                 stderr=log,
@@ -99,8 +99,8 @@ class Watch:
 def start_watch():
     started = []
 
-    def start(site, *arguments, env=None, wait=True, own_pace=False):
-        started.append(Watch(site, arguments, env or {}, own_pace))
+    def start(site, *arguments, env=None, wait=True, own_pace=False, folder=None):
+        started.append(Watch(site, arguments, env or {}, own_pace, folder))
         if wait:
             started[-1].says("Watching")
         return started[-1]

@@ -9,8 +9,8 @@ from orgpipes.broker.survey import survey
 from orgpipes.planning.planner import plan_for
 from orgpipes.planning.steps import Snapshot
 from orgpipes.topology.orgs import Database, Org
-from orgpipes.watch.apply import Adder
-from orgpipes.watch.look import BrokerLook
+from orgpipes.watch.broker import Adder, BrokerLook
+from orgpipes.watch.task import Source, Task
 from tests.support.site import eventually
 from tests.topology.support import config
 
@@ -33,7 +33,7 @@ def look(vhost):
         configured = config(vhost.rabbitmq.env(vhost.name), vhost=vhost.name, **keys)
         started_at, live = time.monotonic(), survey(configured.management)
         plan = plan_for(Snapshot(configured, poll(*orgs), live, slowed=frozenset(slowed)))
-        return BrokerLook(configured, live, poll(*orgs), plan, started_at)
+        return BrokerLook(configured, configured, live, poll(*orgs), plan, started_at)
 
     return take
 
@@ -42,12 +42,12 @@ class Applier:
     """Drives an Adder from the test's own thread."""
 
     def __init__(self, look):
-        self.adder = Adder(look, lambda _: self.database, lambda _: self.is_config_current, lambda: None)
+        self.look, self.writes = look, Source("writes", "Writing")
+        self.adder = Adder(look, lambda _: self.database, lambda: None)
 
-    def apply(self, database, repair=True):
-        self.database, self.is_config_current = database, repair
-        self.adder.polled(database)
-        self.adder.catch_up()
+    def apply(self, database):
+        self.database = database
+        Task(self.writes, lambda: self.adder.catch_up(self.look, database)).run_once()
 
 
 @pytest.fixture
@@ -64,9 +64,9 @@ def unbind(vhost):
     vhost.api.delete(f"bindings/{vhost.name}/e/org.1.deliver/q/cus.1.deliver/%2523").raise_for_status()
 
 
-def look_ends(applier, look, *orgs, repair=True):
-    applier.adder.looked(look)
-    applier.apply(poll(*orgs), repair=repair)
+def look_ends(applier, look, *orgs):
+    applier.look = look
+    applier.apply(poll(*orgs))
 
 
 def audit(capsys):
@@ -90,11 +90,15 @@ def test_a_slow_look_does_not_undo_an_unbind(vhost, started, look):
     assert vhost.routed_queues() == set()
 
 
-def test_nothing_is_restored_while_the_config_cannot_be_read(vhost, started, look):
+def test_a_look_from_before_a_deploy_does_not_undo_it(vhost, started, look):
     applier = started(ON)
     unbind(vhost)
-    look_ends(applier, look(ON), ON, OTHER, repair=False)
-    assert vhost.routed_queues() == {"cus.2.deliver"}
+    found_missing = look(ON)
+    line = "v1 settings serial=1 claim=abc id=0a1b2c3d parts=1 part=1 {}"
+    records = f"bindings/{vhost.name}/e/orgpipes.records/e/orgpipes.records"
+    vhost.api.post(records, json={"routing_key": line}).raise_for_status()
+    look_ends(applier, found_missing, ON, OTHER)
+    assert vhost.routed_queues() == set()
 
 
 def test_what_is_added_during_a_look_is_logged_once(started, look, capsys):
@@ -102,7 +106,7 @@ def test_what_is_added_during_a_look_is_logged_once(started, look, capsys):
     capsys.readouterr()
     slow = look(ON)
     applier.apply(poll(ON))
-    applier.adder.looked(slow)
+    applier.look = slow
     applier.apply(poll(ON))
     assert [(line["action"], line["org"], line["queue"], line["object"]) for line in audit(capsys)] == [
         ("add", 1, "cus.1.deliver", "queue cus.1.deliver"),
@@ -133,10 +137,12 @@ def test_a_stop_holds_everything_until_a_look_finds_it_gone(vhost, started, look
     look_ends(applier, look(OFF), ON)
     assert vhost.bindings() == set()
     assert capsys.readouterr().err.count("[policy-outranks]") == 1
+    assert not applier.writes.is_up
 
     vhost.api.delete(f"policies/{vhost.name}/theirs")
     look_ends(applier, look(ON), ON)
     assert vhost.routed_queues() == {"cus.1.deliver"}
+    assert applier.writes.is_up
 
 
 def test_a_queue_made_with_other_settings_since_the_look_costs_only_its_own_route(vhost, started, capsys):
@@ -154,13 +160,13 @@ def test_an_org_whose_endpoint_is_down_goes_up_a_tier_and_comes_back(vhost, star
 
     def delays():
         rows = vhost.api.get(f"policies/{vhost.name}").json()
-        return {row["pattern"]: row["definition"]["message-ttl"] for row in rows if "fail" in row["pattern"]}
+        return {row["name"]: row["definition"]["message-ttl"] for row in rows if "(1)" in row["pattern"]}
 
     look_ends(applier, look(ON, slowed={1}, **tiers), ON)
-    assert delays() == {r"^org\.[0-9]+\.fail$": 30_000, r"^org\.(1)\.fail$": 600_000}
+    assert delays() == {"orgpipes-retry": 30_000, "orgpipes-retry-600s": 600_000}
     eventually(lambda: "messages" in vhost.api.get(f"queues/{vhost.name}/org.1.fail").json())
     look_ends(applier, look(ON, **tiers), ON)
-    assert delays() == {r"^org\.[0-9]+\.fail$": 30_000}
+    assert delays() == {"orgpipes-retry": 30_000}
     lines = audit(capsys)
     assert (lines[0]["old"], lines[2]["old"], lines[2]["new"]) == (None, lines[0]["new"], None)
     assert [(line["action"], line["org"], line.get("seconds")) for line in lines] == [

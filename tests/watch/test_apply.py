@@ -1,15 +1,19 @@
 """`orgpipes watch --apply` as a process, beside publishers, deploys and servers that restart."""
 
 import signal
+import threading
 import time
 from contextlib import suppress
 
+import httpx
 import pika
 import psycopg
 import pytest
 
 from orgpipes.sandbox import servers as sandbox_servers
 from orgpipes.sandbox.processes import Processes, end
+from tests.broker.proxy import Proxy
+from tests.support import proca
 from tests.support.site import Site, eventually
 from tests.topology.support import drain, publish, reject
 
@@ -104,9 +108,10 @@ def test_a_deleted_route_is_restored_unless_the_config_has_dropped_it(site, star
     site.configure(orgs=None, retryDelaySecs=5)
     watch.says("Unknown key 'retryDelaySecs'")
     assert watch.metrics()['source_up{source="config"}'] == 0
-    unbind("cus.1.copy")
     site.configure(retryDelaySecs=None)
     watch.says("The stack config has changed.")
+    watch.wait_for_a_whole_look()
+    unbind("cus.1.copy")
     unbind("cus.1.deliver")
     watch.wait_for_a_whole_look()
     assert site.routes() == {DELIVER}
@@ -138,6 +143,64 @@ def test_a_backlog_moves_its_org_to_a_tier_and_a_poison_message_is_parked(site, 
     assert drain(channel, "org.2.parked") == [b"poison"]
     tier = f"policies/{site.vhost}/orgpipes-retry-600s"  # it waits for the fail queue's statistics
     eventually(lambda: site.api.get(tier).json().get("pattern") == r"^org\.(1)\.fail$")
+
+
+def test_a_message_that_goes_round_between_two_looks_is_parked(site, start_watch):
+    site.add_org(1, custom_action_deliver=True)
+    site.configure(retryLimit=3, retryDelaySeconds=1)
+    watch = start_watch(site, "--apply", "--broker-interval", "3600")  # so no statistics ever show it
+    watch.says("org.1.deliver -> cus.1.deliver")
+    channel = site.channel()
+    publish(channel, "org.1.deliver", "poison")
+
+    def consume():
+        if method := channel.basic_get("cus.1.deliver")[0]:
+            channel.basic_reject(method.delivery_tag, requeue=False)
+        return any(line["action"] == "retry-limit" for line in watch.audit())
+
+    def markers():
+        rows = site.api.get(f"queues/{site.vhost}").json()
+        return [row["name"] for row in rows if row["name"].startswith("orgpipes.retry-limit.")]
+
+    eventually(consume)
+    assert drain(channel, "org.1.parked") == [b"poison"]
+    assert len(markers()) == 1
+    watch.process.kill()
+    eventually(lambda: not markers())
+
+
+def test_an_org_that_proca_declared_first_gets_its_early_rejections_retried(site, start_watch):
+    site.add_org(1)
+    watch = start_watch(site, "--apply", "--broker-interval", "3600")
+    watch.says("org.1.event -> system.deliver")
+    channel = site.channel()
+    proca.declare(channel, 2, ("deliver", "cus.N.deliver"))
+    publish(channel, "org.2.deliver", "early")
+    reject(channel, "cus.2.deliver")
+    eventually(lambda: site.depth("org.2.fail") == 1)
+
+    site.add_org(2, custom_action_deliver=True)
+    watch.says("org.2.fail: 0 parked, 1 retried.")
+    assert (site.depth("org.2.fail"), drain(channel, "cus.2.deliver")) == (0, [b"early"])
+
+
+def test_health_fails_while_writes_are_refused(site, start_watch):
+    refusing = threading.Event()
+
+    def refuse_writes(request, forward):
+        return httpx.Response(403) if refusing.is_set() and request.method != "GET" else forward(request)
+
+    site.add_org(1)
+    with Proxy(site.env["RABBITMQ_ENDPOINT"], refuse_writes) as proxy:
+        watch = start_watch(site, *APPLY, env={"RABBITMQ_ENDPOINT": proxy.endpoint})
+        watch.says("org.1.event -> system.deliver")
+        refusing.set()
+        site.set_org(1, custom_action_deliver=True)
+        eventually(lambda: watch.get("/healthz").text == "down: writes\n")
+        assert watch.metrics()['source_up{source="writes"}'] == 0
+        refusing.clear()
+        eventually(lambda: watch.get("/healthz").status_code == 200)
+    assert site.routes() == {DELIVER}
 
 
 class RestartableProcesses(Processes):

@@ -3,15 +3,14 @@ import pytest
 from orgpipes import proca
 from orgpipes.cli.watch import watch as watch_command
 from orgpipes.errors import Refusal
-from orgpipes.watch.command import TopologyHasher, Watcher
-from orgpipes.watch.loop import WatchOptions
+from orgpipes.watch.service import CommandSchedule, TopologyHasher, WatchOptions
 from tests.support.site import eventually
 from tests.topology.support import config
 
 
 def runs(topologies, results=()):
     """The seconds at which the command starts, given one poll a second."""
-    watcher, results, started = Watcher(topologies[0]), list(results), []
+    watcher, results, started = CommandSchedule(topologies[0]), list(results), []
     for now, topology in enumerate(topologies):
         watcher = watcher.polled(topology)
         if watcher.due(now):
@@ -34,7 +33,7 @@ def test_a_new_change_does_not_wait_for_the_retry_of_an_old_one():
 
 
 def test_a_flag_that_goes_back_while_the_command_runs_makes_it_run_again():
-    running = Watcher(0).polled(1).polled(1).started()
+    running = CommandSchedule(0).polled(1).polled(1).started()
     assert running.polled(2).polled(1).polled(1).ended(True, 9).due(9)
 
 

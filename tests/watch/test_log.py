@@ -4,7 +4,7 @@ import sys
 
 from orgpipes.audit import log_change
 from orgpipes.progress import say
-from orgpipes.watch.log import in_one_format, log
+from orgpipes.watch.task import in_one_format, log
 
 
 def write_one_of_each():

@@ -9,11 +9,12 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from orgpipes.checks.finding import Finding
 from orgpipes.errors import Refusal
+from orgpipes.retries.counts import Kind
 from orgpipes.sandbox.processes import free_port
 from orgpipes.topology.live import Live, LiveExchange, LiveQueue
 from orgpipes.topology.orgs import Org
 from orgpipes.watch.metrics import RejectedTotals, Status, StatusCollector, serve
-from orgpipes.watch.sources import Source
+from orgpipes.watch.task import Source
 from tests.support.site import ROOT
 
 QUEUES = {
@@ -28,9 +29,9 @@ QUEUES = {
 }
 
 
-def scrape(orgs=(), live=None, findings=None, unrouted=None, sources=(), dead_letters=None):
+def scrape(orgs=(), live=None, findings=None, parked=None, sources=()):
     registry = CollectorRegistry()
-    registry.register(StatusCollector(lambda: Status(sources, orgs, live, findings, unrouted, dead_letters)))
+    registry.register(StatusCollector(lambda: Status(sources, orgs, live, findings, parked)))
     families = text_string_to_metric_families(generate_latest(registry).decode())
     return {
         (sample.name.removeprefix("orgpipes_"), *sample.labels.values()): sample.value
@@ -41,12 +42,15 @@ def scrape(orgs=(), live=None, findings=None, unrouted=None, sources=(), dead_le
 
 def test_queues_are_counted_by_org_and_an_unknown_count_is_left_out():
     orgs = [Org(id=1, name='a"} 1\nb\\')]
-    counts = {"unrouted": Counter({1: 6, None: 1}), "dead_letters": Counter({(9, "maxlen"): 5})}
+    parked = Counter({Kind("unrouted", 1): 6, Kind("unrouted", None): 1, Kind("dead", 9, "maxlen"): 3})
+    parked += Counter({Kind("dead", 9, "maxlen", is_old=True): 2, Kind("parked", 9, is_old=True): 4})
     exchanges = {"org.1.deliver": LiveExchange("topic", published=13), "org.1.event": LiveExchange("topic")}
-    assert scrape(orgs, Live("4.2.5", exchanges=exchanges, queues=QUEUES), **counts) == {
+    assert scrape(orgs, Live("4.2.5", exchanges=exchanges, queues=QUEUES), parked=parked) == {
         ("published_messages_total", "1", "deliver"): 13,
         ("acked_messages_total", "1", "cus.1.confirm.action", "confirm.action"): 8,
         ("dead_letters", "maxlen", "9"): 5,
+        ("old_messages", "9", "dead"): 2,
+        ("old_messages", "9", "parked"): 4,
         ("org_info", 'a"} 1\\nb\\', "1"): 1,
         ("waiting_messages", "1", "cus.1.confirm.action", "confirm.action"): 5,
         ("consumers", "1", "cus.1.confirm.action", "confirm.action"): 2,
@@ -58,8 +62,26 @@ def test_queues_are_counted_by_org_and_an_unknown_count_is_left_out():
     }
 
 
+def test_every_queue_of_an_org_is_counted_whoever_declared_it():
+    def dead_lettering_to(exchange, messages):
+        return LiveQueue((("x-dead-letter-exchange", exchange),), messages=messages)
+
+    queues = {
+        "org.1.fail": dead_lettering_to("org.1.retry", 3),
+        "org.1.mtt.fail": dead_lettering_to("org.1.mtt.retry", 40),
+        "wrk.1.mtt": dead_lettering_to("org.1.mtt.fail", 5),
+        "crm.2.sync": dead_lettering_to("org.1.fail", 8),
+    }
+    found = scrape(live=Live("4.2.5", queues=queues))
+    assert {key: n for key, n in found.items() if key[0] in ("waiting_messages", "retrying_messages")} == {
+        ("retrying_messages", "1"): 43,
+        ("waiting_messages", "1", "wrk.1.mtt", "mtt"): 5,
+        ("waiting_messages", "1", "crm.2.sync", "other"): 8,
+    }
+
+
 def test_unrouted_messages_that_cannot_be_read_belong_to_no_org():
-    found = scrape([Org(id=1)], Live("4.2.5", queues=QUEUES), unrouted=None)
+    found = scrape([Org(id=1)], Live("4.2.5", queues=QUEUES), parked=None)
     assert {key: n for key, n in found.items() if "unrouted_messages" in key} == {
         ("unrouted_messages", "unknown"): 7
     }
@@ -101,24 +123,24 @@ def test_health_fails_once_a_source_has_been_down_for_three_reads():
     source, port = Source("database", "The database"), free_port()
     serve("127.0.0.1", port, lambda: Status([source], (), None, None, None))
 
-    def get(path):
-        reply = httpx.get(f"http://127.0.0.1:{port}{path}", trust_env=False, verify=False)
+    def get(path, method="GET"):
+        reply = httpx.request(method, f"http://127.0.0.1:{port}{path}", trust_env=False, verify=False)
         return reply.status_code, reply.text
 
     for _ in range(3):
         assert get("/healthz") == (200, "ok\n")
-        with source.outage_logged():
-            raise Refusal("Cannot read Postgres at db.internal.")
+        source.failed("Cannot read Postgres at db.internal.")
     assert get("/healthz") == (503, "down: database\n")
-    assert [get(path)[0] for path in ("/", "/metrics", "/metrics?x=1", "/health")] == [200, 200, 200, 404]
+    paths = ("/", "/metrics", "/metrics?x=1", "/health", "/healthz")
+    for method in ("GET", "HEAD"):
+        assert [get(path, method)[0] for path in paths] == [200, 200, 200, 404, 503]
     source.succeeded()
     assert get("/healthz") == (200, "ok\n")
 
 
-def test_a_silent_client_is_dropped(monkeypatch, capsys):
-    monkeypatch.setattr("orgpipes.watch.endpoint.SILENCE_SECONDS", 0.1)
+def test_a_silent_client_is_dropped(capsys):
     port = free_port()
-    serve("127.0.0.1", port, lambda: Status((), (), None, None, None))
+    serve("127.0.0.1", port, lambda: Status((), (), None, None, None), silence_seconds=0.1)
     for start in (b"", b"GET /metrics HTTP/1.1\r\n"):
         with socket.create_connection(("127.0.0.1", port), timeout=30) as client:
             client.sendall(start)

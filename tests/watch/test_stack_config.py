@@ -120,6 +120,4 @@ def test_a_file_that_is_half_written_is_not_read(stack_file, monkeypatch):
     stack_file.write_text("config:\n  vhost: live\n")
     monkeypatch.setattr("time.sleep", lambda _: stack_file.write_text("config:\n  retryDelaySeconds: 7\n"))
     stack.refresh()
-    assert stack.config.settings.retry_delay_seconds == 5
-    stack.refresh()
     assert stack.config.settings.retry_delay_seconds == 7

@@ -1,4 +1,4 @@
-"""Two stacks, and one vhost."""
+"""Two stacks or two versions of one stack's config, and one vhost."""
 
 import shutil
 import signal
@@ -44,6 +44,42 @@ def test_a_watcher_on_the_wrong_stack_changes_nothing_and_parks_nothing(site, st
     eventually(lambda: site.depth("cus.1.deliver") == 1)
     assert (len(dev.audit()), delay(site)) == (logged, 3000)
     assert dev.metrics()['findings{code="wrong-stack",level="stop"}'] == 1
+
+
+def test_a_watcher_with_old_files_keeps_to_a_later_deploy_and_still_follows_flags(
+    site, start_watch, tmp_path_factory
+):
+    site.add_org(1, custom_action_deliver=True)
+    site.configure(
+        retryLimit=1, orgs={"1": {"extraQueues": [{"name": "cus.1.copy", "exchanges": ["deliver"]}]}}
+    )
+    site.orgpipes("deploy")
+    last_week = tmp_path_factory.mktemp("last_week")
+    for name in ("Pulumi.yaml", "Pulumi.dev.yaml"):
+        shutil.copy(site.dir / name, last_week)
+    watch = start_watch(site, *APPLY, "--stack", "dev", folder=last_week)
+
+    site.configure(retryLimit=None, orgs=None, retryDelaySeconds=300)
+    site.up()
+    watch.says("The config files differ from the last deploy")
+    site.set_org(1, push="sqs")
+    site.add_org(2, custom_action_deliver=True)
+    watch.says("org.2.deliver -> cus.2.deliver")
+    channel = site.channel()
+    publish(channel, "org.1.deliver", "rejected once")
+    reject(channel, "cus.1.deliver")
+    watch.wait_for_a_whole_look()
+
+    assert site.routes() == {
+        ("org.1.deliver", "cus.1.deliver"),
+        ("org.1.deliver", "wrk.1.sqs"),
+        ("org.2.deliver", "cus.2.deliver"),
+    }
+    assert (delay(site), site.depth("org.1.fail")) == (300_000, 1)
+    queues = [row["name"] for row in site.api.get(f"queues/{site.vhost}").json()]
+    assert not any(name.startswith("orgpipes.retry-limit.") for name in queues)
+    records = site.api.get(f"bindings/{site.vhost}/e/orgpipes.records/e/orgpipes.records").json()
+    assert not any("cus.1.copy" in row["routing_key"] for row in records)
 
 
 def test_a_renamed_stack_is_recognised_by_its_state(site, start_watch):
