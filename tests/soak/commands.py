@@ -1,7 +1,9 @@
-"""Runs `orgpipes` commands in the background, and interrupts them at a chosen byte."""
+"""Runs `orgpipes` and `pulumi` commands in the background, and interrupts them at a chosen byte."""
 
 import select
 import socket
+import subprocess
+import sys
 import threading
 import uuid
 from contextlib import suppress
@@ -13,12 +15,20 @@ from tests.support import forked
 
 
 class Command:
-    def __init__(self, site, *arguments, env=None):
+    def __init__(self, site, *arguments, env=None, folder=None):
         self.arguments = [str(argument) for argument in arguments]
         self._log = site.dir / f"command-{uuid.uuid4().hex}.log"
         self._log.touch()
-        inputs = (self.arguments, site.dir, site.env | (env or {}), site._keys(), self._log, self._log)
-        self._process = forked._CONTEXT.Process(target=forked._main, args=inputs)
+        inputs = (
+            self.arguments,
+            folder or site.dir,
+            site.env | (env or {}),
+            site._keys(),
+            self._log,
+            self._log,
+        )
+        target = _run_pulumi if arguments[0] == "pulumi" else forked._main
+        self._process = forked._CONTEXT.Process(target=target, args=inputs)
         self._process.start()
         self._exit_lock = threading.Lock()
 
@@ -40,6 +50,12 @@ class Command:
             for process in (*command.children(recursive=True), command):
                 with suppress(psutil.NoSuchProcess):
                     process.kill()
+
+
+def _run_pulumi(arguments, folder, env, _keys, log, _errors):
+    with log.open("a") as output:
+        streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
+        sys.exit(subprocess.run(arguments, cwd=folder, env=env, **streams).returncode)
 
 
 class Tripwire(ThreadingTCPServer):

@@ -1,5 +1,6 @@
 """Plays a script against real servers. Each kind of step is a method."""
 
+import shutil
 import time
 from collections import Counter
 from contextlib import contextmanager, suppress
@@ -20,6 +21,9 @@ from tests.support.site import eventually
 DELAY_SECONDS = 2
 PAUSE_SECONDS = 0.3  # after each step
 COMMAND_SECONDS = 400
+WATCHER_SECONDS = 90
+OLD_DELAY_SECONDS, OLD_QUEUE = 7, "cus.1.dropped"  # in the config files of an old watcher
+OUR_PRIORITY = 10
 DELIVERIES = 22  # RabbitMQ 4 dead-letters from a quorum queue after 20 returns
 
 
@@ -34,7 +38,7 @@ class Result:
         script = self.script
         lines = [f"Seed {script.seed}: {script.queue_type} queues, retryLimit {script.retry_limit}."]
         for number, step in enumerate(
-            [*script.steps, "the last deploy, and a prune of each deleted org"], start=1
+            [*script.steps, f"{script.last_deploy}, and a prune of each deleted org"], start=1
         ):
             lines += [f"{number:4} {step}", *(f"       {note}" for note in self.notes.get(number, ()))]
         again = f"Run it again with: make soak SEEDS={script.seed} STEPS={len(script.steps)}"
@@ -62,11 +66,10 @@ class History:
         self.deleted = []
         self.commands, self.watchers = [], []
         self.files = {}  # each saved file, with its org
-        self.declared_by_proca = set()
-        self.overlooked = set()  # of those, the ones that a running watcher did not take up
-        self.deployed = set()  # the orgs of the last deploy that succeeded
-        self.backup, self.deployed_at_backup = None, set()
-        self.last_before_rebuild = 0  # a message's number
+        self.declared_by_proca_first = set()
+        self.old_files = site.dir / "old"
+        self.has_deployed = False
+        self.backup, self.had_deployed_at_backup = None, False
         self.leftover_twins = []
         self.interruptions = 0
 
@@ -78,12 +81,18 @@ class History:
 
     def play(self):
         self._create_vhost()
-        self.site.configure(retryDelaySeconds=DELAY_SECONDS, retryLimit=self.script.retry_limit)
+        extra_queues = [{"name": OLD_QUEUE, "exchanges": ["deliver"]}]
+        self.site.configure(retryDelaySeconds=OLD_DELAY_SECONDS, orgs={"1": {"extraQueues": extra_queues}})
+        self.old_files.mkdir()
+        for name in ("Pulumi.yaml", "Pulumi.dev.yaml"):
+            shutil.copy(self.site.dir / name, self.old_files)
+        self.site.configure(retryDelaySeconds=DELAY_SECONDS, retryLimit=self.script.retry_limit, orgs=None)
         self.site.configure(massRemoval={"alwaysAllow": 100})
         self.traffic.start()
         for step in self.script.steps:
             self._begin_step()
-            self._take(step)
+            getattr(self, step.name)(**step.arguments)
+            time.sleep(PAUSE_SECONDS)
         self._begin_step()
         self._finish()
 
@@ -96,36 +105,22 @@ class History:
     def _begin_step(self):
         with self.traffic.lock:
             self.traffic.step += 1
-            self.traffic.guarded = routes_for(self.orgs) & self.traffic.look()
+            routes = self.traffic.look()
+            self.traffic.guarded = routes_for(self.orgs) & routes
+        if self.totals["old_watchers"]:
+            self._expect_nothing_of_the_old_files(routes)
         for watcher in [watcher for watcher in self.watchers if watcher.exit_code() is not None]:
             self.fault(f"A watcher ended by itself:\n{watcher.log()}")
             self.watchers.remove(watcher)
 
-    def _take(self, step):
-        exposed = self._unknown_orgs_under_policies()
-        getattr(self, step.name)(**step.arguments)
-        exposed |= self._unknown_orgs_under_policies()
-        time.sleep(PAUSE_SECONDS)
-        for org in exposed:
-            if self.watchers and org in self.orgs and org not in self.overlooked:
-                self._wait_for_a_watcher_to_see(org)
-            if org not in self.overlooked:
-                self.ledger.excuse_losses(org, after=self.last_before_rebuild)
-
-    def _wait_for_a_watcher_to_see(self, org):
-        try:
-            eventually(lambda: org not in self._unknown_orgs(), timeout=30)
-        except AssertionError:
-            self.overlooked.add(org)
-            log = self.watchers[0].log()[-600:]
-            self.fault(f"A watcher runs, and nothing keeps the dead letters of org {org}:\n{log}")
-
     def _finish(self):
-        self._kill_watchers()
         self.clear_policies()
-        last = self._start("deploy")
-        if self._wait(last):
-            self.fault(f"The last deploy failed:\n{last.log()}")
+        if self.watchers:
+            self._expect_all_from_watchers()
+            self._expect_no_blocked_retries("With a watcher running")
+        self._kill_watchers()
+        getattr(self, self.script.last_deploy)()
+        self._expect_no_blocked_retries("After the last deploy")
         for org in self.deleted:
             self.prune(org)
         self.traffic.stop()
@@ -161,7 +156,6 @@ class History:
             steps=len(self.script.steps),
             messages=len(self.ledger.published),
             lost=len(verdict.lost),
-            excused=verdict.excused_losses,
             doubled=verdict.doubles,
             interruptions=self.interruptions,
             dead_letters=sum(copy.place.endswith(".dead") for copy in self.ledger.copies),
@@ -175,6 +169,7 @@ class History:
             self.orgs[org] = ALL_OFF | flags
             self.traffic.consumers[org] = "reject half"
             if by_proca:
+                self.declared_by_proca_first.add(org)
                 self.proca_redeclares(org)
 
     def set_flag(self, org, **flag):
@@ -201,7 +196,6 @@ class History:
                 if (stage, queue) not in wanted:
                     source, queue = route(org, stage, queue)
                     channel.queue_unbind(queue, source, "#")
-            self.declared_by_proca.add(org)
 
     def proca_unbinds(self, org):
         """As after a crash, when Proca goes by flags that are out of date."""
@@ -233,8 +227,6 @@ class History:
         with self.traffic.lock:
             source, queue = self._some_route(org)
             self.traffic.publish([source] * 3)
-            if self.script.queue_type == "quorum" and org in self._unknown_orgs():
-                self.ledger.excuse_losses(org, after=self.last_before_rebuild)
             with suppress(ChannelClosedByBroker):  # the org has no queue yet
                 yield queue
 
@@ -248,12 +240,16 @@ class History:
             self.site.api.delete(f"connections/{quote(row['name'], safe='')}")
         others = "datname = current_database() AND pid <> pg_backend_pid()"
         self.site.sql(f"SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE {others}")
-        if self.watchers and self.script.retry_limit:
-            self.ledger.allow_a_double()
+        if self.watchers:
+            self._allow_for_a_watchers_move()
 
     # Somebody else's policies
 
     def set_policy(self, pattern, definition, priority):
+        if pattern == ".*" and priority > OUR_PRIORITY:
+            # Nothing can shield the fail queue of an org that no run has seen from a stronger policy.
+            seen = "|".join(map(str, self._orgs_with_safeguard()))
+            pattern = rf"^(?!org\.(?!({seen})\.)[0-9]+\.fail$)"
         policy = {"pattern": pattern, "definition": definition, "priority": priority, "apply-to": "queues"}
         self.site.api.put(f"policies/{self.site.vhost}/theirs-{priority}", json=policy).raise_for_status()
 
@@ -265,19 +261,19 @@ class History:
         policies = self.site.api.get(f"policies/{self.site.vhost}").raise_for_status().json()
         return [policy["name"] for policy in policies if policy["name"].startswith("theirs-")]
 
-    def _unknown_orgs(self):
-        """The orgs that only Proca has declared: no deploy has covered them, and no watcher has seen them."""
+    def _orgs_with_safeguard(self):
+        """The orgs that a run has seen: their fail exchange feeds more than the fail queue."""
         bindings = self.site.api.get(f"bindings/{self.site.vhost}").raise_for_status().json()
         sources = Counter(binding["source"] for binding in bindings)
-        return {org for org in self.declared_by_proca - self.deployed if sources[f"org.{org}.fail"] == 1}
-
-    def _unknown_orgs_under_policies(self):
-        return self._unknown_orgs() if self._foreign_policies() else set()
+        return {org for org in (*self.orgs, *self.deleted) if sources[f"org.{org}.fail"] > 1}
 
     # Deploys and watchers
 
     def deploy(self):
         self._expect_a_deploy(self._start("deploy"))
+
+    def pulumi_up(self):
+        self._expect_a_deploy(self._start("pulumi", "up", "--yes", "--skip-preview", "--non-interactive"))
 
     def racing_deploys(self, org, **flag):
         first = self._start("deploy")
@@ -285,7 +281,7 @@ class History:
         self.set_flag(org, **flag)
         second = self._start("deploy")
         self._wait(first)
-        self._expect_a_deploy(second, may_fail=True)
+        self._expect_a_deploy(second, is_racing=True)
 
     def interrupted_deploy(self, how, after_bytes):
         with Tripwire(self.site.servers.rabbitmq.api_port, after_bytes) as wire:
@@ -293,32 +289,66 @@ class History:
         if wire.has_tripped and how == "kill":
             self.site.pulumi("cancel", "--yes")
 
-    def _expect_a_deploy(self, deploy, may_fail=False):
+    def _expect_a_deploy(self, deploy, is_racing=False):
         if self._wait(deploy) == 0:
-            self.deployed = set(self.orgs)
-            if missing := routes_for(self.orgs) - self.site.routes():
+            self.has_deployed = True
+            wanted, bound = routes_for(self.orgs), self.site.routes()
+            if missing := wanted - bound:
                 self.fault(f"The deploy exited with 0, and left out {sorted(missing)}.")
-        elif not (may_fail or self._foreign_policies()):
+            if (extra := bound - wanted) and not is_racing:
+                self.fault(f"The deploy exited with 0, and left {sorted(extra)} bound.")
+        elif not (is_racing or self._foreign_policies()):
             self.fault(f"The deploy failed:\n{deploy.log()}")
 
-    def start_watcher(self):
-        watcher = self._start("watch", "--apply", "--interval", 0.5, "--broker-interval", 2)
+    def start_watcher(self, folder=None):
+        watcher = self._start("watch", "--apply", "--interval", 0.5, "--broker-interval", 2, folder=folder)
         eventually(lambda: "Watching" in watcher.log() or watcher.exit_code() is not None, COMMAND_SECONDS)
         self.watchers.append(watcher)
         if not self._foreign_policies():  # which may stop all additions
-            try:
-                eventually(self._has_all_that_is_wanted, timeout=90)
-            except AssertionError:
-                self.fault(f"The watcher did not add what is wanted:\n{watcher.log()}")
+            self._expect_all_from_watchers()
+
+    def start_old_watcher(self):
+        """Its files are from before the last deploy. If none has succeeded, there are no such files."""
+        self.totals["old_watchers"] += self.has_deployed
+        self.start_watcher(self.old_files if self.has_deployed else None)
+
+    def _expect_all_from_watchers(self):
+        try:
+            eventually(self._has_all_that_is_wanted, timeout=WATCHER_SECONDS)
+        except AssertionError:
+            self.fault(f"The watcher did not add what is wanted:\n{self.watchers[-1].log()[-3000:]}")
 
     def _has_all_that_is_wanted(self):
-        return routes_for(self.orgs) <= self.site.routes() and not self._unknown_orgs() & self.orgs.keys()
+        return routes_for(self.orgs) <= self.site.routes() and self.orgs.keys() <= self._orgs_with_safeguard()
+
+    def _expect_no_blocked_retries(self, when):
+        """With the consumers held still, each fail queue must run empty."""
+        waiting = set(self.orgs)
+
+        def have_all_been_empty():
+            waiting.intersection_update(keeping.unretried(self.site, waiting))
+            return not waiting
+
+        with self.traffic.lock, suppress(AssertionError):
+            eventually(have_all_been_empty, timeout=WATCHER_SECONDS)
+        if waiting:
+            self.fault(f"{when}, nothing leaves the fail queues of the orgs {sorted(waiting)}.")
+
+    def _expect_nothing_of_the_old_files(self, routes):
+        policies = self.site.api.get(f"policies/{self.site.vhost}").raise_for_status().json()
+        delays = {policy["definition"].get("message-ttl") for policy in policies}
+        if OLD_DELAY_SECONDS * 1000 in delays or ("org.1.deliver", OLD_QUEUE) in routes:
+            self.fault("A watcher with old files has undone a deploy.")
 
     def kill_watcher(self):
         if self.watchers:
             self.watchers.pop(0).kill()
-            if self.script.retry_limit:  # it may have been parking
-                self.ledger.allow_a_double()
+            self._allow_for_a_watchers_move()
+
+    def _allow_for_a_watchers_move(self):
+        """It may have been parking, or clearing the fail queue of an org that Proca declared first."""
+        for org in [None] if self.script.retry_limit else self.declared_by_proca_first:
+            self.ledger.allow_a_double(org)
 
     def _kill_watchers(self):
         while self.watchers:
@@ -327,19 +357,19 @@ class History:
     # Moves and prunes
 
     def move(self, org, command):
-        self._fail_some(org)
+        self.fail_some(org)
         self._wait(self._start(*self._move_arguments(org, command)))
 
     def interrupted_move(self, org, command, how, after_bytes):
         port = self.site.servers.rabbitmq.amqp_port
-        self._fail_some(org)
+        self.fail_some(org)
         with Tripwire(port, after_bytes, start_text=b"actionId") as wire:
             url = self.site.env["AMQP_URL"].replace(f":{port}/", f":{wire.port}/")
             self._interrupt(wire, how, *self._move_arguments(org, command), AMQP_URL=url)
         if wire.has_tripped:
             self.ledger.allow_a_double(org)
 
-    def _fail_some(self, org):
+    def fail_some(self, org):
         with self.traffic.lock:
             if org in self.orgs:
                 self.traffic.fail_some(*self._some_route(org))
@@ -369,7 +399,7 @@ class History:
         backup = self.site.api.get(f"definitions/{self.site.vhost}").raise_for_status().json()
         # `rabbitmqctl export_definitions` leaves these out, and takes seconds to start.
         backup["exchanges"] = [exchange for exchange in backup["exchanges"] if not exchange.get("internal")]
-        self.backup, self.deployed_at_backup = backup, set(self.deployed)
+        self.backup, self.had_deployed_at_backup = backup, self.has_deployed
 
     def import_backup(self):
         """Over the live vhost, which brings back old routes, queues and policies."""
@@ -388,8 +418,7 @@ class History:
             self._create_vhost()
             self.import_backup()
             self.traffic.guarded.clear()
-            self.last_before_rebuild = self.ledger.last_number
-            self.deployed = set(self.deployed_at_backup)
+            self.has_deployed = self.had_deployed_at_backup
         for _ in range(watchers):
             self.start_watcher()
 
@@ -399,8 +428,8 @@ class History:
 
     # Running commands
 
-    def _start(self, *arguments, **env):
-        self.commands.append(Command(self.site, *arguments, env=env))
+    def _start(self, *arguments, folder=None, **env):
+        self.commands.append(Command(self.site, *arguments, env=env, folder=folder))
         return self.commands[-1]
 
     def _wait(self, command):

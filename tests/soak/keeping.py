@@ -2,10 +2,14 @@
 
 import json
 import time
+from contextlib import suppress
+
+from pika.exceptions import ChannelClosedByBroker
 
 from tests.soak.flags import is_work_queue, org_of
 from tests.soak.ledger import Copy
 from tests.soak.traffic import connect, number_of
+from tests.support.site import eventually
 
 UNROUTED = "orgpipes.unrouted"
 
@@ -19,13 +23,27 @@ def copies_in_file(path, org):
     return [Copy(number_of(line["body"]), _work_queue(line["origin"]), path.name, org) for line in lines]
 
 
+def unretried(site, orgs):
+    """Of these orgs, those whose fail queue holds anything."""
+    found = set()
+    with connect(site) as connection:
+        for org in orgs:
+            with suppress(ChannelClosedByBroker), connection.channel() as channel:  # it may have no queue
+                if channel.queue_declare(f"org.{org}.fail", passive=True).method.message_count:
+                    found.add(org)
+    return found
+
+
 def drain_broker(site, delay_seconds):
     """Empty every queue, once the fail queues have had the time to send on, or drop, what they hold.
 
     Returns the copies, and apart from them the twins: dead letters that a fail queue with no delay still has.
     """
     rows = site.api.get(f"queues/{site.vhost}", params={"disable_stats": True}).raise_for_status().json()
-    time.sleep(delay_seconds + 1)
+    rows = [row for row in rows if not row["exclusive"]]
+    orgs = {org_of(row["name"]) for row in rows} - {None}
+    with suppress(AssertionError):
+        eventually(lambda: not unretried(site, orgs), timeout=delay_seconds + 1)
     copies, twins = [], []
     with connect(site) as connection:
         channel = connection.channel()

@@ -28,7 +28,6 @@ class Verdict:
     lost: list[str] = field(default_factory=list)
     misplaced: list[str] = field(default_factory=list)
     unexplained_doubles: list[str] = field(default_factory=list)
-    excused_losses: int = 0
     doubles: int = 0
 
 
@@ -39,7 +38,6 @@ class Ledger:
         self.copies = []
         self._interruptions = []
         self._doubtful_acks = Counter()
-        self._unprotected = set()
 
     def next_number(self):
         self.last_number += 1
@@ -52,10 +50,6 @@ class Ledger:
     def doubt_acks(self, copies):
         """Note acks that a cut connection may have swallowed, so that the broker delivers them again."""
         self._doubtful_acks.update((copy.number, copy.queue) for copy in copies)
-
-    def excuse_losses(self, org, after=0):
-        """Note that the org's messages so far could be dead-lettered before orgpipes knew of the org."""
-        self._unprotected |= {(org, number) for number in range(after + 1, self.last_number + 1)}
 
     def verdict(self):
         verdict, found = Verdict(), defaultdict(lambda: defaultdict(list))
@@ -70,10 +64,7 @@ class Ledger:
         missing = sorted(message.queues - found.keys())
         if not found and not missing:
             missing = ["any queue"]
-        if (message.org, number) in self._unprotected:
-            verdict.excused_losses += len(missing)
-        else:
-            verdict.lost += [f"{name} for {queue}" for queue in missing]
+        verdict.lost += [f"{name} for {queue}" for queue in missing]
 
         for queue, copies in found.items():
             strays = [copy for copy in copies if copy.keeper != message.org]

@@ -22,16 +22,21 @@ MOVES = (
     "save",
     "save --parked",
 )
+WHOLE_DEPLOYS = ("deploy", "pulumi_up")
+DEPLOYS = (*WHOLE_DEPLOYS, "interrupted_deploy", "racing_deploys")
 WEIGHTS = {
     "set_flag": 7,
     "add_org": 2,
+    "new_org_fails": 2,
     "delete_org": 1.5,
     "proca_redeclares": 2,
     "proca_unbinds": 1.5,
     "deploy": 1,
+    "pulumi_up": 1.5,
     "interrupted_deploy": 1.5,
     "racing_deploys": 1.5,
     "start_watcher": 2.5,
+    "start_old_watcher": 3,
     "kill_watcher": 1,
     "set_consumers": 4,
     "consumer_requeues": 1.5,
@@ -63,6 +68,7 @@ class Script:
     queue_type: str
     retry_limit: int
     steps: list[Step]
+    last_deploy: str = "deploy"
 
 
 def script_for(seed, length):
@@ -71,12 +77,12 @@ def script_for(seed, length):
     retry_limit = chance.choice((0, 2)) if queue_type == "classic" else 0
     writer = _Writer(chance, pulumi_runs=PULUMI_RUNS * max(1, length // 30))
     steps = [writer.step("add_org") for _ in range(3)]
-    steps.append(writer.step(chance.choice(("deploy", "start_watcher"))))
+    steps.append(writer.step(chance.choice((*WHOLE_DEPLOYS, "start_watcher", "start_watcher"))))
     steps.append(writer.step("take_backup"))
     while len(steps) < length:
         names = [name for name in WEIGHTS if writer.is_possible(name)]
         steps += writer.steps(*chance.choices(names, [WEIGHTS[name] for name in names]))
-    return Script(seed, queue_type, retry_limit, steps[:length])
+    return Script(seed, queue_type, retry_limit, steps[:length], chance.choice(WHOLE_DEPLOYS))
 
 
 class _Writer:
@@ -86,15 +92,17 @@ class _Writer:
         self.chance, self.pulumi_runs = chance, pulumi_runs
         self.orgs, self.deleted = {}, []
         self.watchers = 0
-        self.has_policies = self.has_saved = False
+        self.has_policies = self.has_saved = self.has_deployed = False
 
     def is_possible(self, name):
-        if "deploy" in name:
+        if name in DEPLOYS:
             return self.pulumi_runs > 0
         conditions = {
             "add_org": len(self.orgs) < 4,
+            "new_org_fails": len(self.orgs) < 5,
             "delete_org": len(self.orgs) > 2,
             "start_watcher": self.watchers < 2,
+            "start_old_watcher": self.watchers < 2 and self.has_deployed,
             "kill_watcher": self.watchers > 0,
             "clear_policies": self.has_policies,
             "restore_file": self.has_saved,
@@ -105,6 +113,14 @@ class _Writer:
         """The step, after those without which it would seldom have anything to do."""
         if name in ("deploy", "interrupted_deploy"):
             return [self.step("set_flag"), self.step(name)]
+        if name == "pulumi_up":  # with a route that Proca has bound, and that the state does not list
+            on = self.step("set_flag")
+            org, flag = on.arguments["org"], list(on.arguments)[1]
+            self.orgs[org][flag] = off = CHOICES[flag][0]
+            proca_binds = Step("proca_redeclares", org=org)
+            return [on, proca_binds, Step("set_flag", org=org, **{flag: off}), self.step(name)]
+        if name == "new_org_fails":
+            return self._new_org_fails()
         step = self.step(name)
         org = step.arguments.get("org")
         if "--parked" in step.arguments.get("command", ""):
@@ -117,8 +133,9 @@ class _Writer:
         return [step]
 
     def step(self, name):
-        self.pulumi_runs -= "deploy" in name
-        self.watchers += {"start_watcher": 1, "kill_watcher": -1}.get(name, 0)
+        self.pulumi_runs -= name in DEPLOYS
+        self.has_deployed |= name in WHOLE_DEPLOYS
+        self.watchers += {"start_watcher": 1, "start_old_watcher": 1, "kill_watcher": -1}.get(name, 0)
         step = Step(name, **self._arguments(name))
         self.has_saved |= step.arguments.get("command", "").startswith("save") or name == "prune"
         if name in ("set_policy", "clear_policies"):
@@ -153,6 +170,15 @@ class _Writer:
             case "prune":
                 return {"org": any_org}
         return {}
+
+    def _new_org_fails(self):
+        """Proca alone declares an org, and its messages fail in every way straight after."""
+        new = Step("add_org", **self._new_org() | {"by_proca": True})
+        org, self.has_policies = new.arguments["org"], True
+        limit = Step(
+            "set_policy", pattern=rf"^cus\.{org}\.", definition=self.chance.choice(POLICIES), priority=5
+        )
+        return [new, limit, Step("consumer_requeues", org=org), Step("fail_some", org=org)]
 
     def _new_org(self):
         # 1, 11 and 111 would trip a pattern that is not anchored.

@@ -14,6 +14,7 @@ from tests.soak.steps import Script, Step, script_for
 SHORT = [
     Step("add_org", org=1, by_proca=True, custom_action_deliver=True, custom_action_confirm=True),
     Step("add_org", org=11, by_proca=False, custom_action_deliver=True, event="sqs"),
+    Step("consumer_requeues", org=1),
     Step("start_watcher"),
     Step("set_flag", org=11, event="webhook"),
     Step("take_backup"),
@@ -41,7 +42,6 @@ def test_a_short_history_loses_nothing(site):
 
     assert not result.faults, result.report()
     assert result.totals["messages"] > 20
-    assert result.totals["excused"] == 0
 
 
 def seeds_from(text):
