@@ -140,6 +140,8 @@ def _unblocking(fleet: Fleet, live: Live, additions: list[Add], findings: list[F
     noted = blocked_fail_queues(live.records)
     blocked = noted | {finding.org for finding in findings if finding.code == "fail-queue-blocked"}
     writes_delay = any(names.is_our_policy(step.value.name) for step in additions)
+    # The statistics may not show a new org's first rejections yet. For a whole fleet, lines take too long.
+    are_few = len(fleet.orgs.keys() - delayed_orgs(live.policies)) <= MOST_ORGS_PLANNED_ALONE
     held_back = blocked_by(findings)
     steps: list[Step] = [DropLine(blocked_line(org)) for org in sorted(noted - fleet.orgs.keys())]
     for org in fleet.orgs:
@@ -147,7 +149,7 @@ def _unblocking(fleet: Fleet, live: Live, additions: list[Add], findings: list[F
         if queue is None or org in fleet.spared:
             continue
         gains_delay = writes_delay and not _has_delay(org, live)
-        if gains_delay and queue.messages and org not in noted:
+        if gains_delay and (queue.messages or are_few) and org not in noted:
             steps.append(StoreLine(blocked_line(org), "add"))
         if (gains_delay or org in blocked) and org not in held_back:
             steps.append(Unblock(org, queue.messages or 0))

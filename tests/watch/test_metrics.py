@@ -154,7 +154,7 @@ def test_a_port_that_is_taken_is_refused():
 
 
 def test_the_manual_lists_every_metric_and_alert():
-    page = (ROOT / "docs/metrics.md").read_text()
+    page = re.sub(r"(?s)### Sources.*?\n## ", "", (ROOT / "docs/metrics.md").read_text())
     listed = set(re.findall(r"(?m)^\| `(\w+)` \|", page))
     served = StatusCollector(lambda: Status((), (), Live("4.2.5"), (), None)).collect()
     metrics = {
