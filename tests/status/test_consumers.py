@@ -245,5 +245,7 @@ def test_on_a_broker_a_failing_consumer_is_told_from_a_bad_message_and_from_a_bl
 
     with consuming(site, [f"cus.{org}.deliver" for org in (1, 2, 3)]):
         failing, _, one_bad = eventually(seen, timeout=180)
+        site.orgpipes(*failing["findings"][0]["remedy"].rpartition(": orgpipes ")[2].split())
 
+    assert [site.depth(queue) for queue in ("org.2.parked", "org.2.fail", "cus.2.deliver")] == [77, 0, 0]
     assert failing["rejectedPerMinute"] > 77 > one_bad["rejectedPerMinute"] > 0
