@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from orgpipes import process
-from orgpipes.cli import deploy, doctor, prune, retries, sandbox, show, status, verify, watch
+from orgpipes.cli import deploy, prune, reports, retries, sandbox, watch
 from orgpipes.cli.help import use_plain_help
 from orgpipes.errors import Refusal
 
@@ -19,14 +19,14 @@ app = typer.Typer(
     rich_markup_mode=None,  # rich's help names each option's Python type, and is slow to import
 )
 for command in (
-    status.status,
-    show.show,
-    verify.verify,
+    reports.status,
+    reports.show,
+    reports.verify,
     deploy.deploy,
     watch.watch,
     prune.prune,
     prune.leftovers,
-    doctor.doctor,
+    reports.doctor,
     sandbox.init,
     sandbox.demo,
 ):

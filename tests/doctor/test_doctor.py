@@ -9,7 +9,7 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from orgpipes.cli.doctor import doctor as command
+from orgpipes.cli.reports import doctor as command
 from orgpipes.doctor.doctor import Diagnosis, check_engine, check_pins, check_servers
 from orgpipes.engine.command import Engine
 from orgpipes.errors import Refusal

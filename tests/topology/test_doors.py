@@ -15,7 +15,7 @@ from pydantic import TypeAdapter
 
 from orgpipes import executor, proca
 from orgpipes.checks.finding import PHASES
-from orgpipes.cli.verify import verify
+from orgpipes.cli.reports import verify
 from orgpipes.deploy import run as deploying
 from orgpipes.doctor.doctor import check_plan
 from orgpipes.engine.command import Declaration, Engine, EngineProcess, Handover
