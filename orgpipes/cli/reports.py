@@ -1,4 +1,4 @@
-"""`orgpipes status`: how the fleet is, or one org. It reads what `verify` reads, and the broker's samples."""
+"""The commands that only report: `status`, `verify`, `show` and `doctor`."""
 
 from pathlib import Path
 from typing import Annotated, Literal
@@ -98,9 +98,6 @@ def show(
         "definitions": topology.as_definitions,
     }[format]
     print(render(fleet.only(ids) if ids else fleet, settings.vhost))
-
-
-# `orgpipes doctor`: what stands between this shell and a first deploy.
 
 
 def doctor(
