@@ -8,6 +8,7 @@ What the broker refuses becomes a finding of a new plan, which does without it. 
 broker that does not answer, and for a route that cannot be put back.
 """
 
+import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -17,6 +18,7 @@ from orgpipes.broker.amqp import AmqpConnection
 from orgpipes.broker.management import Management
 from orgpipes.broker.survey import survey
 from orgpipes.broker.writer import migrate_records
+from orgpipes.checks.backlogs import is_blocked
 from orgpipes.checks.finding import Finding
 from orgpipes.errors import Refusal
 from orgpipes.planning.gather import routes_to_keep_now
@@ -37,7 +39,7 @@ from orgpipes.settings.stack import Config
 from orgpipes.text import some
 from orgpipes.topology import names
 from orgpipes.topology.fleet import password_of, routes_wanted
-from orgpipes.topology.live import Live
+from orgpipes.topology.live import LAG_SECONDS, Live
 from orgpipes.topology.records import blocked_fail_queues, blocked_line, unbinding_lines
 from orgpipes.topology.values import Binding, Policy, Removable, Value, is_safeguard
 
@@ -87,16 +89,20 @@ def unblock(plan: Plan, say: Callable[[str], None] = lambda _: None) -> str:
     problems = {}
     try:
         live = survey(config.management)
-        for org in _holding_messages(orgs, live, config):
+        holding = _holding_messages(orgs, live, config)
+        for org in holding:
             cleared = clear_fail_queue(config.amqp, live, org)
             say(f"{names.fail(org)}: {cleared.parked:,} parked, {cleared.retried:,} retried.")
             if cleared.problem:
                 problems[org] = (
                     f"{names.fail(org)} is still blocked, so its org has no retries: {cleared.problem}"
                 )
+        _wait_for_statistics([org for org in holding if org not in problems], live, config)
     except Refusal as refusal:
         blocked = some(map(names.fail, plan.blocked_fail_queues or orgs))
-        return f"{blocked} is still blocked by old rejections. {refusal} Deploy again."
+        return (
+            f"{blocked} could not be cleared of old rejections, which block retries. {refusal} Deploy again."
+        )
     cleared_orgs = blocked_fail_queues(live.records).intersection(orgs).difference(problems)
     _perform(config, [DropLine(blocked_line(org)) for org in cleared_orgs])
     return "\n".join(problems.values())
@@ -109,6 +115,14 @@ def _holding_messages(orgs: list[int], live: Live, config: Config) -> list[int]:
         return [org for org in orgs if live.queues[names.fail(org)].messages]
     with AmqpConnection(config.amqp) as connection:
         return [org for org in orgs if connection.count(names.fail(org))[0]]
+
+
+def _wait_for_statistics(cleared: list[int], live: Live, config: Config) -> None:
+    """They lag, so a `verify` or a deploy that follows at once would find these queues still blocked."""
+    deadline = time.monotonic() + 2 * LAG_SECONDS
+    while any(is_blocked(names.fail(org), live) for org in cleared) and time.monotonic() < deadline:
+        time.sleep(1)
+        live = survey(config.management)
 
 
 def before_pulumi(plan: Plan) -> list[Finding]:

@@ -28,7 +28,7 @@ def new_owners(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Finding
                 "close the old org's connections, save its messages "
                 f"(orgpipes retries save FILE --org {org.id} --everything --apply), and "
             )
-        remedy += f"deploy once with ORGPIPES_ALLOW_NEW_OWNER={org.id}"
+        remedy += f"run: ORGPIPES_ALLOW_NEW_OWNER={org.id} orgpipes deploy"
         yield Finding("new-owner", f"org id {org.id}", fact, remedy, org.id)
     yield from wrong_database(fleet.database, fleet.records)
 
@@ -43,7 +43,8 @@ def wrong_database(database: Database, records: dict[int, OrgRecord]) -> Iterato
             "the database",
             f"gives {len(changed):,} of {len(recorded):,} known ids to other orgs ({some(changed)}), "
             "so it is probably the wrong database.",
-            "Check databaseUrl or DATABASE_URL. If it is right, list those ids in ORGPIPES_ALLOW_NEW_OWNER.",
+            "Check databaseUrl or DATABASE_URL. If it is right, run: "
+            f"ORGPIPES_ALLOW_NEW_OWNER={','.join(map(str, changed))} orgpipes deploy",
         )
 
 
@@ -154,7 +155,8 @@ def wrong_stack(record: StackRecord | None, config: Config, claimed_as: str) -> 
         f"the vhost {config.settings.vhost!r} at {config.management.endpoint}",
         f"is managed by the stack {record.name}, and this is {config.stack}.",
         "The RABBITMQ_* variables, AMQP_URL and DATABASE_URL do not follow --stack, so check them. If this "
-        f"stack is to take the vhost over, deploy once with ORGPIPES_ALLOW_NEW_STACK={name}",
+        f"stack is to take the vhost over, run: "
+        f"ORGPIPES_ALLOW_NEW_STACK={name} orgpipes deploy --stack {name}",
     )
 
 

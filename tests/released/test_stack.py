@@ -107,18 +107,24 @@ def test_it_is_taken_over_with_nothing_replaced_and_the_same_passwords_and_outpu
         "update",
     }
     created = {name for operation, kind, name in steps if operation == "create" and "IAM" not in kind}
-    assert [name for name in created if not re.search("dead|unrouted|protect|retry-none", name)] == []
+    assert [
+        name for name in created if not re.search("dead|unrouted|protect|retry-none|ledger|storage", name)
+    ] == []
     assert "drift" not in released.orgpipes("deploy").stdout
 
     outputs, before = released.outputs(), load(release, "outputs.json")
     kept = [key for key in before if not key.endswith(("Stamp", "deployedConfig"))]
     assert outputs.keys() - kept <= {"lastDeploy", "clientRecords", "vhostClaimedAs"}
+    if "ledger" not in before["republisher"]:  # it is now on by default
+        del outputs["republisher"]["ledger"]
     assert {key: outputs[key] for key in kept} == {key: before[key] for key in kept}
     assert released.api.get("users/released-org-2").json() == user
     assert released.bindings() == bindings
     assert drain(channel, "cus.2.deliver") == drain(channel, "cus.2.confirmed") == [b"signature"]
     records = released.api.get("bindings/released/e/orgpipes.records/e/orgpipes.records").json()
-    assert sorted(row["routing_key"] for row in records) == [
+    assert sorted(
+        row["routing_key"] for row in records if not row["routing_key"].startswith("v1 settings ")
+    ) == [
         "v1 org=1 owner=1 serial=1 password=1 login=1 inserted=2020-01-01T00:00:00 name=instance",
         "v1 org=2 owner=1 serial=1 password=2 login=1 inserted=2020-01-01T00:00:00 name=clean-rivers",
         f"v1 stack serial=1 claim={outputs['vhostClaimedAs']} name=orgpipes/dev",

@@ -155,5 +155,18 @@ def changes(site, *args):
     return {(op, *name.groups()) for op, name in named if op not in ("same", "refresh")}
 
 
+def wrap_pulumi(site, before_up):
+    """Make `pulumi up` run a shell command first: what happens between a deploy's snapshot and its run."""
+    real = site.run("sh", "-c", "command -v pulumi").stdout.strip()
+    script = site.dir / "wrapped/pulumi"
+    script.parent.mkdir(exist_ok=True)
+    script.write_text(
+        f"#!/bin/sh\nif [ $1 = up ]; then (export PATH='{site.env['PATH']}'; {before_up}) || exit; fi\n"
+        f"exec '{real}' \"$@\"\n"
+    )
+    script.chmod(0o755)
+    return {"PATH": f"{script.parent}:{site.env['PATH']}"}
+
+
 def text(done):
     return done.stdout + done.stderr

@@ -59,6 +59,7 @@ def test_three_commands_lead_to_a_clean_verify_and_the_remedies_work_as_printed(
     assert nothing.startswith("Nothing to change.")
     allow, *command = remedy.rpartition("run: ")[2].split()
     assert (allow, command) == ("ORGPIPES_ALLOW_REMOVAL=5", ["orgpipes", "deploy"])
+    assert f"{allow} orgpipes deploy" in site.orgpipes("prune", "--org", 12, check=False).stdout
     env = dict([allow.split("=")])
     assert site.orgpipes("deploy", "--expect", nothing.split()[-1], env=env, check=False).returncode == 1
     assert len(site.routes()) == 6, "the reviewed plan removed nothing"
@@ -75,7 +76,7 @@ def test_a_plain_up_does_the_same_and_fails_until_it_can(site):
     preview, _, update = failed.stdout.partition("Updating")
     assert "Blocked fail queues to clear: org.1.fail (2 messages)." in preview
     assert "also removes what Pulumi's state does not list: binding org.2.deliver -> cus.2.deliver" in preview
-    assert failed.returncode and "org.1.fail is still blocked" in update and "AMQP_URL" in update
+    assert failed.returncode and "org.1.fail could not be cleared" in update and "AMQP_URL" in update
     assert ("org.2.deliver", "cus.2.deliver") not in site.routes()
 
     channel.queue_bind("cus.2.deliver", "org.2.deliver", "#")

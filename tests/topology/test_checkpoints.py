@@ -1,7 +1,7 @@
 """A file or bucket backend rewrites the whole state at each checkpoint, so an upgrade must need few."""
 
 from benchmarks.topology_site import KEEP_EVERY_WRITE, older_provider, state_writes
-from tests.topology.test_deploy import wrap_pulumi
+from tests.topology.support import wrap_pulumi
 
 OWN_EXCHANGE = """
 import pulumi, pulumi_rabbitmq

@@ -13,7 +13,7 @@ import pytest
 
 from tests.support import proca
 from tests.support.site import eventually
-from tests.topology.support import drain, findings, monitor, publish, text
+from tests.topology.support import drain, findings, monitor, publish, text, wrap_pulumi
 
 ORGPIPES = Path(sys.executable).with_name("orgpipes")
 FLAGS = ("supporter_confirm", "custom_action_confirm", "custom_action_deliver", "custom_event_deliver")
@@ -26,19 +26,6 @@ def stored(site):
         resource["urn"]: ([resource.get(key) for key in keys], sorted(resource.get("dependencies", [])))
         for resource in site.state()
     }
-
-
-def wrap_pulumi(site, before_up):
-    """Make `pulumi up` run a shell command first: what happens between a deploy's snapshot and its run."""
-    real = site.run("sh", "-c", "command -v pulumi").stdout.strip()
-    script = site.dir / "wrapped/pulumi"
-    script.parent.mkdir(exist_ok=True)
-    script.write_text(
-        f"#!/bin/sh\nif [ $1 = up ]; then (export PATH='{site.env['PATH']}'; {before_up}) || exit; fi\n"
-        f"exec '{real}' \"$@\"\n"
-    )
-    script.chmod(0o755)
-    return {"PATH": f"{script.parent}:{site.env['PATH']}"}
 
 
 def sql_command(query):
