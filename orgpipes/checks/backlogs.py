@@ -186,7 +186,8 @@ def unrouted_messages(fleet: Fleet, live: Live, settings: Settings) -> Iterator[
 
 def unapplied_retry_limits(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Finding]:
     """Find the retry limits that cannot be applied, and those that no watcher is there to apply."""
-    refusals = {org: quorum_refusal(org, live) for org in fleet.orgs if settings.retry_limit_of(org)}
+    limits = {org: limit for org in fleet.orgs if (limit := settings.retry_limit_of(org))}
+    refusals = {org: quorum_refusal(org, limit, live) for org, limit in limits.items()}
     yield from filter(None, refusals.values())
     limited = [org for org, refusal in refusals.items() if refusal is None]
     if limited and not any(name.startswith(names.LIMIT_MARKER) for name in live.queues):
@@ -195,7 +196,7 @@ def unapplied_retry_limits(fleet: Fleet, live: Live, settings: Settings) -> Iter
         yield Finding("retry-limit-unapplied", "retryLimit", fact, remedy)
 
 
-def quorum_refusal(org: int, live: Live) -> Finding | None:
+def quorum_refusal(org: int, limit: int, live: Live) -> Finding | None:
     """Refuse a retry limit where reading the fail queue would change the messages that stay in it."""
     name = names.fail(org)
     kind = live.queues[name].type if name in live.queues else live.default_queue_type
@@ -207,6 +208,6 @@ def quorum_refusal(org: int, live: Live) -> Finding | None:
         f"is a {kind} queue, so retryLimit is not applied: each read would count as a delivery of every "
         "retrying message, which its consumer sees and a delivery limit acts on.",
         f"Set orgs.{org}.retryLimit to 0, and park by hand: "
-        f"orgpipes retries park --org {org} --retried-more-than N --apply",
+        f"orgpipes retries park --org {org} --retried-more-than {limit - 1} --apply",
         org,
     )

@@ -162,7 +162,7 @@ class RetryLimiter:
         known, self._queues, self._quorum_refusals = self._queues, {}, []
         self._config, self._live, self._reader = config, live, None
         for org, limit in _limits(config, live).items():
-            if refusal := quorum_refusal(org, live):
+            if refusal := quorum_refusal(org, limit, live):
                 self._quorum_refusals.append(refusal)
             elif (delay := delay_seconds(names.fail(org), live)) is not None:
                 queue = self._queues[org] = known.get(org) or FailQueue()
