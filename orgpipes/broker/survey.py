@@ -10,11 +10,11 @@ from functools import partial
 from typing import Any
 from urllib.parse import quote
 
-from orgpipes.broker import bodies, cluster, history, users
+from orgpipes.broker import bodies, history, users
 from orgpipes.broker.management import DENIED, MANGLED_BY_PROXY, Management, endpoint_form
 from orgpipes.errors import Refusal
 from orgpipes.settings.stack import ManagementSettings
-from orgpipes.topology.live import Live, LiveExchange, LiveQueue
+from orgpipes.topology.live import Live, LiveExchange, LiveNode, LiveQueue
 from orgpipes.topology.names import RECORDS, RECORDS_COPY
 from orgpipes.topology.records import with_copies
 from orgpipes.topology.values import Binding, Pairs, Policy, is_safeguard, pairs
@@ -111,7 +111,7 @@ def _survey(api: Management, settings: ManagementSettings) -> Live:
             "Correct `vhost`, or have it created: pulumi config set manageVhost true"
         )
     live = replace(live, statistics_off=_statistics_off(overview))
-    live = cluster.with_health(api, live, (vhost or {}).get("cluster_state") or {})
+    live = with_health(api, live, (vhost or {}).get("cluster_state") or {})
     live = history.with_history(api, live, history.queues_in_trouble(live))
     return users.with_users(api, live) if settings.has_logins else live
 
@@ -249,3 +249,73 @@ def _policy(row: Row) -> Policy:
 def _max_queues(limits: list[Row]) -> int | None:
     limit = limits[0].get("value", {}).get("max-queues", -1) if limits else -1
     return limit if limit >= 0 else None  # to the broker, a negative limit is none
+
+
+# Reads the cluster's alarms and nodes, as far as the user may see them.
+
+
+_ALARM_FIELDS = {"disk_free_alarm": "disk space", "mem_alarm": "memory"}
+
+
+def with_health(api: Management, live: Live, vhost_states: dict[str, str]) -> Live:
+    """Fill in `alarms` and `nodes`. What cannot be read is listed in `unreadable`, and stops nothing.
+
+    `vhost_states` gives the vhost's state on each running node. Any user may see that, and no more.
+    """
+    alarms, rows = _alarms(api), _node_rows(api)
+    unreadable = list(live.unreadable)
+    if alarms is None:  # a gateway may put its own page in the place of the health check's 503
+        alarms = _alarms_in_statistics(rows)
+    if alarms is None:
+        unreadable.append("alarms")
+    if not rows:
+        unreadable.append("stopped nodes")
+    if not any("partitions" in row for row in rows.values()) and not live.statistics_off:  # one of them
+        unreadable.append("network partitions")
+    nodes = tuple(
+        LiveNode(
+            name,
+            is_running=rows.get(name, {}).get("running", vhost_states.get(name) != "nodedown"),
+            serves_vhost=vhost_states.get(name, "running") == "running",
+            cut_off_from=tuple(rows.get(name, {}).get("partitions") or ()),
+        )
+        for name in sorted(rows.keys() | vhost_states.keys())
+    )
+    return replace(live, alarms=alarms or (), nodes=nodes, unreadable=tuple(unreadable))
+
+
+def _alarms(api: Management) -> tuple[str, ...] | None:
+    """Ask the health check, which any user may do, and which does not lag as the statistics do."""
+    try:
+        reply = api.call("GET", "health", "checks", "alarms", accept=(503,), timeout=20)
+    except Refusal:
+        return None
+    if not isinstance(reply, dict) or "status" not in reply:
+        return None
+    if reply["status"] == "ok":
+        return ()
+    described = (
+        f"{alarm.get('resource', 'resource')} alarm on {alarm.get('node', 'a node')}"
+        for alarm in reply.get("alarms") or [{}]
+    )
+    return tuple(sorted(described))
+
+
+def _alarms_in_statistics(rows: dict[str, dict[str, Any]]) -> tuple[str, ...] | None:
+    if not any(_ALARM_FIELDS.keys() <= row.keys() for row in rows.values()):
+        return None
+    return tuple(
+        f"{resource} alarm on {name}"
+        for field, resource in _ALARM_FIELDS.items()
+        for name, row in rows.items()
+        if row.get(field)
+    )
+
+
+def _node_rows(api: Management) -> dict[str, dict[str, Any]]:
+    columns = ",".join(["name", "running", "partitions", *_ALARM_FIELDS])
+    try:
+        rows = api.call("GET", "nodes", params={"columns": columns}, timeout=20)
+        return {row["name"]: row for row in rows}
+    except (Refusal, KeyError, TypeError):
+        return {}
