@@ -18,8 +18,8 @@ from orgpipes.broker.amqp import AmqpConnection
 from orgpipes.broker.management import Management
 from orgpipes.broker.survey import survey
 from orgpipes.broker.writer import migrate_records
-from orgpipes.checks.backlogs import is_blocked
 from orgpipes.checks.finding import Finding
+from orgpipes.checks.health import is_blocked
 from orgpipes.errors import Refusal
 from orgpipes.planning.gather import routes_to_keep_now
 from orgpipes.planning.planner import plan_for

@@ -1,4 +1,4 @@
-"""Reads a whole vhost in a fixed number of GET requests, however many orgs it holds."""
+"""Reads a whole vhost and the cluster's health. At rest that takes a fixed number of GET requests."""
 
 import time
 from collections.abc import Collection, Iterator
@@ -30,6 +30,7 @@ _QUEUE_COLUMNS = (
 _EXCHANGE_COLUMNS = "name,vhost,type,durable,auto_delete,internal,arguments,message_stats.publish_in"
 _BINDING_COLUMNS = "source,destination,destination_type,routing_key,arguments"
 _BINDING_TABLES = ("rabbit_khepri_binding", "rabbit_route")  # with Khepri, and with Mnesia
+_ALARM_FIELDS = {"disk_free_alarm": "disk space", "mem_alarm": "memory"}
 _DOWN_STATES = ("down", "crashed", "stopped", "minority")
 
 
@@ -111,7 +112,7 @@ def _survey(api: Management, settings: ManagementSettings) -> Live:
             "Correct `vhost`, or have it created: pulumi config set manageVhost true"
         )
     live = replace(live, statistics_off=_statistics_off(overview))
-    live = with_health(api, live, (vhost or {}).get("cluster_state") or {})
+    live = _with_health(api, live, (vhost or {}).get("cluster_state") or {})
     live = history.with_history(api, live, history.queues_in_trouble(live))
     return users.with_users(api, live) if settings.has_logins else live
 
@@ -251,13 +252,7 @@ def _max_queues(limits: list[Row]) -> int | None:
     return limit if limit >= 0 else None  # to the broker, a negative limit is none
 
 
-# Reads the cluster's alarms and nodes, as far as the user may see them.
-
-
-_ALARM_FIELDS = {"disk_free_alarm": "disk space", "mem_alarm": "memory"}
-
-
-def with_health(api: Management, live: Live, vhost_states: dict[str, str]) -> Live:
+def _with_health(api: Management, live: Live, vhost_states: dict[str, str]) -> Live:
     """Fill in `alarms` and `nodes`. What cannot be read is listed in `unreadable`, and stops nothing.
 
     `vhost_states` gives the vhost's state on each running node. Any user may see that, and no more.
@@ -301,7 +296,7 @@ def _alarms(api: Management) -> tuple[str, ...] | None:
     return tuple(sorted(described))
 
 
-def _alarms_in_statistics(rows: dict[str, dict[str, Any]]) -> tuple[str, ...] | None:
+def _alarms_in_statistics(rows: dict[str, Row]) -> tuple[str, ...] | None:
     if not any(_ALARM_FIELDS.keys() <= row.keys() for row in rows.values()):
         return None
     return tuple(
@@ -312,7 +307,7 @@ def _alarms_in_statistics(rows: dict[str, dict[str, Any]]) -> tuple[str, ...] | 
     )
 
 
-def _node_rows(api: Management) -> dict[str, dict[str, Any]]:
+def _node_rows(api: Management) -> dict[str, Row]:
     columns = ",".join(["name", "running", "partitions", *_ALARM_FIELDS])
     try:
         rows = api.call("GET", "nodes", params={"columns": columns}, timeout=20)

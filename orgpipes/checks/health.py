@@ -1,20 +1,30 @@
-"""A broker that is sick: alarms, nodes and queues that are down, partitions, and no statistics.
+"""Whether messages are moving: a sick broker, a failing or absent consumer, a blocked fail queue.
 
-No finding names an org, as none should keep a deploy from adding the routes that it can.
+No message is read. A remedy selects with --in, so that it takes just the queue that its finding counted.
 """
 
+import re
+import shlex
 from collections import defaultdict
 from collections.abc import Iterator
 
 from orgpipes.checks.finding import Finding
 from orgpipes.settings.stack import Settings
-from orgpipes.text import some
-from orgpipes.topology import names
+from orgpipes.text import count, some
+from orgpipes.topology import names, records
 from orgpipes.topology.fleet import Fleet
-from orgpipes.topology.live import Live
+from orgpipes.topology.history import MINUTE, STEP_SECONDS, History
+from orgpipes.topology.live import LAG_SECONDS, MANY, Live, LiveQueue
+from orgpipes.topology.ownership import dead_letter_exchange, queues_by_org
+from orgpipes.topology.policies import imposed_keys
+
+REJECTIONS_PER_ACK = 9  # so "nearly all" means nine in ten
+HUNG_MINUTES = 5
+SYSTEM_BACKLOG = 1_000  # Proca never reads system.deliver, so a few messages there are normal
 
 
-def health(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Finding]:
+def sick_broker(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Finding]:
+    """No finding names an org, as none should keep a deploy from adding the routes that it can."""
     yield from _alarms(live)
     yield from _nodes(live, settings.vhost)
     yield from _queues(live)
@@ -73,3 +83,194 @@ def _queues(live: Live) -> Iterator[Finding]:
             "What Proca sends to it meanwhile may be lost: resend that with requeueActions."
         )
         yield Finding("queue-down", some(sorted(queues)), fact, remedy)
+
+
+def is_outage(messages: float, rejections: int, acks: int) -> bool:
+    """Tell a consumer that fails on everything from a few bad messages, however often those are retried."""
+    return messages >= MANY and rejections > 0 and rejections >= REJECTIONS_PER_ACK * acks
+
+
+def failing_consumers(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Finding]:
+    """Find the consumers that reject nearly everything, or hold messages and never answer."""
+    for org, queues in queues_by_org(live).items():
+        for name in queues.work:
+            queue = live.queues[name]
+            if queue.history is None or _is_unread(queue):  # a search of an unread queue acks nothing, too
+                continue
+            messages = _held_up(name, queue.history, live)
+            rejections, acks = queue.history.last_active_minute
+            if is_outage(messages, rejections, acks):
+                failure = f"it rejected {rejections:,} and acked {acks:,} in a minute"
+            elif messages >= MANY and _is_hung(queue.history):
+                failure = f"it has acked nothing in {HUNG_MINUTES} minutes"
+            else:
+                continue
+            fact = f"has a failing consumer: {failure}, and about {count(messages, 'message')} wait for it."
+            remedy = (
+                "Fix the consumer, and they are delivered by themselves. To set them aside meanwhile: "
+                f"orgpipes retries park --org {org} --everything --queue {shlex.quote(name)} --apply"
+            )
+            yield Finding("endpoint-down", name, fact, remedy, org, size=messages)
+
+
+def _held_up(name: str, history: History, live: Live) -> int:
+    """Estimate how many messages wait for this queue's consumer, here and in the fail queue."""
+    fail = dead_letter_exchange(name, live)  # its exchange and its queue have one name
+    if fail not in live.queues:
+        return history.messages.ago(0)
+    # The fail queue is shared, so it holds no more of this queue's messages than were sent there.
+    delay = delay_seconds(fail, live) or MINUTE
+    retrying = min(live.queues[fail].messages or 0, history.dead_lettered.rise(delay + MINUTE))
+    # Both depths may be sampled while the messages are in the other queue. But each stays for one delay.
+    going_round = history.dead_lettered.rise(MINUTE) * min(delay / MINUTE, 1)
+    return max(history.messages.ago(0) + retrying, round(going_round))
+
+
+def _is_hung(history: History) -> bool:
+    seconds = HUNG_MINUTES * MINUTE
+    return history.unacked.lowest(seconds) > 0 and history.acked.rise(seconds) == 0
+
+
+def delay_seconds(name: str, live: Live) -> float | None:
+    """Give how long a message that enters this queue now will wait."""
+    milliseconds = imposed_keys(name, live).get("message-ttl")
+    return None if milliseconds is None else float(milliseconds) / 1000
+
+
+def is_blocked(name: str, live: Live) -> bool:
+    """Tell whether this fail queue's first message does not expire, and so holds up the rest.
+
+    A message keeps the delay that applied when it arrived, or none, and only the first in line can expire.
+    """
+    queue = live.queues.get(name, LiveQueue())
+    if not queue.messages:
+        return False
+    delay = delay_seconds(name, live)
+    if delay is None or queue.idle_seconds > delay + LAG_SECONDS:
+        return True
+    # Any rejection or read ends its idle time, and a quorum queue reports none.
+    return queue.history is not None and _has_let_nothing_out(name, queue.history, delay, live)
+
+
+def _has_let_nothing_out(name: str, history: History, delay: float, live: Live) -> bool:
+    """Compare the queue's growth over two delays with what was rejected into it. The difference has left."""
+    seconds, depth = 2 * (delay + LAG_SECONDS), history.messages
+    if not depth.reaches_back(seconds) or depth.lowest(seconds) == 0 or depth.has_fallen(seconds):
+        return False
+    org = names.org_of(name)
+    if org is not None and depth.ago(0) <= (live.queues.get(names.dead(org), LiveQueue()).messages or 0):
+        return False  # dead letters may be passing through it, which no counter shows
+    # The counters lag. So that this never makes a queue look blocked, they are read over a longer time.
+    came_in = history.taken_in.rise(seconds + 2 * STEP_SECONDS)
+    growth = depth.ago(min(4 * STEP_SECONDS, seconds)) - depth.ago(seconds)
+    return came_in - growth < depth.ago(seconds) / 2
+
+
+def blocked_fail_queues(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Finding]:
+    noted = records.blocked_fail_queues(live.records)  # by a run that gave them their delay
+    for org in fleet.orgs:
+        name = names.fail(org)
+        messages = live.queues[name].messages if name in live.queues else 0
+        if messages and org not in fleet.spared and (org in noted or is_blocked(name, live)):
+            fact = (
+                f"holds {count(messages, 'message')}. The first is older than the retry delay and does not "
+                "expire, so the org has no retries."
+            )
+            remedy = "Park those that failed over 7 days ago, and retry the rest: orgpipes deploy"
+            yield Finding("fail-queue-blocked", name, fact, remedy, org, size=messages)
+
+
+def unread_queues(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Finding]:
+    """Find the queues that hold messages and have no consumer. A deleted org's are noted as retired."""
+    wanted, by_org = fleet.queue_names(), queues_by_org(live)
+    for org in fleet.orgs:
+        for name in by_org[org].work:
+            if not _is_unread(live.queues[name]):
+                continue
+            if name not in wanted:
+                remedy = f"No flag or setting asks for it. Start its consumer, or {_how_to_save(name)}"
+            elif name.startswith("wrk."):
+                remedy = "Start Proca's worker."
+            else:
+                remedy = "Ask the org to start its client."
+            yield _unread(name, live, remedy, org)
+    system = live.queues.get(names.SYSTEM_QUEUE, LiveQueue())
+    if _is_unread(system) and (system.messages or 0) >= SYSTEM_BACKLOG:
+        remedy = f"Proca never reads it. Give it a consumer, or {_how_to_save(names.SYSTEM_QUEUE)}"
+        yield _unread(names.SYSTEM_QUEUE, live, remedy, None)
+
+
+def _is_unread(queue: LiveQueue) -> bool:
+    return bool(queue.messages) and queue.consumers == 0
+
+
+def _unread(name: str, live: Live, remedy: str, org: int | None) -> Finding:
+    messages = live.queues[name].messages or 0
+    fact = f"holds {count(messages, 'message')} and has no consumer."
+    return Finding("backlog-unread", name, fact, remedy, org, size=messages)
+
+
+def _how_to_save(name: str) -> str:
+    file = re.sub(r"[^\w.]", "_", name)
+    return f"move its messages to a file: orgpipes retries save {file}.jsonl --in {shlex.quote(name)} --apply"
+
+
+def failed_messages(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Finding]:
+    """Note what each org has retrying, and parked. Dead letters have a finding of their own."""
+    for org, queues in queues_by_org(live).items():
+        for name in queues.retrying:
+            messages, history = live.queues[name].messages or 0, live.queues[name].history
+            came_in = history.taken_in.rise(MINUTE) if history else 0
+            if messages or came_in:
+                recent = f", and took {came_in:,} in the last minute" if came_in else ""
+                fact = f"holds {count(messages, 'rejected message')}{recent}."
+                remedy = f"Look: orgpipes retries show --in {shlex.quote(name)}"
+                yield Finding("messages-waiting", name, fact, remedy, org, size=messages)
+        name = names.parked(org)
+        if name in queues.parked and (messages := live.queues[name].messages or 0):
+            fact = f"holds {count(messages, 'message')} that nothing retries."
+            yield Finding("messages-parked", name, fact, how_to_release(name), org, size=messages)
+
+
+def how_to_release(name: str, old_ones: str = "") -> str:
+    """Give the commands for a queue that nothing retries. `old_ones` says where the older messages can go."""
+    release = f"Send back what failed in the last 7 days: orgpipes retries release --in {name} --apply."
+    set_aside = f" Set the rest aside: orgpipes retries {old_ones} --in {name} --older-than 7d --apply."
+    return f"{release}{set_aside if old_ones else ''} To look first: orgpipes retries show --in {name}"
+
+
+def unrouted_messages(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Finding]:
+    queue = live.queues.get(names.UNROUTED)
+    if queue and queue.messages:
+        fact = f"holds {count(queue.messages, 'message')} that found no route."
+        remedy = f"Turn their flag on, and deploy. {how_to_release(names.UNROUTED, 'save unrouted.jsonl')}"
+        yield Finding("unrouted-messages", names.UNROUTED, fact, remedy)
+
+
+def unapplied_retry_limits(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Finding]:
+    """Find the retry limits that cannot be applied, and those that no watcher is there to apply."""
+    limits = {org: limit for org in fleet.orgs if (limit := settings.retry_limit_of(org))}
+    refusals = {org: quorum_refusal(org, limit, live) for org, limit in limits.items()}
+    yield from filter(None, refusals.values())
+    limited = [org for org, refusal in refusals.items() if refusal is None]
+    if limited and not any(name.startswith(names.LIMIT_MARKER) for name in live.queues):
+        fact = f"is set for {count(len(limited), 'org')}, but no watcher applies it, so nothing is parked."
+        remedy = "Keep this running, with AMQP_URL set: orgpipes watch --apply"
+        yield Finding("retry-limit-unapplied", "retryLimit", fact, remedy)
+
+
+def quorum_refusal(org: int, limit: int, live: Live) -> Finding | None:
+    """Refuse a retry limit where reading the fail queue would change the messages that stay in it."""
+    name = names.fail(org)
+    kind = live.queues[name].type if name in live.queues else live.default_queue_type
+    if kind == "classic":
+        return None
+    return Finding(
+        "retry-limit-refused",
+        name,
+        f"is a {kind} queue, so retryLimit is not applied: each read would count as a delivery of every "
+        "retrying message, which its consumer sees and a delivery limit acts on.",
+        f"Set orgs.{org}.retryLimit to 0, and park by hand: "
+        f"orgpipes retries park --org {org} --retried-more-than {limit - 1} --apply",
+        org,
+    )

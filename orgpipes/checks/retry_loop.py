@@ -8,8 +8,8 @@ Without a delay, both stay in the fail queue.
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from orgpipes.checks.backlogs import how_to_release
 from orgpipes.checks.finding import Finding
+from orgpipes.checks.health import how_to_release
 from orgpipes.checks.obstacles import conflicts, queue_limit
 from orgpipes.settings.stack import Settings
 from orgpipes.text import count, some

@@ -1,6 +1,6 @@
 """The checks that need only what is wanted and what is live. The planner adds the others."""
 
-from orgpipes.checks import backlogs, health, mistakes, obstacles, owners, retry_loop
+from orgpipes.checks import health, mistakes, obstacles, owners, retry_loop
 from orgpipes.checks.finding import Finding
 from orgpipes.settings.stack import Config
 from orgpipes.topology.fleet import Fleet
@@ -9,7 +9,7 @@ from orgpipes.topology.live import Live
 _DROPS_RETRIES = ("3.13.0", "3.13.1", "3.13.2")
 
 CHECKS = (
-    health.health,
+    health.sick_broker,
     owners.new_owners,
     owners.renamed_owners,
     obstacles.queue_limit,
@@ -24,11 +24,11 @@ CHECKS = (
     retry_loop.expiring_queues,
     mistakes.unrouted,
     mistakes.uncaught,
-    backlogs.failing_consumers,
-    backlogs.blocked_fail_queues,
-    backlogs.unread_queues,
-    backlogs.unrouted_messages,
-    backlogs.unapplied_retry_limits,
+    health.failing_consumers,
+    health.blocked_fail_queues,
+    health.unread_queues,
+    health.unrouted_messages,
+    health.unapplied_retry_limits,
     mistakes.unmatched_keys,
     owners.rotations,
     owners.retired_passwords,

@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 
 from orgpipes.broker.amqp import ChannelClosedError, QueueBusyError
 from orgpipes.broker.message import QueuedMessage, is_work_queue
-from orgpipes.checks.backlogs import delay_seconds
+from orgpipes.checks.health import delay_seconds
 from orgpipes.errors import Refusal
 from orgpipes.retries import rules
 from orgpipes.retries.archive import Archive

@@ -29,7 +29,7 @@ from orgpipes.broker.amqp import (
 from orgpipes.broker.management import Management
 from orgpipes.broker.message import QueuedMessage, is_work_queue
 from orgpipes.broker.survey import survey
-from orgpipes.checks.backlogs import delay_seconds, is_blocked
+from orgpipes.checks.health import delay_seconds, is_blocked
 from orgpipes.errors import Refusal
 from orgpipes.progress import say
 from orgpipes.retries import rules

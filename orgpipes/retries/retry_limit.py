@@ -18,8 +18,8 @@ from dataclasses import dataclass, field
 from orgpipes.broker.amqp import AmqpConnection, AmqpError, ChannelClosedError
 from orgpipes.broker.management import Management
 from orgpipes.broker.message import QueuedMessage
-from orgpipes.checks.backlogs import delay_seconds, is_outage, quorum_refusal
 from orgpipes.checks.finding import Finding
+from orgpipes.checks.health import delay_seconds, is_outage, quorum_refusal
 from orgpipes.errors import Refusal
 from orgpipes.retries.mover import Mover
 from orgpipes.retries.reader import QueueReader

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from orgpipes.checks.health import health
+from orgpipes.checks.health import sick_broker
 from orgpipes.topology.live import Live, LiveExchange, LiveNode, LiveQueue
 from orgpipes.topology.policies import catches_unrouted
 from orgpipes.topology.values import Binding, Policy
@@ -13,7 +13,7 @@ from tests.topology.support import build, config, delivering, fleet
 
 
 def found(live):
-    findings = list(health(fleet(delivering([1])), live, config().settings))
+    findings = list(sick_broker(fleet(delivering([1])), live, config().settings))
     assert all(finding.org is None for finding in findings)
     return [(finding.level, finding.code, finding.object) for finding in findings]
 

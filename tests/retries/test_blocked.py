@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from orgpipes.broker.survey import survey
-from orgpipes.checks.backlogs import is_blocked
+from orgpipes.checks.health import is_blocked
 from orgpipes.retries.mover import Cleared, clear_fail_queue
 from tests.support.site import eventually
 

@@ -1,6 +1,6 @@
 from dataclasses import replace
 
-from orgpipes.checks import backlogs
+from orgpipes.checks import health
 from orgpipes.settings.stack import Settings
 from orgpipes.topology.fleet import fleet_for
 from orgpipes.topology.live import Live, LiveQueue
@@ -20,17 +20,15 @@ def test_waiting_parked_and_unrouted_messages_are_counted():
     live = Live("4.2.5", queues={name: LiveQueue(messages=depth) for name, depth in depths.items()})
     live.queues["org.1.mtt.fail"] = LiveQueue((("x-dead-letter-exchange", "org.1.mtt.retry"),), messages=4)
 
-    assert findings(backlogs.failed_messages, live) == [
+    assert findings(health.failed_messages, live) == [
         ("note", "messages-waiting", "org.1.fail", "holds 200 rejected messages."),
         ("note", "messages-waiting", "org.1.mtt.fail", "holds 4 rejected messages."),
         ("note", "messages-parked", "org.9.parked", "holds 1 message that nothing retries."),
     ]
-    assert findings(backlogs.unrouted_messages, live) == [
+    assert findings(health.unrouted_messages, live) == [
         ("warning", "unrouted-messages", "orgpipes.unrouted", "holds 3 messages that found no route.")
     ]
-    assert (
-        findings(backlogs.unrouted_messages, Live("4.2.5", queues={"orgpipes.unrouted": LiveQueue()})) == []
-    )
+    assert findings(health.unrouted_messages, Live("4.2.5", queues={"orgpipes.unrouted": LiveQueue()})) == []
 
 
 def test_a_retry_limit_is_refused_for_a_fail_queue_that_is_or_will_be_a_quorum_queue():
@@ -39,7 +37,7 @@ def test_a_retry_limit_is_refused_for_a_fail_queue_that_is_or_will_be_a_quorum_q
     live = Live("4.2.5", default_queue_type="quorum", queues=queues)
 
     def refused(**keys):
-        return [name for _, _, name, _ in findings(backlogs.unapplied_retry_limits, live, **keys)]
+        return [name for _, _, name, _ in findings(health.unapplied_retry_limits, live, **keys)]
 
     assert refused() == []
     assert refused(retryLimit=5) == ["org.2.fail", "org.3.fail"]
@@ -49,7 +47,7 @@ def test_a_retry_limit_is_refused_for_a_fail_queue_that_is_or_will_be_a_quorum_q
 def test_a_retry_limit_that_no_watcher_applies_is_a_warning():
     def found(*queues, **keys):
         live = Live("4.2.5", queues=dict.fromkeys(queues, LiveQueue()))
-        return findings(backlogs.unapplied_retry_limits, live, **keys)
+        return findings(health.unapplied_retry_limits, live, **keys)
 
     fact = "is set for 1 org, but no watcher applies it, so nothing is parked."
     assert found(orgs={2: {"retryLimit": 3}}) == [("warning", "retry-limit-unapplied", "retryLimit", fact)]
@@ -62,7 +60,7 @@ def test_any_queue_of_an_org_that_nobody_reads_is_a_warning_and_so_is_a_full_sys
     def unread(**more):
         queues = {name: LiveQueue(messages=depth) for name, depth in (depths | more).items()}
         queues["cus.3.read"] = LiveQueue(messages=5, consumers=1)
-        return [name for _, _, name, _ in findings(backlogs.unread_queues, Live("4.2.5", queues=queues))]
+        return [name for _, _, name, _ in findings(health.unread_queues, Live("4.2.5", queues=queues))]
 
     assert unread(**{"system.deliver": 12}) == ["cus.1.dropped", "wrk.2.mtt"]
     assert unread(**{"system.deliver": 20_000}) == ["cus.1.dropped", "wrk.2.mtt", "system.deliver"]
