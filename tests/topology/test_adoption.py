@@ -2,14 +2,66 @@
 
 import json
 import time
+from dataclasses import replace
 
 import pika
+import pytest
 
+from orgpipes.deploy.review import plan_as_text
+from orgpipes.engine.state import State
+from orgpipes.planning.steps import Unblock
+from orgpipes.topology.values import Policy
 from tests.support import proca
-from tests.topology.support import counted, drain, reject, text
+from tests.topology.support import (
+    config,
+    counted,
+    delivering,
+    drain,
+    fleet,
+    live_of,
+    planned,
+    reject,
+    stored_lines,
+    text,
+)
 
 DAY = 86_400
 DELETED = range(11, 16)
+
+
+ORGS = delivering([1])
+NOTED = "v1 blocked org=1 until=cleared"
+TEN_YEARS = Policy("orgpipes-retry-315360000s", r"^org\.(1)\.fail$", 11, (("message-ttl", "315360000000"),))
+
+
+def with_rejections(policies, lines=(), **queue):
+    """A broker on which org.1.fail holds 4 messages. With `policies` None, it has the delay."""
+    live = live_of(fleet(ORGS))
+    queues = live.queues | {"org.1.fail": replace(live.queues["org.1.fail"], messages=4, **queue)}
+    policies = live.policies if policies is None else policies
+    return replace(live, queues=queues, policies=policies, records=live.records.union(lines))
+
+
+@pytest.mark.parametrize(
+    ("live", "is_cleared", "is_noted"),
+    [
+        pytest.param(with_rejections(None), False, False, id="messages that wait for their retry"),
+        pytest.param(with_rejections(()), True, True, id="no delay yet"),
+        pytest.param(with_rejections((TEN_YEARS,)), True, True, id="a delay that was withheld"),
+        pytest.param(with_rejections(None, [NOTED]), True, False, id="left by a run that could not"),
+        pytest.param(with_rejections(None, idle_seconds=600), True, False, id="left by an earlier release"),
+    ],
+)
+def test_which_fail_queues_a_run_clears(live, is_cleared, is_noted):
+    plan = planned(ORGS, live, State())
+    assert plan.each(Unblock) == [Unblock(1, 4)] * is_cleared
+    assert (NOTED in stored_lines(plan).get("add", ())) == is_noted
+
+
+def test_a_preview_hides_no_delay():
+    shown = plan_as_text(planned(ORGS, with_rejections((TEN_YEARS,)), State(), config()), []).splitlines()
+    assert "Retry delay 315360000 s -> 30 s for org 1 ()." in shown
+    assert "Policy orgpipes-retry-315360000s will go." in shown
 
 
 def rejected_days_ago(channel, org, days, body):
