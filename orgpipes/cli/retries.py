@@ -119,18 +119,23 @@ def list_(
     """Count each org's retrying, parked and unrouted messages."""
     import time
 
-    from orgpipes.retries import archive, report
+    from orgpipes.retries import report
     from orgpipes.retries.commands import Command, Outcome, Request, depths
     from orgpipes.retries.reader import open_reader
     from orgpipes.retries.selection import Selection
+    from orgpipes.topology.records import latest_records
 
     config = topology_config(stack)
-    only, database = org_ids(config, org), database_if_readable(config, "The orgs' names are left out.")
+    only, database = (
+        org_ids(config, org),
+        database_if_readable(config, "Only the broker's records name the orgs."),
+    )
     with open_reader(config, send_overdue) as reader:
         counts, unrouted_unknown = depths(reader, only)
         request = Request(Selection(time.time(), orgs=tuple(only)), "failed")
         outcome = Command(reader, request, "list").run() if detail else Outcome()
-    names = {id: owner.name for id, owner in archive.owners_of_messages(reader.live, database).items()}
+    names = {id: record.name for id, record in latest_records(reader.live.records).items()}
+    names |= {known.id: known.name for known in database.orgs}
     print(report.listing(counts, unrouted_unknown, names, outcome, format))
     raise typer.Exit(outcome.exit_code)
 

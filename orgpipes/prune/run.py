@@ -1,6 +1,5 @@
 """Saves and deletes what is retired, once it is shown to be idle, and finds what is left of an org."""
 
-from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -15,7 +14,6 @@ from orgpipes.checks.finding import Finding
 from orgpipes.checks.removal import too_many
 from orgpipes.errors import Refusal
 from orgpipes.prune.plan import AnyBinding, BrokerObject, PrunePlan, Verdict
-from orgpipes.retries import rules
 from orgpipes.retries.archive import Archive
 from orgpipes.retries.commands import new_file_name
 from orgpipes.retries.mover import Mover
@@ -141,8 +139,7 @@ class Prune:
 
     def _failed_queues(self, org: int) -> list[str]:
         """The fail queues come first, as reading one can send overdue messages on to the others."""
-        queues = self._reader.queues[org]
-        return [*queues.retrying, *rules.parking_queues(self._reader.live, org, queues)]
+        return [*self._reader.queues[org].retrying, *self._reader.parking_queues(org)]
 
     def _in_use(self) -> dict[str, str]:
         return {
@@ -151,20 +148,17 @@ class Prune:
 
     def _with_messages(self, busy: Mapping[str, str]) -> dict[str, str]:
         """Find the queues that hold messages, or that a failed or unrouted message would return to."""
-        queues, found = self._deletable_queues(busy), {}
+        queues, found = self._deletable_queues(busy), dict[str, str]()
         sources = {place: org for org in sorted(set(queues.values())) for place in self._failed_queues(org)}
-        for place in [*sources, *({names.UNROUTED} & self._reader.live.queues.keys() if queues else ())]:
-            try:
-                with self._reader.read(place) as reading:
-                    origins = Counter(message.origin for batch in reading for message in batch)
-            except QueueBusyError as error:
-                exposed = (queue for queue, org in queues.items() if sources.get(place, org) == org)
-                found |= dict.fromkeys(exposed, f"messages may be held for it, and {error}")
-                continue
-            for queue in origins.keys() & queues.keys():
-                found[queue] = (
-                    f"{place} holds {count(origins[queue], 'message')} for it. {_how_to_save(queues[queue])}"
-                )
+        for place in [*sources, names.UNROUTED] if queues else ():
+            origins, unread = self._reader.count_by(lambda message: message.origin, place)
+            for queue, org in queues.items():
+                if origins[queue]:
+                    found[queue] = (
+                        f"{place} holds {count(origins[queue], 'message')} for it. {_how_to_save(org)}"
+                    )
+                elif unread and sources.get(place, org) == org:
+                    found[queue] = f"messages may be held for it, and {unread}"
         for queue, org in queues.items():
             if ready := self._reader.depth(queue):
                 found[queue] = f"it holds {count(ready, 'message')}. {_how_to_save(org)}"
@@ -174,7 +168,7 @@ class Prune:
         """Give a verdict on the messages of deleted orgs in the queues that all orgs share."""
         verdicts = []
         for queue in _OF_ALL_ORGS:
-            counts, unread = count_by_org(self._reader, queue)
+            counts, unread = self._reader.count_by(lambda message: message.org, queue)
             for org in sorted(org for org in counts if org is not None and self._has_left(org)):
                 kept = f"there {'is' if counts[org] == 1 else 'are'} {counts[org]:,}. {_how_to_save(org)}"
                 verdicts.append(Verdict(org, "messages", f"of org {org} in {queue}", kept))
@@ -242,18 +236,6 @@ def _why_in_use(reader: QueueReader, queue: str) -> str:
     return "a client holds unacked messages from it" if reader.unacked(queue) else ""
 
 
-def count_by_org(reader: QueueReader, queue: str) -> tuple[Counter[int | None], str]:
-    """Count a shared queue's messages, and say why if that missed any."""
-    counts: Counter[int | None] = Counter()
-    try:
-        if queue in reader.live.queues:
-            with reader.read(queue) as reading:
-                counts.update(message.org for batch in reading for message in batch)
-    except (QueueBusyError, ChannelClosedError) as error:
-        return counts, str(error)
-    return counts, ""
-
-
 def _bound_again(api: Management, queue: str) -> str:
     for binding in _bindings(api.call("GET", "queues", api.vhost, queue, "bindings")):
         if not binding.is_retry_binding:
@@ -307,7 +289,7 @@ def find_leftovers(reader: QueueReader, org: int) -> Iterator[Leftover]:
             "queue", name, f"{count(messages, 'message')}, {count(consumers, 'consumer')}", messages
         )
     for name in sorted({*queues.shared, *_OF_ALL_ORGS}):
-        counts, unread = count_by_org(reader, name)
+        counts, unread = reader.count_by(lambda message: message.org, name)
         if counts[org]:
             yield Leftover("messages", name, f"{counts[org]:,} of this org", counts[org])
         if unread:

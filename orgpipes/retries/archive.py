@@ -146,7 +146,7 @@ def restore(path: Path, reader: QueueReader, owners: Mapping[int, Owner], apply:
     for line in _load(path, vhost):
         orgs.add(org := line.message.org)
         restored.has_old |= is_old(line.message, now)
-        if org in owners:
+        if org is not None and org in owners:
             _refuse_another_owner(path, line, org, owners[org])
     if not orgs:
         raise Refusal(f"{path} holds no messages. Name a file that {_WRITERS} wrote.")

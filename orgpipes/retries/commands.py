@@ -4,7 +4,7 @@ import os
 import shlex
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count as numbers
 from typing import Literal, NamedTuple
@@ -13,10 +13,9 @@ from orgpipes.broker.amqp import ChannelClosedError, QueueBusyError
 from orgpipes.broker.message import QueuedMessage, is_work_queue
 from orgpipes.checks.health import delay_seconds
 from orgpipes.errors import Refusal
-from orgpipes.retries import rules
 from orgpipes.retries.archive import Archive
 from orgpipes.retries.counts import UNKNOWN, cause_of
-from orgpipes.retries.mover import Mover
+from orgpipes.retries.mover import OLD, Mover, Send
 from orgpipes.retries.reader import QueueReader
 from orgpipes.retries.selection import (
     Selection,
@@ -30,7 +29,6 @@ from orgpipes.text import count
 from orgpipes.topology import names
 from orgpipes.topology.policies import WITHHELD_SECONDS
 
-OLD = "failed over 7 days ago"  # why a message was not released
 MOST_CAUSES_READ = 5_000  # of one queue, by a plain `list`
 ORGS_AT_ONCE = 20  # few enough that all their queues are read within a retry delay
 MOST_ROUNDS = 4
@@ -93,19 +91,18 @@ class Depth:
 
 def depths(reader: QueueReader, only: Sequence[int]) -> tuple[list[Depth], int]:
     """Count each org's failed messages, and the unrouted ones of no known org. It reads no fail queue."""
-    unrouted = reader.count_by(lambda message: message.org, names.UNROUTED)
+    unrouted, _ = reader.count_by(lambda message: message.org, names.UNROUTED)
+    by_org = Counter({org: number for org, number in unrouted.items() if org is not None})
     found = []
-    for org in _orgs(reader, only, also=(org for org in unrouted if org is not None)):
-        parking = rules.parking_queues(reader.live, org, reader.queues[org])
+    for org in _orgs(reader, only, also=by_org):
+        parked = {queue: reader.depth(queue) for queue in reader.parking_queues(org)}
         causes: Counter[str] = Counter()
-        if names.dead(org) in parking and reader.depth(names.dead(org)):
-            for cause, number in reader.count_by(cause_of, names.dead(org), MOST_CAUSES_READ).items():
-                causes[cause or UNKNOWN] += number
-        retrying, parked = (
-            sum(map(reader.depth, queues)) for queues in (reader.queues[org].retrying, parking)
-        )
-        found.append(Depth(org, retrying, parked, unrouted[org], dict(causes)))
-    return found, unrouted[None]
+        if dead := parked.get(names.dead(org)):
+            causes, _ = reader.count_by(cause_of, names.dead(org), MOST_CAUSES_READ)
+            causes += Counter({UNKNOWN: dead - causes.total()})
+        retrying = sum(map(reader.depth, reader.queues[org].retrying))
+        found.append(Depth(org, retrying, sum(parked.values()), by_org[org], dict(causes)))
+    return found, max(reader.depth(names.UNROUTED) - by_org.total(), 0)
 
 
 def _orgs(reader: QueueReader, only: Sequence[int], also: Iterable[int] = ()) -> list[int]:
@@ -175,8 +172,7 @@ class Command:
         queues = self._queues()
         if self._action == "show":
             queues.sort(key=lambda queue: -self._reader.depth(queue))
-        for queue in queues:
-            self._visit(queue)
+        self._visit_each(queues)
 
     def _queues(self) -> list[str]:
         reader, place, only = self._reader, self._request.place, self._selection.orgs
@@ -193,9 +189,7 @@ class Command:
         if place in ("retrying", "parked", "failed"):
             for org in _orgs(reader, only, also=only if place == "failed" else ()):
                 queues += reader.queues[org].retrying if place != "parked" else ()
-                queues += (
-                    rules.parking_queues(reader.live, org, reader.queues[org]) if place != "retrying" else ()
-                )
+                queues += reader.parking_queues(org) if place != "retrying" else ()
         if place in ("unrouted", "failed") and names.UNROUTED in reader.live.queues:
             queues.append(names.UNROUTED)
         return queues
@@ -207,11 +201,9 @@ class Command:
             self._visit_own_queues(orgs[start : start + ORGS_AT_ONCE])
         if self._action == "park":
             return
-        shared = {queue for org in orgs for queue in reader.queues[org].shared} - reader.owners.keys()
-        shared |= {queue for org in self._selection.orgs for queue in reader.queues[org].shared}
-        shared |= live.queues.keys() & {names.SYSTEM_QUEUE, names.UNROUTED}
-        for queue in sorted(shared, key=lambda queue: (queue == names.UNROUTED, queue)):
-            self._visit(queue)
+        shared = {names.SYSTEM_QUEUE, names.UNROUTED}.union(*(reader.queues[org].shared for org in orgs))
+        others = (queue for queue in shared & live.queues.keys() if reader.owners.get(queue) not in orgs)
+        self._visit_each(sorted(others, key=lambda queue: (queue == names.UNROUTED, queue)))
         for exchange in sorted(live.other_sources):
             if (org := names.org_of(exchange)) is not None and (org in orgs or not self._selection.orgs):
                 self._outcome.unread[exchange] = (
@@ -275,10 +267,9 @@ class Command:
         if origins and is_work_queue(queue) and queue not in origins:
             return
         outcome.unread.pop(queue, None)
-        for group in [
-            g for g in outcome.messages if g.queue == queue and (g.stays or not outcome.is_applied)
-        ]:
-            del outcome.messages[group]  # an earlier read counted it, and left it there
+        for group in list(outcome.messages):
+            if group.queue == queue and (group.stays or not outcome.is_applied):
+                del outcome.messages[group]  # an earlier read counted it, and left it there
         try:
             if self._action == "show":
                 self._pick_examples(queue)
@@ -320,10 +311,7 @@ class Command:
             return self._archive.save(messages)
         if self._action == "park":
             return self._mover.park(messages)
-        released = iter(
-            self._mover.release([message for message in messages if not self._is_too_old(message)])
-        )
-        return [OLD if self._is_too_old(message) else next(released) for message in messages]
+        return self._mover.release(messages, unless=self._is_too_old)
 
     def _foresee(self, messages: Sequence[QueuedMessage]) -> list[str]:
         if self._action == "save":
@@ -337,9 +325,7 @@ class Command:
             self._action == "release" and not selection.asks_by_age_or_id and is_old(message, selection.now)
         )
 
-    def _counted(
-        self, send: Callable[[Sequence[QueuedMessage]], list[str]]
-    ) -> Callable[[Sequence[QueuedMessage]], list[str]]:
+    def _counted(self, send: Send) -> Send:
         def send_and_count(messages: Sequence[QueuedMessage]) -> list[str]:
             answers, oldest = send(messages), self._outcome.oldest_seconds
             for message, stays in zip(messages, answers, strict=True):
@@ -378,9 +364,7 @@ class Command:
                     f"{fail} has no retry delay, so its messages stay until they are released. "
                     f"For the reason: orgpipes status --org {org}"
                 )
-            if dead in rules.parking_queues(reader.live, org, reader.queues[org]) and (
-                depth := reader.depth(dead)
-            ):
+            if dead in reader.parking_queues(org) and (depth := reader.depth(dead)):
                 outcome.notes.append(
                     f"{dead} holds {count(depth, 'message')} that RabbitMQ parked. For those, run: "
                     f"orgpipes retries {verb} --in {dead}{apply if selection.takes_all else ''}"

@@ -76,8 +76,7 @@ class ParkedCounter:
 
     def _read(self, reader: QueueReader, name: str, depth: int) -> None:
         began = time.monotonic()
-        counts = reader.count_by(partial(_kind, time.time()), name, MOST_MESSAGES_READ)
-        kinds = Counter({kind: number for kind, number in counts.items() if kind})
+        kinds, _ = reader.count_by(partial(_kind, time.time()), name, MOST_MESSAGES_READ)
         self._counts[name] = _Count(kinds, depth, time.monotonic(), time.monotonic() - began)
 
 

@@ -29,7 +29,9 @@ from orgpipes.topology.live import Live, LiveQueue
 from orgpipes.topology.policies import NO_DELIVERY_LIMIT
 from orgpipes.topology.values import pairs
 
-NO_ORG = "not from an org's exchange"  # why a message was not moved
+# Why a message was not moved, beside the broker's own reasons.
+NO_ORG = "not from an org's exchange"
+OLD = "failed over 7 days ago"
 
 Choose = Callable[[list[QueuedMessage]], Sequence[QueuedMessage]]
 # Returns, for each message, "" once its copy is safe, or why there is none.
@@ -42,6 +44,7 @@ class Mover:
     def __init__(self, reader: QueueReader) -> None:
         self.reader = reader
         self.sent = 0  # in this run: the messages that were moved, and any that a failure left in doubt
+        self._in_doubt = 0
         self._checked_orgs: set[int] = set()
         self._orgs_with_parking: set[int] = set()
         self._has_route = cache(partial(rules.has_route, reader.live))
@@ -60,19 +63,23 @@ class Mover:
         with self._read(queue, first) as reading, self._audit(queue, action) as moved:
             for batch in reading if first is None else _joined(reading):
                 chosen = choose(batch)
-                self.sent += len(chosen)
-                answers = send(chosen)  # publish, and confirm
+                self._in_doubt = len(chosen)
+                answers = send(chosen)  # publish, and wait for the confirms
                 safe = [message for message, stays in zip(chosen, answers, strict=True) if not stays]
-                self.sent -= len(chosen) - len(safe)
+                self.sent, self._in_doubt = self.sent + len(safe), 0
                 moved.update(message.org for message in safe)
-                reading.ack(safe)  # last, so that a failure doubles a message and never loses one
+                reading.ack(safe)  # last, so that a failure may double a message and cannot lose one
                 answered.update(answers)
                 self._park_near_limit(reading, batch, safe)
         return answered
 
-    def release(self, messages: Sequence[QueuedMessage]) -> list[str]:
-        """Send each on to its own queue."""
-        return self._publish(messages, self._way_back, NO_QUEUE, reset_retries=True)
+    def release(
+        self, messages: Sequence[QueuedMessage], unless: Callable[[QueuedMessage], bool] = lambda _: False
+    ) -> list[str]:
+        """Send each on to its own queue, `unless` it is too old for that."""
+        fresh = [message for message in messages if not unless(message)]
+        answers = iter(self._publish(fresh, self._way_back, NO_QUEUE, reset_retries=True))
+        return [OLD if unless(message) else next(answers) for message in messages]
 
     def park(self, messages: Sequence[QueuedMessage]) -> list[str]:
         """Send each to its org's parking queue."""
@@ -185,20 +192,17 @@ class Mover:
     def _audit(self, queue: str, action: str) -> Iterator[Counter[int | None]]:
         """Log how many of each org were moved, however the read ends."""
         moved: Counter[int | None] = Counter()
-        sent_before = self.sent
         try:
             yield moved
         except AmqpError as error:
-            if self.sent == sent_before:
+            if not moved and not self._in_doubt:
                 raise
+            self.sent += self._in_doubt
             # A broker that crashes can forget acks that it had taken, so no smaller bound holds.
             raise AmqpError(
                 f"{error} {count(moved.total(), 'message')} had been moved from {queue}. "
                 f"Up to {self.sent:,} may now exist twice."
             ) from None
-        except Refusal:
-            self.sent = sent_before + moved.total()  # the batch in hand was refused before it was sent
-            raise
         finally:
             for org, number in moved.items():
                 log_change(action, org, queue, number)
@@ -213,6 +217,7 @@ class Mover:
         gone = {message.tag for message in moved}
         near = [m for m in batch if m.tag not in gone and rules.is_near_delivery_limit(live, m, limit)]
         parked = [message for message, stays in zip(near, self.park(near), strict=True) if not stays]
+        self.sent += len(parked)
         reading.ack(parked)
         for org, number in Counter(message.org for message in parked).items():
             log_change("park", org, queue, number, reason="delivery limit")
@@ -238,26 +243,21 @@ def clear_fail_queue(settings: AmqpSettings, live: Live, org: int) -> Cleared:
     So one rejection from before the retry policy holds up every later one.
     """
     queue, now = names.fail(org), time.time()
-    moved: Counter[str] = Counter()
     with AmqpConnection(settings) as connection:
         if queue not in live.queues or connection.count(queue) == (0, 0):
             return Cleared(0, 0, "")
         mover = Mover(QueueReader(settings, live, connection, send_overdue=True))
 
-        def park_or_retry(batch: Sequence[QueuedMessage]) -> list[str]:
-            stale = [m for m in batch if is_old(m, now) or mover.why_it_would_stay(m, "release") == NO_QUEUE]
-            answers = dict(zip((m.tag for m in stale), mover.park(stale), strict=True))
-            moved["parked"] += list(answers.values()).count("")
-            fresh = [message for message in batch if message.tag not in answers]
-            retried = mover.release(fresh)
-            moved["retried"] += retried.count("")
-            answers.update(zip((m.tag for m in fresh), retried, strict=True))
-            return [answers[message.tag] for message in batch]
+        def is_stale(message: QueuedMessage) -> bool:
+            return is_old(message, now) or mover.why_it_would_stay(message, "release") == NO_QUEUE
 
+        parked, problem = 0, ""
         try:
-            answered = mover.move(queue, "unblock", list, park_or_retry)
+            mover.move(queue, "park", lambda batch: list(filter(is_stale, batch)), mover.park)
+            parked = mover.sent
+            answers = mover.move(queue, "release", list, partial(mover.release, unless=is_stale))
         except QueueBusyError as error:
-            return Cleared(moved["parked"], moved["retried"], str(error))
-    stayed = answered.total() - answered[""]
-    why = f"{count(stayed, 'message')} cannot be moved. For the reason: orgpipes retries release --in {queue}"
-    return Cleared(moved["parked"], moved["retried"], why if stayed else "")
+            return Cleared(parked, mover.sent - parked, str(error))
+    if stayed := answers.total() - answers[""]:
+        problem = f"{count(stayed, 'message')} cannot be moved. See: orgpipes retries release --in {queue}"
+    return Cleared(parked, answers[""], problem)

@@ -11,7 +11,7 @@ import signal
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cached_property
 from math import inf
@@ -74,6 +74,9 @@ class QueueReader:
         """By queue, its org. A queue that orgs share has none."""
         return {queue: org for org, queues in self.queues.items() for queue in queues.own}
 
+    def parking_queues(self, org: int) -> list[str]:
+        return rules.parking_queues(self.live, org, self.queues[org])
+
     def depth(self, queue: str) -> int:
         """Count a queue's messages, with those that its consumers hold."""
         if queue not in self.live.queues:
@@ -114,19 +117,16 @@ class QueueReader:
 
     def count_by(
         self, key: Callable[[QueuedMessage], Key], queue: str, most: int | None = None
-    ) -> Counter[Key | None]:
-        """Count messages by what only a read can tell. Those that were not read are counted under None."""
-        counts: Counter[Key | None] = Counter()
-        if queue not in self.live.queues:
-            return counts
-        depth = self.live.queues[queue].messages or 0  # this stands if the queue cannot even be counted
-        with suppress(QueueBusyError, ChannelClosedError):
-            depth = max(self.connection.count(queue)[0], depth)
-            with self.read(queue, most=most) as reading:
-                depth = reading.depth + (reading.held or (is_work_queue(queue) and self.unacked(queue)))
-                for batch in reading:
-                    counts.update(map(key, batch))
-        return counts + Counter({None: depth - counts.total()})
+    ) -> tuple[Counter[Key], str]:
+        """Count messages by what only a read can tell. Give the reason too, if the read missed any."""
+        counts: Counter[Key] = Counter()
+        try:
+            if queue in self.live.queues:
+                with self.read(queue, most=most) as reading:
+                    counts.update(key(message) for batch in reading for message in batch)
+        except (QueueBusyError, ChannelClosedError) as error:
+            return counts, str(error)
+        return counts, ""
 
     def raise_if_stopped(self) -> None:
         if self.is_stopped:
@@ -251,17 +251,14 @@ class Reading:
 
     def _refuse_delivery_limit(self) -> None:
         """Only a move can save a message from its limit, by parking it, and only one of an org's queue."""
-        limit = rules.delivery_limit(self._reader.live, self.queue)
-        can_park = self.queue in self._reader.owners or self.queue == names.UNROUTED
-        if limit is None or (self._moving and can_park):
-            return
-        lift = "Lift the limit with a policy"
-        if names.is_fail_queue(self.queue):
-            lift += ", as orgpipes deploy does on a vhost of quorum queues"
-        raise QueueBusyError(
-            f"{self.queue} has a delivery limit, against which each read counts. {lift}."
-            + (" Until then, only a move with --apply reads it." if can_park else "")
-        )
+        reader, queue = self._reader, self.queue
+        can_park = queue in reader.owners or queue == names.UNROUTED
+        if rules.delivery_limit(reader.live, queue) is not None and not (self._moving and can_park):
+            raise QueueBusyError(
+                f"{queue} has a delivery limit, against which each read counts. "
+                + ("Only a move with --apply reads it. " if can_park else "")
+                + rules.how_to_lift_limit(reader.live, reader.settings.vhost, queue)
+            )
 
     def _until_all_are_seen(self) -> Iterator[list[QueuedMessage]]:
         """Read on, beside any consumer, until the work queue holds only what we have seen."""
@@ -298,7 +295,7 @@ class Reading:
             return batch
         dead = names.dead(org)
         suspects = [m for m in batch if m.died_unrejected and m.exchange == self.queue]
-        if not suspects or dead not in rules.parking_queues(self._reader.live, org, self._reader.queues[org]):
+        if not suspects or dead not in self._reader.parking_queues(org):
             return batch
         if self._most is None:
             hidden = self._twins_among(suspects, dead)

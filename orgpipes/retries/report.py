@@ -19,8 +19,8 @@ from orgpipes.broker.amqp import (
 )
 from orgpipes.broker.message import QueuedMessage
 from orgpipes.retries.archive import Restored, body_as_json
-from orgpipes.retries.commands import OLD, Depth, Group, Outcome
-from orgpipes.retries.mover import NO_ORG
+from orgpipes.retries.commands import Depth, Group, Outcome
+from orgpipes.retries.mover import NO_ORG, OLD
 from orgpipes.retries.selection import UNITS, age_of, summarise
 from orgpipes.terminal import table
 from orgpipes.text import count, printable

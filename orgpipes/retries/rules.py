@@ -1,6 +1,7 @@
 """Pure rules: where a message can be sent, and when the broker would drop one that we read or send."""
 
 import re
+import shlex
 from dataclasses import replace
 
 from orgpipes.broker.message import QueuedMessage
@@ -9,8 +10,9 @@ from orgpipes.text import some
 from orgpipes.topology import names
 from orgpipes.topology.live import Live
 from orgpipes.topology.ownership import OrgQueues, dead_letter_exchange
-from orgpipes.topology.policies import catches_unrouted, effective_keys, imposed_keys
+from orgpipes.topology.policies import catches_unrouted, effective_keys, imposed_keys, strongest
 from orgpipes.topology.routes import ROUTES
+from orgpipes.topology.safeguards import NO_DELIVERY_LIMIT
 
 DEFAULT_DELIVERY_LIMIT = 20  # since RabbitMQ 4
 HARMLESS_DELIVERY_LIMIT = 100_000_000  # one read a second would take years to reach it
@@ -30,6 +32,15 @@ def delivery_limit(live: Live, queue: str) -> int | None:
     default = -1 if live.version.startswith("3.") else DEFAULT_DELIVERY_LIMIT
     limit = int(imposed_keys(queue, live).get("delivery-limit", default))
     return limit if 0 <= limit < HARMLESS_DELIVERY_LIMIT else None
+
+
+def how_to_lift_limit(live: Live, vhost: str, queue: str) -> str:
+    if "delivery-limit" in imposed_keys(queue, live) or strongest(live.operator_policies, queue, live):
+        return f"Set delivery-limit to {NO_DELIVERY_LIMIT} in each policy that applies to it."
+    if names.is_fail_queue(queue) and live.default_queue_type == "quorum":
+        return "To lift it, if all fail queues are quorum queues: orgpipes deploy"
+    policy = (f"orgpipes-read-{queue}", f"^{re.escape(queue)}$", f'{{"delivery-limit":{NO_DELIVERY_LIMIT}}}')
+    return f"To lift it: rabbitmqctl set_operator_policy --apply-to queues -p {shlex.join((vhost, *policy))}"
 
 
 def is_near_delivery_limit(live: Live, message: QueuedMessage, limit: int) -> bool:

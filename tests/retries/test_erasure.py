@@ -162,3 +162,16 @@ def test_a_queue_that_reads_would_empty_is_named_and_not_read(site, broker):
     result = broker.retries("save", "file", "--everything", "--contact", "Ref-1", "--queue", "crm", code=1)
 
     assert [reason.partition(",")[0] for reason in result["unread"]] == ["crm has a delivery limit"]
+
+
+def test_the_printed_command_lifts_the_limit_that_keeps_the_system_queue_from_being_searched(site, quorum):
+    quorum.lift_delivery_limit("^nothing$")
+    quorum.org(1)
+    quorum.publish("org.1.event", "system.new_user", signature())
+    if site.api.get("overview").json()["rabbitmq_version"].startswith("3."):
+        pytest.skip("RabbitMQ 3 sets no limit by itself")
+
+    (unread,) = erase(quorum, "--apply", code=1)["unread"]
+    site.servers.rabbitmq.rabbitmqctl(*shlex.split(unread.partition("rabbitmqctl")[2]))
+
+    assert erase(quorum, "--apply")["moved"] == 1

@@ -18,7 +18,7 @@ def test_list_counts_each_org_at_once_and_needs_no_database(site, broker):
         "",
         "3 retrying and 0 parked, in 2 of 3 orgs.",
     ]
-    assert done.stderr.startswith("The orgs' names are left out.")
+    assert done.stderr.startswith("Only the broker's records name the orgs.")
     site.add_org(1, "delta-watch")
     assert broker.orgpipes("retries", "list").stdout.splitlines()[:3] == [
         "org  name         retrying  parked",
