@@ -81,11 +81,11 @@ def test_a_kill_midway_loses_nothing(site, broker, relay):
 def before_third_batch(monkeypatch, action, fault):
     move, batches = getattr(Mover, action), []
 
-    def move_with_fault(*arguments):
+    def move_with_fault(*arguments, **options):
         batches.append(None)
         if len(batches) == 3:
             fault()
-        return move(*arguments)
+        return move(*arguments, **options)
 
     monkeypatch.setattr(Mover, action, move_with_fault)
 
