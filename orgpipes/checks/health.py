@@ -187,7 +187,7 @@ def unread_queues(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Find
         for name in by_org[org].work:
             if not _is_unread(live.queues[name]):
                 continue
-            if name not in wanted:
+            if name not in wanted and name != f"wrk.{org}.mtt":  # Proca declares that one by itself
                 remedy = f"No flag or setting asks for it. Start its consumer, or {_how_to_save(name)}"
             elif name.startswith("wrk."):
                 remedy = "Start Proca's worker."

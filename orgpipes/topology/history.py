@@ -65,12 +65,17 @@ class History:
     @cached_property
     def rejected(self) -> Series:
         """Count the deliveries that ended without an ack, for which RabbitMQ has no counter."""
-        return _agreed(self._never_acked)
+        return _agreed(self.delivered - self.auto_acked - self.acked - self.unacked)
 
     @cached_property
     def dead_lettered(self) -> Series:
-        """Count the rejections that sent the message on to the fail queue."""
-        return _agreed(self._never_acked - self.requeued)
+        """Count the rejections that sent the message on to the fail queue.
+
+        A requeue shows only when the message is delivered again. A late one must not cancel later rejections.
+        """
+        net = self.rejected - _agreed(self.requeued)
+        rises = (max(net.rise(STEP_SECONDS, age), 0) for age in reversed(_AGES))
+        return Series(tuple(accumulate(rises))[::-1])
 
     @property
     def rejected_per_minute(self) -> int:
@@ -78,20 +83,18 @@ class History:
 
     @property
     def last_active_minute(self) -> tuple[int, int]:
-        """Give the rejections and the acks of the last minute, or else of the last one that had any.
+        """Give the failures and the acks of the last minute, or else of the last one that had any.
 
-        A slow consumer, or a long retry delay, leaves whole minutes with neither.
+        A slow consumer, or a long retry delay, leaves whole minutes with neither. Beside acks, a requeue is
+        no failure: a restart, or one bad message, causes any number of them.
         """
-        if self.rejected.rise(MINUTE) or self.acked.rise(MINUTE):
-            return self.rejected.rise(MINUTE), self.acked.rise(MINUTE)
-        for age in _AGES:
-            if self.rejected.rise(STEP_SECONDS, age) or self.acked.rise(STEP_SECONDS, age):
-                return self.rejected.rise(MINUTE, age), self.acked.rise(MINUTE, age)
-        return 0, 0
+        ages = (age for age in _AGES if self._has_settled_any(STEP_SECONDS, age))
+        age = 0 if self._has_settled_any(MINUTE, 0) else next(ages, 0)
+        acks = self.acked.rise(MINUTE, age)
+        return (self.dead_lettered if acks else self.rejected).rise(MINUTE, age), acks
 
-    @property
-    def _never_acked(self) -> Series:
-        return self.delivered - self.auto_acked - self.acked - self.unacked
+    def _has_settled_any(self, seconds: int, ending_ago: int) -> bool:
+        return bool(self.rejected.rise(seconds, ending_ago) or self.acked.rise(seconds, ending_ago))
 
 
 def _agreed(total: Series) -> Series:

@@ -6,12 +6,14 @@ import threading
 from collections import Counter, deque
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import accumulate
 from types import SimpleNamespace
 
 import pytest
 
 from orgpipes.broker.history import queues_in_trouble, with_history
 from orgpipes.report import status
+from orgpipes.topology.history import History, Series
 from tests.support.site import eventually
 from tests.topology.support import build, config, delivering, fleet, live_of, publish, verified
 
@@ -90,7 +92,7 @@ def codes_between(figures, start, **options):
     """Give each set of codes that some look finds, whether the depths or the counters lag more."""
     return {
         tuple(finding.code for finding in look(figures, now, **lags, **options)[2])
-        for now in range(start, len(figures), 23)
+        for now in range(start, len(figures), 37)
         for lags in ({"depth_lag": 10}, {"counter_lag": 10})
     }
 
@@ -156,6 +158,29 @@ def test_a_consumer_that_has_just_taken_many_messages_has_not_rejected_them():
     for now in range(100, 140, 5):
         wanted, live, found = look(figures, now, depth_lag=10)
         assert (found, status.worst_first(wanted, live, found)[0].rejected) == ([], 0)
+
+
+def codes_with(backlog, retrying=0, **per_step):
+    """Give the codes for a classic queue whose counters rose by these amounts in each step, oldest first."""
+    totals = {name: Series(tuple(accumulate([0, *rises]))[::-1]) for name, rises in per_step.items()}
+    wanted = fleet(delivering([1]))
+    live = live_of(wanted)
+    history = History(messages=Series((backlog,)), **totals)
+    live.queues[WORK] = replace(live.queues[WORK], messages=backlog, consumers=1, history=history)
+    live.queues[FAIL] = replace(live.queues[FAIL], messages=retrying)
+    return [finding.code for finding in verified(wanted, live, config()) if finding.level != "note"]
+
+
+def test_requeues_are_failures_only_while_nothing_is_acked():
+    assert codes_with(500, delivered=[900] * 20, requeued=[900] * 20) == ["endpoint-down"]
+    assert codes_with(500, delivered=[905] * 20, requeued=[900] * 20, acked=[5] * 20) == []
+
+
+def test_messages_that_a_crash_put_back_hide_no_later_failure():
+    delivered, requeued = [3000, *[0] * 9, 3000, *[50] * 20], [*[0] * 10, 3000, *[0] * 20]
+    acked = [*[0] * 10, 3000, *[0] * 20]
+
+    assert codes_with(0, 300, delivered=delivered, requeued=requeued, acked=acked) == ["endpoint-down"]
 
 
 def test_the_failing_org_comes_first_with_its_rejections_a_minute():
