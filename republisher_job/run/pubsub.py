@@ -9,6 +9,7 @@ import re
 import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
@@ -47,9 +48,8 @@ _LOG_IN = "Run: gcloud auth application-default login"
 _EXPIRED_LOGIN = re.compile(
     r"metadata from plugin failed.*(invalid_grant|invalid_client|unauthorized_client|reauth)", re.I | re.S
 )
-_FRAMING_BYTES = 10  # the tags and lengths around a message and its data, at most
 # The plain protobuf classes. Their Python wrappers take twenty times as long to build.
-_PublishRequest, _PubsubMessage = types.PublishRequest.pb(), types.PubsubMessage.pb()
+_PublishRequest, _AcknowledgeRequest = types.PublishRequest.pb(), types.AcknowledgeRequest.pb()
 
 
 class OutputRefusedError(RunFailedError):
@@ -57,32 +57,37 @@ class OutputRefusedError(RunFailedError):
 
 
 class PublishRequest(NamedTuple):
-    body: Any  # the protobuf
+    topic: str
     ordering_key: str
     outputs: int
-    size: int
+    body: bytes  # the encoded protobuf
 
 
 def publish_requests(
     topic: str, ordering_key: str, outputs: Iterable[Output], most: int = MAX_REQUEST_MESSAGES
 ) -> Iterator[PublishRequest]:
-    """Pack outputs into requests within Pub/Sub's limits."""
+    """Pack outputs into requests within Pub/Sub's limits.
+
+    Protobufs that are joined end to end read as one, with their lists joined. So each output is encoded as a
+    request with one message, which takes a third of the time of adding it to a list.
+    """
     room = KEYED_REQUEST_BYTES if ordering_key else REQUEST_BYTES
-    body, count, size = _PublishRequest(topic=topic), 0, 0
-    shared, encoded = None, b""
+    head = _PublishRequest(topic=topic).SerializeToString()
+    parts: list[bytes] = []
+    shared, size = None, 0
     for data, attributes in outputs:
-        if attributes is not shared:  # an input's outputs share them, so they are encoded once
-            shared = attributes
-            encoded = _PubsubMessage(attributes=attributes, ordering_key=ordering_key).SerializeToString()
-        message_size = len(data) + len(encoded) + _FRAMING_BYTES
-        if count and (count == most or size + message_size > room):
-            yield PublishRequest(body, ordering_key, count, size)
-            body, count, size = _PublishRequest(topic=topic), 0, 0
-        body.messages.add(data=data).MergeFromString(encoded)
-        count += 1
-        size += message_size
-    if count:
-        yield PublishRequest(body, ordering_key, count, size)
+        if attributes is not shared:  # an input's outputs share them
+            shared, single = attributes, _PublishRequest()
+            message = single.messages.add(attributes=attributes, ordering_key=ordering_key)
+        message.data = data
+        part = single.SerializeToString()
+        if parts and (len(parts) == most or size + len(part) > room):
+            yield PublishRequest(topic, ordering_key, len(parts), b"".join([head, *parts]))
+            parts, shared, size = [], None, 0  # `single` keeps every body that it was given, so renew it
+        parts.append(part)
+        size += len(part)
+    if parts:
+        yield PublishRequest(topic, ordering_key, len(parts), b"".join([head, *parts]))
 
 
 class Throttle:
@@ -103,7 +108,7 @@ class Throttle:
 
     def wait_for_ordering_key(self, request: PublishRequest) -> None:
         if request.ordering_key:
-            self.wait(request.ordering_key, request.size / KEYED_BYTES_PER_SECOND)
+            self.wait(request.ordering_key, len(request.body) / KEYED_BYTES_PER_SECOND)
 
 
 class PubSubConnection:
@@ -120,8 +125,10 @@ class PubSubConnection:
             raise CannotRunError(f"No Google credentials. {_LOG_IN}") from None
         self._topics = PublisherClient(transport=PublisherGrpcTransport(channel=self._channel))
         self._subscriptions = SubscriberClient(transport=SubscriberGrpcTransport(channel=self._channel))
-        self._publish = self._direct_call("Publisher", "Publish", "topic")
-        self._acknowledge = self._direct_call("Subscriber", "Acknowledge", "subscription")
+        self._publish = self._direct_call("Publisher", "Publish", "topic", attrgetter("body"))
+        self._acknowledge = self._direct_call(
+            "Subscriber", "Acknowledge", "subscription", _AcknowledgeRequest.SerializeToString
+        )
 
     def close(self) -> None:
         """Make the calls in flight, and any later ones, raise AbandonedError."""
@@ -146,7 +153,6 @@ class PubSubConnection:
         """Raise if what is published to this topic would reach nobody, or if we may not ask."""
         request = {"topic": topic, "page_size": 1}
         listing = self._call(self._topics.list_topic_subscriptions, topic, request, 10, _CANNOT_ASK)
-        _, project, _, name = topic.split("/")
         if listing is None and must_know:
             raise CannotRunError(
                 f"This account may not ask whether {topic} has a subscription, so nothing is sent."
@@ -156,6 +162,7 @@ class PubSubConnection:
             return
         found = self._call(self._topics.get_topic, topic, {"topic": topic}, 10)
         if not found.message_retention_duration:
+            _, project, _, name = topic.split("/")
             raise CannotRunError(
                 f"{topic} has no subscription and retains no messages, so Pub/Sub would drop what is sent."
                 " Check the topic's name, or run: gcloud pubsub subscriptions create"
@@ -170,8 +177,8 @@ class PubSubConnection:
 
     def publish(self, request: PublishRequest) -> None:
         """Return once all the request's messages are confirmed."""
-        topic = request.body.topic
-        reply = self._call(self._publish, topic, request.body, 60)
+        topic = request.topic
+        reply = self._call(self._publish, topic, request, 60)
         confirmed = len(types.PublishResponse.pb().FromString(reply).message_ids)
         if confirmed != request.outputs:
             raise RunFailedError(f"{topic} confirmed {confirmed} of {request.outputs} messages. Run again.")
@@ -188,7 +195,7 @@ class PubSubConnection:
         """Ack these messages, and return the ids that exactly-once delivery refused as expired."""
         refused = []
         for ids in _split(ack_ids):
-            request = types.AcknowledgeRequest.pb()(subscription=subscription, ack_ids=ids)
+            request = _AcknowledgeRequest(subscription=subscription, ack_ids=ids)
             refused += self._call_with_ack_ids(self._acknowledge, request, 10)
         return refused
 
@@ -205,13 +212,15 @@ class PubSubConnection:
         reply = self._call(self._subscriptions.pull, subscription, request, seconds, ("DEADLINE_EXCEEDED",))
         return None if reply is None else list(types.PullResponse.pb(reply).received_messages)
 
-    def _direct_call(self, service: str, name: str, routing_field: str) -> Callable[..., bytes]:
+    def _direct_call(
+        self, service: str, name: str, routing_field: str, encode: Callable[[Any], bytes]
+    ) -> Callable[..., bytes]:
         """Make a call that acts like a generated client's, which would nearly double each call's CPU time."""
-        stub = wrap_errors(self._channel.unary_unary(f"/google.pubsub.v1.{service}/{name}"))  # type: ignore[no-untyped-call]
+        stub = wrap_errors(self._channel.unary_unary(f"/google.pubsub.v1.{service}/{name}", encode))  # type: ignore[no-untyped-call]
 
         def call(request: Any, retry: None, timeout: float) -> bytes:
             routing = "x-goog-request-params", f"{routing_field}={quote(getattr(request, routing_field))}"
-            return bytes(stub(request.SerializeToString(), timeout=timeout, metadata=[routing]))
+            return bytes(stub(request, timeout=timeout, metadata=[routing]))
 
         call.__name__ = name
         return call

@@ -356,12 +356,14 @@ def test_a_damaged_input_gets_a_decision_whose_outputs_are_json(at, cut, noise):
 @given(
     st.lists(st.integers(0, 20_000), max_size=3), st.dictionaries(st.text(), st.text(), max_size=3), st.text()
 )
-def test_publish_requests_hold_the_outputs_within_the_size_that_they_claim(sizes, attributes, key):
+def test_publish_requests_hold_the_outputs_that_they_claim(sizes, attributes, key):
     packed = list(publish_requests("t", key, [(b"x" * size, attributes) for size in sizes], most=2))
     messages = [{"data": b"x" * size, "attributes": attributes, "ordering_key": key} for size in sizes]
-    sent = [message for request in packed for message in request.body.messages]
+    requests = [types.PublishRequest.pb().FromString(request.body) for request in packed]
+    sent = [message for request in requests for message in request.messages]
     assert sent == list(types.PublishRequest.pb()(messages=messages).messages)
-    assert all(len(each.body.messages) <= 2 and each.body.ByteSize() <= each.size + 3 for each in packed)
+    assert [(each.topic, len(each.messages)) for each in requests] == [("t", each.outputs) for each in packed]
+    assert all(each.outputs <= 2 for each in packed)
 
 
 def test_the_size_limit_is_exact_to_the_byte():
@@ -377,8 +379,10 @@ def test_the_size_limit_is_exact_to_the_byte():
 def test_an_error_message_always_fits_and_keeps_its_bytes(size):
     attributes = {f"k{n}": "v" * 100 for n in range(99)} | {"mode": "tx"}
     noted = with_reason(PubSubMessage(b"x" * size, attributes), "é" * 900, "projects/p/topics/errors")
-    ((request, *_),) = publish_requests("projects/p/topics/errors", "", [(noted.data, noted.attributes)])
-    assert broken_limit("Publish", request, request.ByteSize()) is None
+    (request,) = publish_requests("projects/p/topics/errors", "", [(noted.data, noted.attributes)])
+    assert (
+        broken_limit("Publish", types.PublishRequest.pb().FromString(request.body), len(request.body)) is None
+    )
     assert len(noted.data) == size
     assert noted.attributes["republisher_error"].startswith("éééé")
     assert size == 9_999_900 or noted.attributes["mode"] == "tx"

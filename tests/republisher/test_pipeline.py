@@ -7,6 +7,7 @@ import time
 from collections import Counter
 
 import pytest
+from google.pubsub_v1 import types
 
 from republisher_job.contract.decision import decide
 from republisher_job.contract.message import PubSubMessage
@@ -63,7 +64,8 @@ class FakePubSub:
             self.in_flight -= 1
             if self._fails and self._chance.random() < 0.1:
                 raise RunFailedError("injected")
-            self.confirmed.update(tuple(json.loads(each.data).values()) for each in request.body.messages)
+            messages = types.PublishRequest.deserialize(request.body).messages
+            self.confirmed.update(tuple(json.loads(each.data).values()) for each in messages)
 
 
 @pytest.mark.parametrize("seed", range(24))
