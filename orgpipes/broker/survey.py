@@ -1,6 +1,9 @@
-"""Reads a whole vhost and the cluster's health. At rest that takes a fixed number of GET requests."""
+"""Reads a whole vhost, its users and the cluster's health. At rest that takes a fixed number of requests."""
 
+import base64
+import binascii
 import time
+from collections import defaultdict
 from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -10,12 +13,12 @@ from functools import partial
 from typing import Any
 from urllib.parse import quote
 
-from orgpipes.broker import bodies, history, users
+from orgpipes.broker import bodies, history
 from orgpipes.broker.management import DENIED, MANGLED_BY_PROXY, Management, endpoint_form
 from orgpipes.errors import Refusal
 from orgpipes.settings.stack import ManagementSettings
-from orgpipes.topology.live import Live, LiveExchange, LiveNode, LiveQueue
-from orgpipes.topology.names import RECORDS, RECORDS_COPY
+from orgpipes.topology.live import Live, LiveExchange, LiveNode, LiveQueue, LiveUser
+from orgpipes.topology.names import LOGIN_TAG, RECORDS, RECORDS_COPY
 from orgpipes.topology.records import with_copies
 from orgpipes.topology.values import Binding, Pairs, Policy, is_safeguard, pairs
 
@@ -31,6 +34,7 @@ _EXCHANGE_COLUMNS = "name,vhost,type,durable,auto_delete,internal,arguments,mess
 _BINDING_COLUMNS = "source,destination,destination_type,routing_key,arguments"
 _BINDING_TABLES = ("rabbit_khepri_binding", "rabbit_route")  # with Khepri, and with Mnesia
 _ALARM_FIELDS = {"disk_free_alarm": "disk space", "mem_alarm": "memory"}
+_ALGORITHMS = {f"rabbit_password_hashing_{name}": name for name in ("sha256", "sha512", "md5")}
 _DOWN_STATES = ("down", "crashed", "stopped", "minority")
 
 
@@ -114,7 +118,7 @@ def _survey(api: Management, settings: ManagementSettings) -> Live:
     live = replace(live, statistics_off=_statistics_off(overview))
     live = _with_health(api, live, (vhost or {}).get("cluster_state") or {})
     live = history.with_history(api, live, history.queues_in_trouble(live))
-    return users.with_users(api, live) if settings.has_logins else live
+    return _with_users(api, live) if settings.has_logins else live
 
 
 def _overview(api: Management) -> Row:
@@ -314,3 +318,45 @@ def _node_rows(api: Management) -> dict[str, Row]:
         return {row["name"]: row for row in rows}
     except (Refusal, KeyError, TypeError):
         return {}
+
+
+def _with_users(api: Management, live: Live) -> Live:
+    """Fill in `users` and `connections`, or `users_hidden` for any but an administrator."""
+    rows = api.call("GET", "users", allow=DENIED)
+    if rows is None:
+        return replace(live, users_hidden=True)
+    granted = api.call("GET", "vhosts", api.vhost, "permissions") if live.vhost_exists else []
+    permissions = {row["user"]: (row["configure"], row["write"], row["read"]) for row in granted}
+    users = {row["name"]: _user(row, permissions.get(row["name"])) for row in rows}
+    logins = {name for name, user in users.items() if LOGIN_TAG in user.tags}
+    if any(users[name].password_hash is None for name in logins):
+        live = replace(live, unreadable=(*live.unreadable, "the password hashes of the client logins"))
+    return replace(live, users=users, connections=_peers(api, logins) if live.vhost_exists else {})
+
+
+def _user(row: Row, permissions: tuple[str, str, str] | None) -> LiveUser:
+    algorithm = _ALGORITHMS.get(row.get("hashing_algorithm", ""))
+    if algorithm and _is_base64(row.get("password_hash")):
+        return LiveUser(tuple(row["tags"]), permissions, row["password_hash"], algorithm)
+    return LiveUser(tuple(row["tags"]), permissions, password_hash=None)
+
+
+def _is_base64(text: Any) -> bool:
+    try:
+        base64.b64decode(text, validate=True)
+    except (binascii.Error, TypeError):
+        return False
+    return True
+
+
+def _peers(api: Management, logins: set[str]) -> dict[str, tuple[str, ...]] | None:
+    """Return the host of each open connection, by login. None where the broker does not list them."""
+    try:
+        rows = api.call("GET", "vhosts", api.vhost, "connections", params={"columns": "user,peer_host"})
+    except Refusal:  # before 4.2.7 it could answer 500 while a STOMP client was connected
+        return None
+    peers = defaultdict(list)
+    for row in rows:
+        if row.get("user") in logins:
+            peers[row["user"]].append(str(row.get("peer_host", "an unknown host")))
+    return {login: tuple(sorted(hosts)) for login, hosts in peers.items()}
