@@ -12,20 +12,20 @@ if TYPE_CHECKING:
     from orgpipes.errors import Refusal
     from orgpipes.proca import read as read_database
     from orgpipes.program import run
+    from orgpipes.routes import Database, Org
     from orgpipes.settings.republisher import RepublisherSettings
     from orgpipes.settings.stack import DatabaseSettings, Settings
     from orgpipes.topology.fleet import Fleet, fleet_for, password_of
     from orgpipes.topology.live import Live
-    from orgpipes.topology.orgs import Database, Org
     from orgpipes.topology.values import Login, Topology
 
 _HOMES = {
-    "Database": "orgpipes.topology.orgs",
+    "Database": "orgpipes.routes",
     "DatabaseSettings": "orgpipes.settings.stack",
     "Fleet": "orgpipes.topology.fleet",
     "Live": "orgpipes.topology.live",
     "Login": "orgpipes.topology.values",
-    "Org": "orgpipes.topology.orgs",
+    "Org": "orgpipes.routes",
     "OrgArgs": "components.topology",
     "OrgTopology": "components.topology",
     "Refusal": "orgpipes.errors",

@@ -17,16 +17,21 @@ from psycopg.rows import DictRow, dict_row, tuple_row
 from pydantic import ValidationError
 
 from orgpipes.errors import Refusal
+from orgpipes.routes import Database, Org
 from orgpipes.settings.stack import DatabaseSettings
-from orgpipes.topology.orgs import Database, Org
 
 CONNECT_SECONDS = 10
 READ_SECONDS = 20
 CATCH_UP_SECONDS = 1  # for a standby to replay what it has received
 
-GRANTS = """\
-GRANT SELECT (id, name, inserted_at, action_schema_version, supporter_confirm, custom_supporter_confirm,
-  custom_action_confirm, custom_action_deliver, custom_event_deliver,
+_WORKED_OUT = ("campaign_supporter_confirm", "has_email_backend")
+_FLAGS = [
+    name for name, field in Org.model_fields.items() if field.annotation is bool and name not in _WORKED_OUT
+]
+
+GRANTS = f"""\
+GRANT SELECT (id, name, inserted_at, action_schema_version,
+  {", ".join(_FLAGS)},
   email_backend_id, push_backend_id, event_backend_id) ON orgs TO orgpipes;
 GRANT SELECT (id, name) ON services TO orgpipes;
 GRANT SELECT (id, name, org_id, supporter_confirm, action_confirm) ON campaigns TO orgpipes;
@@ -49,8 +54,7 @@ SELECT EXISTS (SELECT FROM present WHERE attrelid = 'campaigns'::regclass AND at
 # The text is compared between runs. JSON spells a time in ISO 8601, whatever the session's DateStyle.
 _INSERTED_AT = sql.SQL("to_json(o.inserted_at::timestamp) #>> ARRAY[]::text[]")
 _ORGS = """
-SELECT o.id, coalesce(o.name::text, '') AS name, o.action_schema_version, o.supporter_confirm,
-       o.custom_supporter_confirm, o.custom_action_confirm, o.custom_action_deliver, o.custom_event_deliver,
+SELECT o.id, coalesce(o.name::text, '') AS name, o.action_schema_version, {own_flags},
        o.email_backend_id IS NOT NULL AS has_email_backend,
        push.name::text AS push_backend, event.name::text AS event_backend,
        confirming.org_id IS NOT NULL AS campaign_supporter_confirm, {inserted_at} AS inserted_at,
@@ -146,7 +150,8 @@ def _read_tables(
     }
     inserted_at = _INSERTED_AT if schema["inserted_at"] else sql.NULL
     cursor = connection.cursor(row_factory=tuple_row)
-    cursor.execute(sql.SQL(_ORGS).format(inserted_at=inserted_at, **flags))
+    own_flags = sql.SQL(", ").join(sql.Identifier("o", flag) for flag in _FLAGS)
+    cursor.execute(sql.SQL(_ORGS).format(own_flags=own_flags, inserted_at=inserted_at, **flags))
     orgs = _orgs(tuple(column.name for column in cursor.description or ()), tuple(cursor.fetchall()))
     placements = connection.execute(sql.SQL(_PLACEMENTS).format(**flags)).fetchall()
     campaigns = connection.execute(_CAMPAIGN_NAMES, [sorted(campaigns_of)]) if campaigns_of else ()

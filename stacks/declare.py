@@ -13,10 +13,10 @@ from orgpipes.engine.last_deploy import LAST_DEPLOY, amended
 from orgpipes.engine.state import PASSWORDS, REPUBLISHER_OUTPUT, TOKENS, component_name, resource_name
 from orgpipes.errors import Refusal
 from orgpipes.pulumi_private import engine_has_hooks, no_stack_traces
+from orgpipes.routes import Database
 from orgpipes.settings.stack import Config
 from orgpipes.text import some, without_colour_markup
 from orgpipes.topology.fleet import password_of
-from orgpipes.topology.orgs import Database
 from orgpipes.topology.values import Binding
 
 ORGS_AT_A_TIME = 25

@@ -9,9 +9,9 @@ import yaml
 
 from orgpipes import proca
 from orgpipes.checks.finding import LEVELS
+from orgpipes.routes import ROUTES
 from orgpipes.settings import stack as config_module
 from orgpipes.settings.stack import OrgSettings, Settings
-from orgpipes.topology.routes import ROUTES
 from tests.support import proca as procas
 from tests.support.site import ROOT
 from tests.topology.support import config, publish, reject

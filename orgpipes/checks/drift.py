@@ -8,7 +8,6 @@ from orgpipes.topology import names
 from orgpipes.topology.fleet import Fleet, password_of
 from orgpipes.topology.live import Live
 from orgpipes.topology.records import org_titles
-from orgpipes.topology.routes import is_table_queue
 from orgpipes.topology.values import Binding, Login, Policy, Topology, Value, describe
 
 FIRST_RESOLVE = "A deploy leaves this org as it is: first resolve its error."
@@ -68,7 +67,7 @@ def retired_queues(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Fin
         if name in wanted or (org := names.org_of(name)) is None:
             continue
         is_deleted_orgs = org not in fleet.orgs and name in (*names.failed_queues(org), names.dead(org))
-        if is_table_queue(name) or is_deleted_orgs:
+        if names.is_table_queue(name) or is_deleted_orgs:
             retired[name] = org
     if not retired:
         return

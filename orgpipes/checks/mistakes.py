@@ -11,9 +11,8 @@ from orgpipes.topology import names
 from orgpipes.topology.fleet import Fleet
 from orgpipes.topology.live import Live
 from orgpipes.topology.policies import catches_unrouted
-from orgpipes.topology.routes import is_table_route
 from orgpipes.topology.safeguards import covered_exchanges, rival_policy
-from orgpipes.topology.values import EVERYTHING
+from orgpipes.topology.values import EVERYTHING, is_table_route
 
 _WILDCARDS = {"*": r"\.[^.]*", "#": r"(\.[^.]*)*"}
 _NO_PASSIVE_DECLARE = ("4.2.6", "4.3.0")  # these ask for the permission to configure

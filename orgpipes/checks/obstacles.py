@@ -15,7 +15,6 @@ from orgpipes.topology import names
 from orgpipes.topology.fleet import Fleet
 from orgpipes.topology.live import Live
 from orgpipes.topology.policies import depth, is_within_reach, strongest, unsupported_keys
-from orgpipes.topology.routes import is_extra_queue
 from orgpipes.topology.values import Pairs, Policy, Queue
 
 QUEUES_OF_ONE_ORG = 8  # the most that Proca declares for one
@@ -45,7 +44,7 @@ def conflicts(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Finding]
             if fact := _queue_conflict(queue, live):
                 empty = "" if queue.name == names.fail(org) else "let its consumers empty it, "
                 remedy = f"Stop Proca, {empty}{park}, {_REDO}."
-                only = queue.name if is_extra_queue(queue.name) else ""
+                only = queue.name if names.is_extra_queue(queue.name) else ""
                 if only and not live.queues[queue.name].traits:
                     remedy = (
                         "To adopt it as it is, with no retry loop, give it `retry: false` in extraQueues."
@@ -97,7 +96,7 @@ def queue_limit(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Findin
     for org, queues in no_room.orgs.items():
         fact = f"needs {count(queues, 'new queue')}, and {limit} them."
         yield Finding("queue-limit", f"org {org}", fact, remedy, org)
-    for name in filter(is_extra_queue, no_room.others):
+    for name in filter(names.is_extra_queue, no_room.others):
         yield Finding("queue-limit", name, f"is left out: {limit} it.", remedy, names.org_of(name), only=name)
 
 
@@ -116,12 +115,12 @@ def share_out(fleet: Fleet, live: Live) -> NoRoom:
     extra: list[str] = []
     for org, topology in fleet.orgs.items():
         new = [queue.name for queue in topology.queues if queue.name not in live.queues]
-        procas = sum(not is_extra_queue(name) for name in new)
+        procas = sum(not names.is_extra_queue(name) for name in new)
         if procas > room:
             no_room.orgs[org] = procas
         else:
             room -= procas
-            extra += filter(is_extra_queue, new)
+            extra += filter(names.is_extra_queue, new)
     if fleet.catches_unrouted and names.UNROUTED not in live.queues:
         extra.append(names.UNROUTED)
     dead = (names.dead(org) for org in fleet.orgs if org not in no_room.orgs)

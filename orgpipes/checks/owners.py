@@ -3,12 +3,12 @@
 from collections.abc import Collection, Iterable, Iterator
 
 from orgpipes.checks.finding import Finding
+from orgpipes.routes import Database, Org
 from orgpipes.settings.stack import Config, Settings
 from orgpipes.text import count, some
 from orgpipes.topology import names, safeguards
 from orgpipes.topology.fleet import Fleet
 from orgpipes.topology.live import Live, LiveExchange, LiveQueue
-from orgpipes.topology.orgs import Database, Org
 from orgpipes.topology.records import OrgRecord, StackRecord, latest_records, recorded_name
 from orgpipes.topology.values import Login
 

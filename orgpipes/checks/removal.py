@@ -15,15 +15,15 @@ from dataclasses import dataclass, replace
 from orgpipes.checks.drift import FIRST_RESOLVE
 from orgpipes.checks.finding import Finding, contents
 from orgpipes.checks.owners import who_uses
+from orgpipes.routes import Database
 from orgpipes.settings.stack import Config, Settings
 from orgpipes.text import count, some
 from orgpipes.topology import names
 from orgpipes.topology.fleet import Fleet, routes_wanted
 from orgpipes.topology.live import Live
-from orgpipes.topology.orgs import Database
 from orgpipes.topology.records import announced_unbinds, latest_records, org_titles
-from orgpipes.topology.routes import is_table_route, system_route
-from orgpipes.topology.values import Binding, Login, Policy, Removable, Topology, describe
+from orgpipes.topology.routes import system_route
+from orgpipes.topology.values import Binding, Login, Policy, Removable, Topology, describe, is_table_route
 
 Parts = Mapping[int | None, Topology]  # by org id, with None for the shared objects
 

@@ -11,13 +11,13 @@ from collections.abc import Iterable, Iterator
 from orgpipes.checks.finding import Finding
 from orgpipes.checks.health import how_to_release
 from orgpipes.checks.obstacles import conflicts, queue_limit
+from orgpipes.routes import table_queues
 from orgpipes.settings.stack import Settings
 from orgpipes.text import count, some
 from orgpipes.topology import names, safeguards
 from orgpipes.topology.fleet import Fleet
 from orgpipes.topology.live import Live, LiveExchange, LiveQueue
 from orgpipes.topology.policies import catches_unrouted, depth, effective_keys, imposed_keys, is_within_reach
-from orgpipes.topology.routes import ROUTES
 from orgpipes.topology.safeguards import rival_policy
 from orgpipes.topology.values import Binding, is_safeguard
 
@@ -120,7 +120,7 @@ def _delays_that_would_drop(fleet: Fleet, live: Live) -> dict[int, tuple[str, st
     queues = work_queues(fleet, live) if unkept else {}
     for org in unkept:
         # Proca declares another of its queues as soon as a flag is turned on.
-        possible = (*queues.get(org, ()), *(route.binding(org).destination for route in ROUTES))
+        possible = (*queues.get(org, ()), *table_queues(org))
         if cause := next((cause for name in possible for cause in _causes_in(name, live)), None):
             found[org] = f"{cause}, and nothing keeps such dead letters", remedy
     return found

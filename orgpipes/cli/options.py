@@ -14,8 +14,8 @@ from orgpipes.progress import say
 
 if TYPE_CHECKING:
     from orgpipes.planning.steps import Plan
+    from orgpipes.routes import Database
     from orgpipes.settings.stack import Config
-    from orgpipes.topology.orgs import Database
 
 Stack = Annotated[
     str | None, typer.Option("--stack", "-s", metavar="NAME", help="The stack. Default: the selected one.")

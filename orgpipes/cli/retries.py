@@ -14,8 +14,8 @@ from orgpipes.text import count, printable
 
 if TYPE_CHECKING:
     from orgpipes.retries.commands import Action, Request
+    from orgpipes.routes import Database
     from orgpipes.settings.stack import Config
-    from orgpipes.topology.orgs import Database
 
 app = typer.Typer(help="Failed and unrouted messages: see, release, park or save them.", no_args_is_help=True)
 
@@ -204,7 +204,7 @@ def restore(
 
 def database_if_readable(config: "Config", otherwise: str) -> "Database":
     from orgpipes import proca
-    from orgpipes.topology.orgs import Database
+    from orgpipes.routes import Database
 
     try:
         return proca.read(config.database)

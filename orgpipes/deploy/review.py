@@ -10,12 +10,12 @@ from orgpipes.engine.last_deploy import NOT_SET, top_level_key
 from orgpipes.planning.runs import NOTHING, Run
 from orgpipes.planning.steps import WHAT_A_RUN_WILL_DO, Add, DropPolicy, MigrateRecords, Plan, digest_of
 from orgpipes.report import findings
+from orgpipes.routes import Database
 from orgpipes.settings.stack import OrgSettings
 from orgpipes.terminal import labelled
 from orgpipes.text import count, markdown, printable, some
 from orgpipes.topology import names
 from orgpipes.topology.live import Live, LiveQueue
-from orgpipes.topology.orgs import Database
 from orgpipes.topology.policies import strongest
 from orgpipes.topology.records import org_titles
 from orgpipes.topology.values import Binding, Exchange, Login, Policy, Queue, describe

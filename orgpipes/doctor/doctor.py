@@ -28,6 +28,7 @@ from orgpipes.planning.gather import records_before_unbinding_all, state_if_read
 from orgpipes.planning.planner import plan_for
 from orgpipes.planning.steps import Snapshot
 from orgpipes.report import findings
+from orgpipes.routes import Database
 from orgpipes.settings.stack import (
     AmqpSettings,
     Config,
@@ -41,7 +42,6 @@ from orgpipes.terminal import coloured
 from orgpipes.text import count, printable, some
 from orgpipes.topology import names
 from orgpipes.topology.live import Live
-from orgpipes.topology.orgs import Database
 
 OLDEST_ENGINE = (3, 125)
 BACKEND_FIX = (

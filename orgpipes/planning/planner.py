@@ -25,6 +25,7 @@ from orgpipes.planning.steps import (
     Unblock,
     blocked_by,
 )
+from orgpipes.routes import Database
 from orgpipes.settings.stack import Config, Settings
 from orgpipes.text import count, some
 from orgpipes.topology import names
@@ -32,7 +33,6 @@ from orgpipes.topology.deployed_settings import lines_after_deploy, settings_lin
 from orgpipes.topology.fleet import Fleet
 from orgpipes.topology.live import Live
 from orgpipes.topology.names import LOGIN_TAG
-from orgpipes.topology.orgs import Database
 from orgpipes.topology.policies import WITHHELD_SECONDS, delayed_orgs, growing_first, imposed_keys
 from orgpipes.topology.records import (
     StackRecord,

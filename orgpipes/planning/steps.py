@@ -13,12 +13,12 @@ from typing import TypeVar
 from orgpipes.checks.finding import PHASES, Finding, Phase
 from orgpipes.engine.last_deploy import Changes, changes_since_last_deploy
 from orgpipes.engine.state import CLAIMED_AS, State
+from orgpipes.routes import Database
 from orgpipes.settings.stack import Config
 from orgpipes.text import count, some
 from orgpipes.topology import names
 from orgpipes.topology.fleet import Fleet
 from orgpipes.topology.live import Live
-from orgpipes.topology.orgs import Database
 from orgpipes.topology.values import (
     Binding,
     Login,

@@ -11,14 +11,13 @@ from orgpipes.checks.retry_loop import is_somebody_elses, withheld_delays
 from orgpipes.engine.last_deploy import has_recorded_owners
 from orgpipes.engine.state import State, component_name
 from orgpipes.planning.steps import blocked_by
+from orgpipes.routes import Database, Org
 from orgpipes.settings.stack import Config, Settings
 from orgpipes.text import printable
 from orgpipes.topology import names
 from orgpipes.topology.fleet import Fleet, delays_for, fleet_for, wanted_for
 from orgpipes.topology.live import Live
-from orgpipes.topology.orgs import Database, Org
 from orgpipes.topology.records import OrgRecord, latest_records, recorded_name, with_copies
-from orgpipes.topology.routes import is_extra_queue
 from orgpipes.topology.values import (
     Binding,
     Login,
@@ -147,7 +146,7 @@ def _wanted_logins(org: int, fleet: Fleet, live: Live, state: State, settings: S
 
 def extra_queue_of(value: Value) -> str:
     """Name the extra queue that this object is or leads to. Gives "" for any other."""
-    return _subject(value) if is_extra_queue(_subject(value)) else ""
+    return _subject(value) if names.is_extra_queue(_subject(value)) else ""
 
 
 def _subject(value: Value) -> str:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from orgpipes.broker.message import is_work_queue
 from orgpipes.checks.removal import unbind_command, unwanted
 from orgpipes.checks.retry_loop import is_somebody_elses
+from orgpipes.routes import table_queues
 from orgpipes.settings.stack import Config
 from orgpipes.topology import names, routes
 from orgpipes.topology.fleet import Fleet
@@ -83,7 +84,7 @@ def retired(live: Live, fleet: Fleet, named: Collection[int] = ()) -> dict[int, 
             {queue.name for queue in fleet.orgs[org].queues} if org in fleet.orgs else set(),
         )
         queues = [
-            *sorted({route.binding(org).destination for route in routes.ROUTES} - wanted),
+            *sorted(set(table_queues(org)) - wanted),
             names.overdue(org),
         ]
         exchanges = []
@@ -133,7 +134,7 @@ class PrunePlan:
                 kept = self._first_need(current, org, gone)
                 if not kept and current.kind == "queue":
                     kept = busy.get(current.name, "")
-                if routes.is_table_queue(current.name):
+                if names.is_table_queue(current.name):
                     if kept and not kept_table_queue:
                         kept_table_queue = current.name
                 elif kept_table_queue:  # its messages would have no retry loop
@@ -173,6 +174,6 @@ def _needs(live: Live, bindings: Iterable[AnyBinding], routed: Mapping[Binding, 
             if key.endswith(("dead-letter-exchange", "alternate-exchange")):
                 exchange, org = BrokerObject("exchange", name), names.org_of(user.name)
                 needs[exchange][user] = f"the {user.kind} {user.name} sends messages through it"
-                if org is not None and routes.is_table_queue(user.name) and name != names.fail(org):
+                if org is not None and names.is_table_queue(user.name) and name != names.fail(org):
                     needs[user][exchange] = f"its messages may be waiting behind {name}"
     return needs

@@ -18,12 +18,12 @@ from orgpipes.retries.archive import Archive
 from orgpipes.retries.commands import new_file_name
 from orgpipes.retries.mover import Mover
 from orgpipes.retries.reader import QueueReader
+from orgpipes.routes import Database
 from orgpipes.settings.stack import Config
 from orgpipes.text import count, some
 from orgpipes.topology import names, policies
 from orgpipes.topology.fleet import Fleet
 from orgpipes.topology.live import Live
-from orgpipes.topology.orgs import Database
 
 _IN_USE = "it came into use just now"
 _OF_ALL_ORGS = (names.SYSTEM_QUEUE, names.UNROUTED)

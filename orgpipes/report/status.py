@@ -15,8 +15,8 @@ from orgpipes.topology.fleet import Fleet
 from orgpipes.topology.history import MINUTE, History, Series
 from orgpipes.topology.live import HISTORY, Live, LiveQueue
 from orgpipes.topology.ownership import OrgQueues, queues_by_org
-from orgpipes.topology.routes import is_table_route, system_route
-from orgpipes.topology.values import Binding
+from orgpipes.topology.routes import system_route
+from orgpipes.topology.values import Binding, is_table_route
 
 TREND_MINUTES = 5
 MOST_TRENDS = 50  # orgs, as the broker takes milliseconds over each queue's samples

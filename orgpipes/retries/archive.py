@@ -21,10 +21,10 @@ from orgpipes.errors import Refusal
 from orgpipes.retries.mover import Mover
 from orgpipes.retries.reader import QueueReader
 from orgpipes.retries.selection import is_old
+from orgpipes.routes import Database
 from orgpipes.text import count
 from orgpipes.topology import names
 from orgpipes.topology.live import Live
-from orgpipes.topology.orgs import Database
 from orgpipes.topology.records import latest_records
 
 VERSION = 3  # 2 had no org and no owner. A line with no version is of 1, which had no unrouted messages.

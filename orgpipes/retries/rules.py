@@ -6,12 +6,12 @@ from dataclasses import replace
 
 from orgpipes.broker.message import QueuedMessage
 from orgpipes.checks.retry_loop import is_somebody_elses
+from orgpipes.routes import table_queues
 from orgpipes.text import some
 from orgpipes.topology import names
 from orgpipes.topology.live import Live
 from orgpipes.topology.ownership import OrgQueues, dead_letter_exchange
 from orgpipes.topology.policies import catches_unrouted, effective_keys, imposed_keys, strongest
-from orgpipes.topology.routes import ROUTES
 from orgpipes.topology.safeguards import NO_DELIVERY_LIMIT
 
 DEFAULT_DELIVERY_LIMIT = 20  # since RabbitMQ 4
@@ -76,7 +76,7 @@ def risk_to_overdue(live: Live, org: int) -> str:
     if catches_unrouted(retry, live):
         setting = discards(live, names.UNROUTED)
         return f"Some may go to {names.UNROUTED}, which gets {setting}." if setting else ""
-    keys = {route.binding(org).destination for route in ROUTES}
+    keys = set(table_queues(org))
     for queue in live.queues:
         if dead_letter_exchange(queue, live) == names.fail(org):
             keys.add(effective_keys(queue, live).get("dead-letter-routing-key", ""))

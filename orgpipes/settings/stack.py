@@ -14,6 +14,7 @@ from pydantic import Field, SecretStr, ValidationError, field_validator, model_v
 from pydantic_core import ErrorDetails
 
 from orgpipes.errors import Refusal
+from orgpipes.routes import table_queues
 from orgpipes.settings.model import Block
 from orgpipes.settings.republisher import RepublisherSettings
 
@@ -58,9 +59,6 @@ class AmqpSettings:
 
 Delay = Annotated[int, Field(ge=1, le=7 * 24 * 3600)]
 RetryLimit = Annotated[int, Field(ge=0)]  # 0 means no limit
-
-# The queues of the route table, which an extra queue may not be.
-_PROCAS_QUEUES = r"cus\.\d+\.(deliver|confirm\.(supporter|action))|wrk\.\d+\.(sqs|webhook|email\.supporter)"
 
 # On a fail queue these drop messages, or send them away from the retry loop or round it early.
 DISCARDING_KEYS = frozenset(
@@ -169,7 +167,7 @@ class Settings(Block):
                     raise ValueError(
                         f"the extra queue {name!r} must be cus.{org}.NAME or wrk.{org}.NAME, in a-z 0-9 ._-"
                     )
-                if re.fullmatch(_PROCAS_QUEUES, name) or extra.count(name) > 1:
+                if name in table_queues(org) or extra.count(name) > 1:
                     raise ValueError(f"{name} is declared already; remove it from the org's extraQueues")
         return orgs
 

@@ -3,11 +3,11 @@
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
 
+from orgpipes.routes import Database, Org
 from orgpipes.settings.stack import OrgSettings, Settings
 from orgpipes.topology import names, safeguards
 from orgpipes.topology.history import MINUTE
 from orgpipes.topology.live import Live
-from orgpipes.topology.orgs import Database, Org
 from orgpipes.topology.policies import current_delays, delay_for, next_delay, policies_for
 from orgpipes.topology.records import OrgRecord, latest_records, record_for
 from orgpipes.topology.routes import topology_for

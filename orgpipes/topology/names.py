@@ -2,6 +2,8 @@
 
 import re
 
+from orgpipes.routes import table_queues
+
 SYSTEM_QUEUE = "system.deliver"
 DEFAULT_POLICY = "orgpipes-retry"
 NO_DELAY_POLICY = "orgpipes-retry-none"
@@ -67,6 +69,17 @@ def org_of(name: str) -> int | None:
 
 def is_fail_queue(name: str) -> bool:
     return re.fullmatch(r"org\.[0-9]+\.fail", name) is not None
+
+
+def is_table_queue(name: str) -> bool:
+    """Whether this is one of the worker and custom queues that the route table gives some org."""
+    org = org_of(name)
+    return org is not None and name in table_queues(org)
+
+
+def is_extra_queue(name: str) -> bool:
+    """Whether a wanted queue comes from the config, so that Proca's own routes can do without it."""
+    return name.startswith(("cus.", "wrk.")) and not is_table_queue(name)
 
 
 def is_default_policy(name: str) -> bool:

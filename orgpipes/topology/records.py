@@ -12,11 +12,10 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from orgpipes.errors import Refusal
+from orgpipes.routes import Database, Org
 from orgpipes.settings.stack import OrgSettings
 from orgpipes.text import printable
-from orgpipes.topology.orgs import Database, Org
-from orgpipes.topology.routes import is_table_route
-from orgpipes.topology.values import EVERYTHING, Binding
+from orgpipes.topology.values import EVERYTHING, Binding, is_table_route
 
 NAME_BYTES = 100  # a binding key has 255 at most
 

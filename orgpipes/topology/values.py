@@ -4,11 +4,13 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Self
 
+from orgpipes.routes import ROUTES
 from orgpipes.topology.names import (
     STAGES,
     SYSTEM_QUEUE,
     UNROUTED,
     UNROUTED_POLICY,
+    exchange,
     is_for_dead_letters,
     org_of,
 )
@@ -120,6 +122,17 @@ class Topology:
             tuple(value for value in found if isinstance(value, Login)),
             tuple(dead_letters),
         )
+
+
+def is_table_route(binding: Binding) -> bool:
+    """Whether some setting of the org's flags gives exactly this `#` binding."""
+    org = org_of(binding.source)
+    if binding.key != EVERYTHING or org is None:
+        return False
+    return any(
+        binding.destination == route.queue_of(org) and binding.source == exchange(org, route.stage)
+        for route in ROUTES
+    )
 
 
 def keeps_dead_letters(value: Value) -> bool:

@@ -21,12 +21,12 @@ from orgpipes.errors import Refusal
 from orgpipes.planning.gather import state_if_readable
 from orgpipes.planning.planner import plan_for
 from orgpipes.planning.steps import Add, DropPolicy, Plan, Snapshot, Step, StoreLine, Unblock
+from orgpipes.routes import Database
 from orgpipes.settings.stack import Config
 from orgpipes.topology import names
 from orgpipes.topology.deployed_settings import as_deployed, settings_lines
 from orgpipes.topology.fleet import routes_wanted
 from orgpipes.topology.live import Live, LiveExchange, LiveQueue
-from orgpipes.topology.orgs import Database
 from orgpipes.topology.policies import current_delays, delayed_orgs
 from orgpipes.topology.records import blocked_line, managing_stack
 from orgpipes.topology.values import Binding, Exchange, Policy, Queue, Value, Vhost, describe, org_of_value

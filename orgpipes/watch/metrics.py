@@ -20,10 +20,10 @@ from prometheus_client.registry import Collector
 from orgpipes.checks.finding import LEVELS, Finding
 from orgpipes.errors import Refusal
 from orgpipes.retries.counts import UNKNOWN, Kind
+from orgpipes.routes import Org
 from orgpipes.text import printable
 from orgpipes.topology import names
 from orgpipes.topology.live import Live, LiveQueue
-from orgpipes.topology.orgs import Org
 from orgpipes.topology.ownership import OrgQueues, queues_by_org
 from orgpipes.watch.task import Source
 

@@ -16,9 +16,9 @@ from orgpipes import proca, process
 from orgpipes.errors import Refusal
 from orgpipes.retries.counts import Kind, ParkedCounter
 from orgpipes.retries.retry_limit import LimitResult, RetryLimiter
+from orgpipes.routes import Database, Org
 from orgpipes.settings.stack import Config, Settings
 from orgpipes.topology.fleet import wanted_for
-from orgpipes.topology.orgs import Database, Org
 from orgpipes.watch import metrics
 from orgpipes.watch.broker import Adder, Looker, Unblocker
 from orgpipes.watch.stack_config import StackConfig

@@ -10,7 +10,7 @@ import yaml
 
 from orgpipes.engine.last_deploy import changes_since_last_deploy
 from orgpipes.engine.state import parse
-from orgpipes.topology.orgs import Org
+from orgpipes.routes import Org
 from tests.google_cloud.stored import create_stored_pubsub
 from tests.topology.mocked import register
 from tests.topology.support import SECRET, changes, config, drain, publish

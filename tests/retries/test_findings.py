@@ -1,10 +1,10 @@
 from dataclasses import replace
 
 from orgpipes.checks import health
+from orgpipes.routes import Database, Org
 from orgpipes.settings.stack import Settings
 from orgpipes.topology.fleet import fleet_for
 from orgpipes.topology.live import Live, LiveQueue
-from orgpipes.topology.orgs import Database, Org
 from tests.topology.support import config, delivering, fleet, live_of, verified
 
 

@@ -7,9 +7,9 @@ from types import SimpleNamespace
 from orgpipes.broker.history import with_history
 from orgpipes.errors import Refusal
 from orgpipes.report import findings, status
+from orgpipes.routes import Org
 from orgpipes.topology.history import History, Series
 from orgpipes.topology.live import LiveQueue
-from orgpipes.topology.orgs import Org
 from orgpipes.topology.values import Binding
 from tests.topology.support import fleet, live_of, planned, state_of
 

@@ -14,8 +14,8 @@ from pulumi.runtime.stack import run_pulumi_func
 from orgpipes import proca
 from orgpipes.engine.command import Engine
 from orgpipes.planning import gather
+from orgpipes.routes import Database
 from orgpipes.topology.live import Live
-from orgpipes.topology.orgs import Database
 from tests.support.site import ROOT
 
 EMPTY_STATE = '{"version": 3, "deployment": {}}'

@@ -10,10 +10,10 @@ from orgpipes.engine.state import State, urns
 from orgpipes.planning.gather import read
 from orgpipes.planning.planner import plan_fleet, plan_for
 from orgpipes.planning.steps import Add, Snapshot, StoreLine
+from orgpipes.routes import Database, Org
 from orgpipes.settings.stack import parse
 from orgpipes.topology.fleet import fleet_for
 from orgpipes.topology.live import Live, LiveExchange, LiveQueue
-from orgpipes.topology.orgs import Database, Org
 from orgpipes.topology.values import Binding, Exchange, Policy, Queue
 from tests.support.site import eventually
 

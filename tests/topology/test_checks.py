@@ -3,9 +3,9 @@ from dataclasses import replace
 import pytest
 
 from orgpipes.report import findings as report
+from orgpipes.routes import Database, Org, Placement
 from orgpipes.topology.fleet import fleet_for
 from orgpipes.topology.live import LiveQueue
-from orgpipes.topology.orgs import Database, Org, Placement
 from orgpipes.topology.values import Binding, Policy
 from tests.topology.support import config, delivering, fleet, live_of, verified
 

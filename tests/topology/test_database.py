@@ -7,9 +7,9 @@ import pytest
 from orgpipes import proca
 from orgpipes.errors import Refusal
 from orgpipes.planning.gather import routes_to_keep_now
+from orgpipes.routes import Org
 from orgpipes.sandbox.proca import SINCE_2023
 from orgpipes.settings.stack import DatabaseSettings
-from orgpipes.topology.orgs import Org
 from orgpipes.topology.values import Binding
 from tests.topology.support import config
 
@@ -55,6 +55,11 @@ def test_a_role_with_only_the_documented_columns_reads_both_schemas(make_site, s
         ),
         Org(id=2**40, name="b", custom_event_deliver=True, event_backend="sqs", inserted_at=CREATED),
     )
+
+
+def test_every_field_of_an_org_is_read(site):
+    site.add_org(1)
+    assert read(site.env["DATABASE_URL"]).orgs[0].model_fields_set == Org.model_fields.keys()
 
 
 def test_only_a_campaign_that_the_org_owns_turns_its_confirmation_on(site):

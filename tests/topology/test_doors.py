@@ -25,8 +25,8 @@ from orgpipes.planning import gather
 from orgpipes.planning.planner import plan_for
 from orgpipes.planning.steps import Add, Remove, RunPulumi, Snapshot
 from orgpipes.report.findings import as_dict, lines
+from orgpipes.routes import Database, Org
 from orgpipes.topology import names
-from orgpipes.topology.orgs import Database, Org
 from orgpipes.topology.records import StackRecord
 from orgpipes.topology.values import Binding, Policy, org_of_value
 from stacks import program

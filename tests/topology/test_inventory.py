@@ -12,8 +12,8 @@ from google.protobuf.json_format import MessageToDict
 from orgpipes import proca
 from orgpipes.engine import last_deploy
 from orgpipes.errors import Refusal
+from orgpipes.routes import Database, Org
 from orgpipes.topology.live import Live
-from orgpipes.topology.orgs import Database, Org
 from stacks.declare import before_delete_hook
 from tests.google_cloud.declared import FULL
 from tests.topology.mocked import register

@@ -8,9 +8,9 @@ from orgpipes import executor
 from orgpipes.engine.state import State
 from orgpipes.errors import Refusal
 from orgpipes.planning.steps import Add, DropPolicy, Remove
+from orgpipes.routes import Database, Org
 from orgpipes.topology.fleet import password_of
 from orgpipes.topology.live import Live, LiveQueue, LiveUser
-from orgpipes.topology.orgs import Database, Org
 from orgpipes.topology.records import latest_records
 from orgpipes.topology.values import Login
 from tests.topology.support import SECRET, added, config, fleet, live_of, planned, state_of, stored_lines

@@ -9,8 +9,8 @@ from orgpipes.engine.state import State, parse
 from orgpipes.errors import Refusal
 from orgpipes.planning.runs import pulumi_runs
 from orgpipes.planning.steps import DropLine, digest_of
+from orgpipes.routes import Org
 from orgpipes.topology.live import Live, LiveUser
-from orgpipes.topology.orgs import Org
 from tests.topology.support import (
     PREFIX,
     SECRET,

@@ -10,8 +10,8 @@ from orgpipes.deploy.runner import describe_steps
 from orgpipes.engine.last_deploy import DeployInputs
 from orgpipes.engine.state import State
 from orgpipes.planning.runs import pulumi_runs
+from orgpipes.routes import Org
 from orgpipes.topology.live import Live, LiveQueue
-from orgpipes.topology.orgs import Org
 from tests.topology.support import PREFIX, SECRET, config, fleet, live_of, planned, state_of, text
 
 ORGS = [Org(id=id, name=f"o{id}", custom_action_deliver=True) for id in range(1, 9)]

@@ -1,10 +1,9 @@
-import re
 from itertools import product
 
-from orgpipes import proca
-from orgpipes.topology.orgs import Org
-from orgpipes.topology.routes import is_table_queue, is_table_route, topology_for
-from orgpipes.topology.values import Binding
+from orgpipes.routes import Org
+from orgpipes.topology.names import is_table_queue
+from orgpipes.topology.routes import topology_for
+from orgpipes.topology.values import Binding, is_table_route
 
 FLAGS = (
     "has_email_backend",
@@ -32,9 +31,8 @@ def expected_routes(email, confirm, campaign, supporter, action, deliver, event,
     return [route for route, wanted in table.items() if wanted]
 
 
-def test_every_flag_of_an_org_is_read_from_the_database_and_tried_here():
+def test_every_flag_of_an_org_is_tried_here():
     assert {name for name, field in Org.model_fields.items() if field.annotation is bool} == set(FLAGS)
-    assert [name for name in Org.model_fields if not re.search(rf"(\bo\.|AS ){name}\b", proca._ORGS)] == []
 
 
 def test_every_combination_of_flags_gives_exactly_procas_objects():

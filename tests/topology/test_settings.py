@@ -1,7 +1,7 @@
 import pytest
 
 from orgpipes.errors import Refusal
-from orgpipes.topology.routes import ROUTES
+from orgpipes.routes import ROUTES
 from tests.topology.support import SECRET, config
 
 EXTRA = lambda *names: {"orgs": {"7": {"extraQueues": [{"name": name} for name in names]}}}  # noqa: E731

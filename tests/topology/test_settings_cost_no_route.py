@@ -7,8 +7,8 @@ import pytest
 
 from orgpipes.engine.state import State
 from orgpipes.planning.steps import Remove
+from orgpipes.routes import Org
 from orgpipes.topology.live import Live, LiveQueue, LiveUser
-from orgpipes.topology.orgs import Org
 from orgpipes.topology.values import Binding, Exchange, Policy, Queue
 from tests.topology.support import SECRET, added, config, delivering, fleet, live_of, planned, state_of
 

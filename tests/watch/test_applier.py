@@ -8,7 +8,7 @@ import pytest
 from orgpipes.broker.survey import survey
 from orgpipes.planning.planner import plan_for
 from orgpipes.planning.steps import Snapshot
-from orgpipes.topology.orgs import Database, Org
+from orgpipes.routes import Database, Org
 from orgpipes.watch.broker import Adder, BrokerLook
 from orgpipes.watch.task import Source, Task
 from tests.support.site import eventually
