@@ -19,10 +19,9 @@ from orgpipes.routes import Database
 from orgpipes.settings.stack import Config, Settings
 from orgpipes.text import count, some
 from orgpipes.topology import names
-from orgpipes.topology.fleet import Fleet, routes_wanted
+from orgpipes.topology.fleet import Fleet, routes_wanted, system_route
 from orgpipes.topology.live import Live
 from orgpipes.topology.records import announced_unbinds, latest_records, org_titles
-from orgpipes.topology.routes import system_route
 from orgpipes.topology.values import Binding, Login, Policy, Removable, Topology, describe, is_table_route
 
 Parts = Mapping[int | None, Topology]  # by org id, with None for the shared objects

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 
 from orgpipes.checks import owners
 from orgpipes.checks.finding import Finding
@@ -36,7 +35,6 @@ def fleet_on(
     state: State | None,
     config: Config,
     *,
-    backoff: bool = True,
     slowed: Collection[int] = (),
     refused: Collection[Value] = (),
 ) -> Fleet:
@@ -53,24 +51,20 @@ def fleet_on(
     deployed, candidates = state.urns if state else (), () if database.stale_reason else changed
     new_owners = owners.may_change_owner(config.allow_new_owner, deployed, candidates, live, settings)
 
-    build = partial(
-        fleet_for, database, live=remembered, backoff=backoff, slowed=slowed, new_owners=new_owners
-    )
-    fleet = build(settings)
+    fleet = fleet_for(database, settings, remembered, slowed=slowed, new_owners=new_owners)
     no_room = set(share_out(fleet, live).others)
     if names.UNROUTED in no_room or any(is_safeguard(v) and not keeps_dead_letters(v) for v in refused):
-        fleet = build(settings.model_copy(update={"catch_unrouted": False}))
-
+        fleet = fleet.without_unrouted_queue()
     if any(keeps_dead_letters(value) and org_of_value(value) is None for value in refused):
         fleet = replace(fleet.without_dead_letters(fleet.orgs), shared=replace(fleet.shared, dead_letters=()))
-    troubled = {org_of_value(value) for value in refused if not extra_queue_of(value)} | (
-        changed - new_owners
-    )
+
+    held_back = {org_of_value(value) for value in refused if not extra_queue_of(value)}
+    held_back |= changed - new_owners
     fleet = fleet.without_dead_letters(
         [
             org
             for org in fleet.orgs
-            if org in troubled or names.dead(org) in no_room or is_somebody_elses(org, live)
+            if org in held_back or names.dead(org) in no_room or is_somebody_elses(org, live)
         ]
     )
     return fleet.with_policies(withheld_delays(fleet, live, settings), settings, live.policies)

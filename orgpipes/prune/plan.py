@@ -10,8 +10,8 @@ from orgpipes.checks.removal import unbind_command, unwanted
 from orgpipes.checks.retry_loop import is_somebody_elses
 from orgpipes.routes import table_queues
 from orgpipes.settings.stack import Config
-from orgpipes.topology import names, routes
-from orgpipes.topology.fleet import Fleet
+from orgpipes.topology import names
+from orgpipes.topology.fleet import Fleet, exchanges_of
 from orgpipes.topology.live import Live, LiveQueue
 from orgpipes.topology.ownership import queues_by_org
 from orgpipes.topology.values import Binding
@@ -90,7 +90,7 @@ def retired(live: Live, fleet: Fleet, named: Collection[int] = ()) -> dict[int, 
         exchanges = []
         if org not in fleet.orgs:
             dead = [] if is_somebody_elses(org, live) else [names.dead(org)]
-            exchanges = [exchange.name for exchange in routes.exchanges(org)] + dead
+            exchanges = [exchange.name for exchange in exchanges_of(org)] + dead
             if named:
                 queues += (name for name in own.work if _can_be_emptied(live.queues[name]))
                 queues += (name for name in own.retrying if name != names.fail(org))

@@ -11,11 +11,10 @@ from orgpipes.report import findings as report
 from orgpipes.terminal import Cell
 from orgpipes.text import count, printable
 from orgpipes.topology import names
-from orgpipes.topology.fleet import Fleet
+from orgpipes.topology.fleet import Fleet, system_route
 from orgpipes.topology.history import MINUTE, History, Series
 from orgpipes.topology.live import HISTORY, Live, LiveQueue
 from orgpipes.topology.ownership import OrgQueues, queues_by_org
-from orgpipes.topology.routes import system_route
 from orgpipes.topology.values import Binding, is_table_route
 
 TREND_MINUTES = 5

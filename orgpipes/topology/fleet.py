@@ -1,17 +1,34 @@
-"""Everything that is wanted on the broker, from the database and the settings."""
+"""Everything that is wanted on the broker, from the database and the settings.
+
+Proca declares each org's exchanges and queues at every start and fails on any difference, so give them no
+further argument.
+"""
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
+from itertools import product
 
-from orgpipes.routes import Database, Org
+from orgpipes.routes import ROUTES, Database, Org
 from orgpipes.settings.stack import OrgSettings, Settings
 from orgpipes.topology import names, safeguards
 from orgpipes.topology.history import MINUTE
 from orgpipes.topology.live import Live
 from orgpipes.topology.policies import current_delays, delay_for, next_delay, policies_for
 from orgpipes.topology.records import OrgRecord, latest_records, record_for
-from orgpipes.topology.routes import topology_for
-from orgpipes.topology.values import Binding, Login, Policy, Queue, Topology, Value, Vhost
+from orgpipes.topology.values import (
+    EVERYTHING,
+    SYSTEM_EVENTS,
+    Binding,
+    Exchange,
+    Login,
+    Policy,
+    Queue,
+    Topology,
+    Value,
+    Vhost,
+    is_safeguard,
+    keeps_dead_letters,
+)
 
 _DEFAULTS = OrgSettings()
 
@@ -36,6 +53,10 @@ class Fleet:
     def catches_unrouted(self) -> bool:
         return safeguards.UNROUTED_QUEUE in self.shared.queues
 
+    def without_unrouted_queue(self) -> "Fleet":
+        kept = (value for value in self.shared if keeps_dead_letters(value) or not is_safeguard(value))
+        return replace(self, shared=Topology.of(kept))
+
     def without_dead_letters(self, orgs: Collection[int]) -> "Fleet":
         bare = {org: replace(self.orgs[org], dead_letters=()) for org in orgs if org in self.orgs}
         return replace(self, orgs=self.orgs | bare)
@@ -59,26 +80,25 @@ def fleet_for(
     settings: Settings,
     live: Live | None = None,
     *,
-    backoff: bool = True,
     slowed: Collection[int] = (),
     new_owners: Collection[int] = (),
 ) -> Fleet:
     """Work out the wanted objects.
 
-    Without `live` no org is in a backoff tier. Without `backoff` each stays in the tier that it is in.
-    The `slowed` orgs go one tier further up. The ids in `new_owners` may pass to another org.
+    Without `live` no org is in a backoff tier. The `slowed` orgs go one tier further up.
+    The ids in `new_owners` may pass to another org.
     """
     live = live or Live("")
-    known, keeps_dead_letters = latest_records(live.records), safeguards.can_keep_dead_letters(live.version)
+    known, is_supported = latest_records(live.records), safeguards.can_keep_dead_letters(live.version)
     orgs, records = {}, {}
     for org in database.orgs:
         own = settings.orgs.get(org.id, _DEFAULTS)
         records[org.id] = record_for(org, own, known.get(org.id), org.id in new_owners)
         orgs[org.id] = wanted_for(org, settings, records[org.id])
-        if keeps_dead_letters:
+        if is_supported:
             orgs[org.id] = replace(orgs[org.id], dead_letters=safeguards.dead_letter_objects(org.id))
     shared = _shared(settings)
-    if keeps_dead_letters:
+    if is_supported:
         shared = replace(shared, dead_letters=safeguards.shield_policies(settings.retry_policy, live))
     fail_queues = {name: queue for name, queue in live.queues.items() if names.is_fail_queue(name)}
     is_quorum = {live.default_queue_type, *(queue.type for queue in fail_queues.values())} == {"quorum"}
@@ -91,7 +111,7 @@ def fleet_for(
         for org in on_broker - orgs.keys()
         if safeguards.has_dead_letter_objects(org, live)
     }
-    delays |= delays_for(orgs, settings, live, backoff=backoff, slowed=slowed)
+    delays |= delays_for(orgs, settings, live, backoff=True, slowed=slowed)
     fleet = Fleet(database, shared, orgs, delays, records=records, is_quorum=is_quorum)
     return fleet.with_policies((), settings, live.policies)
 
@@ -99,7 +119,7 @@ def fleet_for(
 def delays_for(
     orgs: Iterable[int], settings: Settings, live: Live, *, backoff: bool, slowed: Collection[int] = ()
 ) -> dict[int, int]:
-    """Choose each org's retry delay, in seconds."""
+    """Choose each org's retry delay, in seconds. Without `backoff` each stays in the tier that it is in."""
     current, delays = current_delays(live.policies), {}
     for org in orgs:
         base = settings.orgs.get(org, _DEFAULTS).retry_delay_seconds or settings.retry_delay_seconds
@@ -110,18 +130,44 @@ def delays_for(
 
 
 def wanted_for(org: Org, settings: Settings, record: OrgRecord | None = None) -> Topology:
+    """Build one org's exchanges, queues, bindings and logins."""
     own = settings.orgs.get(org.id, _DEFAULTS)
-    topology = topology_for(
-        org,
-        [(queue.name, dict.fromkeys(queue.exchanges)) for queue in own.extra_queues],
-        settings.system_deliver,
-        keys={queue.name: dict.fromkeys(queue.keys) for queue in own.extra_queues},
-        without_retry=[queue.name for queue in own.extra_queues if not queue.retry],
+    routes = [
+        Binding(names.exchange(org.id, route.stage), route.queue_of(org.id), EVERYTHING, route.reason)
+        for route in ROUTES
+        if route.when(org)
+    ]
+    in_loop = list(dict.fromkeys(route.destination for route in routes))
+    in_loop += (queue.name for queue in own.extra_queues if queue.retry)
+    for queue in own.extra_queues:
+        for stage, key in dict.fromkeys(product(queue.exchanges, queue.keys)):
+            routes.append(Binding(names.exchange(org.id, stage), queue.name, key, "extraQueues"))
+    if settings.system_deliver:
+        routes.append(system_route(org.id))
+
+    fail, retry = names.fail(org.id), names.retry(org.id)
+    return Topology(
+        exchanges=exchanges_of(org.id),
+        queues=(
+            Queue(fail, (("x-dead-letter-exchange", retry),)),
+            *(_work_queue(name, fail) for name in in_loop),
+            *(Queue(queue.name) for queue in own.extra_queues if not queue.retry),
+        ),
+        retry_bindings=(Binding(fail, fail, ""), *(Binding(retry, name, name) for name in in_loop)),
+        routes=tuple(routes),
+        logins=_logins(record or record_for(org, own, None, False), own, settings.vhost)
+        if own.client
+        else (),
     )
-    if not own.client:
-        return topology
-    record = record or record_for(org, own, None, False)
-    return replace(topology, logins=_logins(record, own, settings.vhost))
+
+
+def exchanges_of(org: int) -> tuple[Exchange, ...]:
+    stages = (Exchange(names.exchange(org, stage), "topic") for stage in names.STAGES)
+    return (*stages, Exchange(names.fail(org), "fanout"), Exchange(names.retry(org), "direct"))
+
+
+def system_route(org: int) -> Binding:
+    return Binding(names.exchange(org, "event"), names.SYSTEM_QUEUE, SYSTEM_EVENTS, "systemDeliver")
 
 
 def routes_wanted(database: Database, settings: Settings, among: Collection[Binding] | None) -> set[Binding]:
@@ -140,6 +186,10 @@ def password_of(login: Login, settings: Settings) -> str:
     if org is None:
         raise ValueError(f"{login.name} is not an org's login")
     return settings.client_password(org)
+
+
+def _work_queue(name: str, fail: str) -> Queue:
+    return Queue(name, (("x-dead-letter-exchange", fail), ("x-dead-letter-routing-key", name)))
 
 
 def _logins(record: OrgRecord, own: OrgSettings, vhost: str) -> tuple[Login, ...]:

@@ -1,8 +1,9 @@
 from itertools import product
 
 from orgpipes.routes import Org
+from orgpipes.settings.stack import Settings
+from orgpipes.topology.fleet import wanted_for
 from orgpipes.topology.names import is_table_queue
-from orgpipes.topology.routes import topology_for
 from orgpipes.topology.values import Binding, is_table_route
 
 FLAGS = (
@@ -38,7 +39,7 @@ def test_every_flag_of_an_org_is_tried_here():
 def test_every_combination_of_flags_gives_exactly_procas_objects():
     for *flags, push, events in product(*[(False, True)] * len(FLAGS), BACKENDS, BACKENDS):
         org = Org(id=7, push_backend=push, event_backend=events, **dict(zip(FLAGS, flags, strict=True)))
-        topology, routes = topology_for(org), expected_routes(*flags, push, events)
+        topology, routes = wanted_for(org, Settings()), expected_routes(*flags, push, events)
         work = {queue for _, queue in routes}
 
         assert sorted((r.source, r.destination, r.key) for r in topology.routes) == sorted(
