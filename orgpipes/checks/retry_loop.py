@@ -66,7 +66,7 @@ def unkept_dead_letters(fleet: Fleet, live: Live, settings: Settings) -> Iterato
                 "is not as we declare it, so it is somebody else's.",
                 "Empty it, delete it, and deploy.",
             )
-        elif live.max_queues is not None and name not in live.queues and not topology.dead_letters:
+        elif _lacks_room(org, live) and not topology.dead_letters:
             fact = (
                 "has no room under max-queues beside Proca's, so a limit on a work queue can lose messages."
             )
@@ -112,18 +112,30 @@ def _delays_that_would_drop(fleet: Fleet, live: Live) -> dict[int, tuple[str, st
         if refuses and is_within_reach(keys, depth(name, live) + depth(names.fail(org), live)):
             cause = f"{name} has overflow=reject-publish, so it would refuse a retry while it is full"
             found[org] = cause, "Remove that key from its policy, or raise the length limit."
-    if safeguards.can_keep_dead_letters(live.version):
-        remedy = "Mend what the org's other findings report, and deploy; or remove that limit."
-    else:
-        remedy = f"RabbitMQ {live.version} is too old to keep them. Upgrade to 3.13.3, or remove that limit."
     unkept = [org for org in fleet.delays if not _will_be_kept(org, fleet, live)]
     queues = work_queues(fleet, live) if unkept else {}
     for org in unkept:
-        # Proca declares another of its queues as soon as a flag is turned on.
+        if not safeguards.can_keep_dead_letters(live.version):
+            remedy = (
+                f"RabbitMQ {live.version} is too old to keep them. Upgrade to 3.13.3, or remove that limit."
+            )
+        elif _lacks_room(org, live):
+            remedy = "Raise max-queues, and deploy; or remove that limit."
+        else:
+            cause = f"the way to {names.dead(org)}, which keeps its dead letters, is missing"
+            found[org] = cause, "Mend what the org's other findings report, and deploy."
+            continue
+        # This broker cannot keep them at all. The org has retries while none of its queues can make any,
+        # which includes those that Proca declares as soon as a flag is turned on.
         possible = (*queues.get(org, ()), *table_queues(org))
-        if cause := next((cause for name in possible for cause in _causes_in(name, live)), None):
-            found[org] = f"{cause}, and nothing keeps such dead letters", remedy
+        if limit := next((cause for name in possible for cause in _causes_in(name, live)), None):
+            found[org] = f"{limit}, and nothing keeps such dead letters", remedy
     return found
+
+
+def _lacks_room(org: int, live: Live) -> bool:
+    """Tell whether max-queues can be why the org's dead letters are not kept."""
+    return live.max_queues is not None and names.dead(org) not in live.queues
 
 
 def work_queues(fleet: Fleet, live: Live) -> dict[int, list[str]]:

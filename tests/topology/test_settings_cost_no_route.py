@@ -54,8 +54,13 @@ def test_an_extra_queue_in_conflict_keeps_the_route_that_it_has():
     [
         (Live("3.12.13", policies=(SHORT,)), {}, "RabbitMQ 3.12.13 is too old"),
         (replace(EMPTY, policies=(SHORT,), max_queues=5), {}, "cus.1.deliver has max-length=2"),
-        (replace(EMPTY, policies=(SHORT,)), {Exchange("org.1.dead", "headers"): "No."}, "max-length=2"),
-        (replace(EMPTY, default_queue_type="quorum"), {Queue("org.1.dead"): "No."}, "delivery-limit=20"),
+        (EMPTY, {Exchange("org.1.dead", "headers"): "No."}, "the way to org.1.dead"),
+        (EMPTY, {Queue("org.1.dead"): "No."}, "the way to org.1.dead"),
+        (
+            replace(EMPTY, default_queue_type="quorum", max_queues=99),
+            {Queue("org.1.dead"): "No."},
+            "delivery-limit=20",
+        ),
         (
             replace(
                 EMPTY,
@@ -73,6 +78,22 @@ def test_where_a_delay_would_drop_messages_only_that_org_goes_without_it(live, r
     assert (withheld.org, cause in withheld.sentence, plan.failure) == (1, True, "")
     assert plan.fleet.shared.policies[0].pattern == r"^org\.(2)\.fail$"
     assert "org.1.deliver -> cus.1.deliver" in [value.name for value in added(plan)]
+
+
+@pytest.mark.parametrize("why", ["refused", "new owner"])
+def test_an_org_that_an_upgrade_cannot_give_its_own_exchange_loses_its_delay_with_the_old_way(why):
+    orgs = [Org(id=id, inserted_at="2020") for id in (1, 2)]
+    live = live_of(fleet(orgs).without_dead_letters([1, 2]), queues={"org.2.dead": LiveQueue()})
+    refused = {Exchange("org.2.dead", "headers"): "No."} if why == "refused" else {}
+    if why == "new owner":
+        orgs[1] = Org(id=2, inserted_at="2026")
+
+    plan = planned(orgs, live, None, refused=refused)
+
+    assert (plan.fleet.shared.policies[0].pattern, "retry-withheld" in codes(plan)) == (
+        r"^org\.(1)\.fail$",
+        True,
+    )
 
 
 def test_an_old_broker_with_no_limit_on_a_work_queue_keeps_its_delay():
