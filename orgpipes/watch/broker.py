@@ -241,7 +241,8 @@ class Adder:
         else:
             has_steps = any(step.phase == "add" for step in look.plan.steps)
             self._needs_repair = has_steps or look.database.orgs != self._dealt_with.orgs
-        self._blocked_orgs |= {step.org for step in look.plan.each(Unblock)}
+        if not self._done:  # or the look may have seen a new fail queue just before we gave it its delay
+            self._blocked_orgs |= {step.org for step in look.plan.each(Unblock)}
         self._findings.forget_those_gone()
         self._log_grave_findings(look.plan)
 
@@ -283,6 +284,7 @@ class Adder:
 
     def _carry_out(self, plan: Plan) -> list[Finding]:
         """Return the findings about what the broker refused."""
+        self._blocked_orgs |= {step.org for step in plan.each(Unblock)} - delayed_orgs(self.live.policies)
         self._is_writing = True
         try:
             outcome = executor.add(plan)
