@@ -13,7 +13,6 @@ import yaml
 from dashboard.build import build
 from orgpipes.sandbox.processes import Processes, free_port
 from orgpipes.sandbox.programs import install
-from tests.support import proca
 from tests.support.site import eventually
 from tests.topology.support import publish, reject, take
 
@@ -81,26 +80,30 @@ def test_the_dashboard_is_what_its_builder_gives():
     assert build() == DASHBOARD, "run: python dashboard/build.py"
 
 
-def make_trouble(site, channel):
-    """Give org 1 a message in every place, org 2 a blocked fail queue, and org 4 a conflict.
-
-    Org 3's fail queue is blocked as well, and its consumer will go on rejecting.
-    """
+def make_trouble(site, channel, start_watch):
+    """Build four orgs. Give org 2 a blocked fail queue, which `--apply` would clear, and org 4 a conflict."""
     for org, name in enumerate(("one", "two", "three", "four"), 1):
         site.add_org(org, name, custom_action_deliver=True)
-    site.configure(retryDelaySeconds=1, orgs={"1": {"retryDelaySeconds": 600}, "3": {"retryLimit": 1000}})
-    for org in (2, 3):
-        proca.declare(channel, org, proca.DELIVER)
-        publish(channel, f"org.{org}.deliver", "from before the retry policy")
-        reject(channel, f"cus.{org}.deliver")
+    site.configure(retryDelaySeconds=1, orgs={"1": {"retryDelaySeconds": 600}})
     channel.queue_declare("cus.4.deliver", durable=True)
+    builder = start_watch(site, "--apply")
+    builder.says("org.1.deliver -> cus.1.deliver")
+    builder.process.terminate()
+    builder.process.wait()
+
+    path = f"policies/{site.vhost}/an-hour"
+    an_hour = {"pattern": r"^org\.2\.fail$", "priority": 99, "definition": {"message-ttl": 3_600_000}}
+    site.api.put(path, json=an_hour).raise_for_status()
+    publish(channel, "org.2.deliver", "from before today's delay")
+    reject(channel, "cus.2.deliver")
+    eventually(lambda: site.depth("org.2.fail") == 1)
+    site.api.delete(path).raise_for_status()
 
 
 def test_each_alert_fires_while_its_cause_lasts_and_each_panel_shows_it(site, start_watch, start_prometheus):
     channel = site.channel()
-    make_trouble(site, channel)
-    watch = start_watch(site, "--apply", "--metrics", "127.0.0.1:PORT")
-    watch.says("org.1.deliver -> cus.1.deliver")
+    make_trouble(site, channel, start_watch)
+    watch = start_watch(site, "--metrics", "127.0.0.1:PORT")
     prometheus = start_prometheus(watch.port)
     eventually(lambda: prometheus.query('orgpipes_acked_messages_total{org="1"}'))
 
