@@ -2,6 +2,8 @@
 
 The watcher has no Pulumi state, and its copy of the config files may be older or newer than the last deploy.
 The settings are JSON, cut into lines that fit a binding key. Of several whole versions, the greatest counts.
+
+The lines say `v2` so that earlier releases, which refuse such records, stop instead of undoing the deploy.
 """
 
 import hashlib
@@ -29,7 +31,7 @@ _KEYS = {
 _ORG_KEYS = {"retry_delay_seconds", "retry_limit", "extra_queues"}
 
 _PART_LENGTH = 160  # a binding key has 255 bytes at most
-_LINE = re.compile(r"v1 settings serial=(\d+) claim=(\S+) id=(\w+) parts=(\d+) part=(\d+) (.*)")
+_LINE = re.compile(r"v2 settings serial=(\d+) claim=(\S+) id=(\w+) parts=(\d+) part=(\d+) (.*)")
 
 
 @dataclass(frozen=True, order=True)
@@ -43,7 +45,7 @@ class _Version:
         # The id keeps apart the lines of two deploys that raced for one serial.
         id = hashlib.sha256(self.text.encode()).hexdigest()[:8]
         parts = [self.text[start : start + _PART_LENGTH] for start in range(0, len(self.text), _PART_LENGTH)]
-        head = f"v1 settings serial={self.serial} claim={self.claim} id={id} parts={len(parts)}"
+        head = f"v2 settings serial={self.serial} claim={self.claim} id={id} parts={len(parts)}"
         return [f"{head} part={number} {part}" for number, part in enumerate(parts, start=1)]
 
 
@@ -71,8 +73,7 @@ def as_deployed(config: Config, records: frozenset[str]) -> Config:
             "The last deploy recorded settings that this orgpipes lacks. Upgrade this one."
         ) from None
     update = {key: getattr(deployed, key) for key in deployed.model_fields_set}
-    if "orgs" in update:
-        update["orgs"] = _with_logins_of(config.settings.orgs, deployed.orgs)
+    update["orgs"] = _with_logins_of(config.settings.orgs, deployed.orgs)
     return replace(config, settings=config.settings.model_copy(update=update))
 
 
@@ -85,15 +86,14 @@ def _with_logins_of(own: dict[int, OrgSettings], deployed: dict[int, OrgSettings
 
 
 def _text_of(config: Config) -> str:
-    """Leave out a key that was set with --secret, since every user of the broker can read the records."""
+    """Every user of the broker can read this. It tells them little that its queues and policies do not."""
     values = config.settings.model_dump(mode="json", by_alias=True, include=_KEYS)
     orgs = {
         org: own.model_dump(mode="json", by_alias=True, include=_ORG_KEYS, exclude_defaults=True)
         for org, own in config.settings.orgs.items()
     }
     values["orgs"] = {org: own for org, own in orgs.items() if own}
-    public = {key: value for key, value in values.items() if key not in config.secret_keys}
-    return json.dumps(public, sort_keys=True, separators=(",", ":"))
+    return json.dumps(values, sort_keys=True, separators=(",", ":"))
 
 
 def _latest(records: Iterable[str]) -> _Version | None:

@@ -2,7 +2,7 @@
 
 The broker keeps each line as a binding key of the exchange `orgpipes.records`. There it outlives its org,
 every broker user can read it, and `watch --apply` needs no state. The greatest of an org's lines counts,
-so two writers cannot undo each other. `v1` is the format's version. No other module knows the format.
+so two writers cannot undo each other. `v1` is the format's version. Only `deployed_settings` has other lines.
 """
 
 import re
@@ -26,7 +26,7 @@ _ORG = re.compile(
 _STACK = re.compile(r"v1 stack serial=(\d+) claim=(\S+) name=(\S+)")
 _UNBINDING = re.compile(r"v1 unbinding run=\w+ (\S+) -> (\S+)")
 _BLOCKED = re.compile(r"v1 blocked org=(\d+) .*")
-_LATER_VERSION = re.compile(r"v(?!1 )\d+ ")
+_LATER_VERSION = re.compile(r"v(?!1 |2 settings )\d+ ")
 
 
 @dataclass(frozen=True, order=True)

@@ -20,7 +20,7 @@ from orgpipes.checks.finding import Finding
 from orgpipes.errors import Refusal
 from orgpipes.planning.gather import state_if_readable
 from orgpipes.planning.planner import plan_for
-from orgpipes.planning.steps import Add, DropPolicy, Plan, Snapshot, Step, StoreLine, Unblock
+from orgpipes.planning.steps import Add, DropOldExchange, DropPolicy, Plan, Snapshot, Step, StoreLine, Unblock
 from orgpipes.routes import Database
 from orgpipes.settings.stack import Config
 from orgpipes.topology import names
@@ -251,7 +251,7 @@ class Adder:
         if not self.live.vhost_exists:
             return False
         with Management(self._look.config.management) as api:
-            return settings_lines(writer.read_records(api)) != settings_lines(self._look.live.records)
+            return not settings_lines(writer.read_records(api)) <= self._look.live.records
 
     def _add_for_changed_orgs(self) -> None:
         database = self._read_database(self._look.config)
@@ -398,6 +398,8 @@ def _audit(done: Sequence[Step], before: Live, after: Live, default_delay: int) 
                 log_change("add", org_of_value(value), _queue_of(value), 1, object=describe(value))
             case DropPolicy(policy):
                 log_change("remove", None, None, 1, object=describe(policy), old=_values_of(policy), new=None)
+            case DropOldExchange(name):
+                log_change("remove", None, None, 1, object=f"exchange {name}")
     for org, seconds in delay_changes(before.policies, after.policies, default_delay).items():
         log_change("set-delay", org, names.fail(org), 1, seconds=str(seconds))
 

@@ -123,7 +123,7 @@ def test_it_is_taken_over_with_nothing_replaced_and_the_same_passwords_and_outpu
     assert drain(channel, "cus.2.deliver") == drain(channel, "cus.2.confirmed") == [b"signature"]
     records = released.api.get("bindings/released/e/orgpipes.records/e/orgpipes.records").json()
     assert sorted(
-        row["routing_key"] for row in records if not row["routing_key"].startswith("v1 settings ")
+        row["routing_key"] for row in records if not row["routing_key"].startswith("v2 settings ")
     ) == [
         "v1 org=1 owner=1 serial=1 password=1 login=1 inserted=2020-01-01T00:00:00 name=instance",
         "v1 org=2 owner=1 serial=1 password=2 login=1 inserted=2020-01-01T00:00:00 name=clean-rivers",

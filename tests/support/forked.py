@@ -10,7 +10,14 @@ from tempfile import TemporaryDirectory
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
-    [__name__, "orgpipes.cli.app", "orgpipes.deploy.run", "orgpipes.prune.run", "orgpipes.report.topology"]
+    [
+        __name__,
+        "orgpipes.cli.app",
+        "orgpipes.deploy.run",
+        "orgpipes.prune.run",
+        "orgpipes.report.topology",
+        "orgpipes.watch.service",
+    ]
 )
 
 

@@ -70,7 +70,7 @@ def added(plan, *phases):
 
 def stored_lines(plan):
     """The lines that each phase stores, but for the settings, which every first deploy stores."""
-    steps = [step for step in plan.each(StoreLine) if not step.line.startswith("v1 settings ")]
+    steps = [step for step in plan.each(StoreLine) if not step.line.startswith("v2 settings ")]
     lines = {phase: [step.line for step in steps if step.phase == phase] for phase in ("add", "pulumi")}
     return {phase: found for phase, found in lines.items() if found}
 

@@ -153,7 +153,7 @@ def test_any_name_fits_a_binding_key_and_is_read_back():
 
 def test_records_of_a_later_format_are_refused():
     with pytest.raises(Refusal, match="A later version of orgpipes"):
-        latest_records(["v2 anything"])
+        latest_records(["v3 anything"])
 
 
 def test_an_unknown_depth_is_no_empty_queue():

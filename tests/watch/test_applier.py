@@ -94,7 +94,7 @@ def test_a_look_from_before_a_deploy_does_not_undo_it(vhost, started, look):
     applier = started(ON)
     unbind(vhost)
     found_missing = look(ON)
-    line = "v1 settings serial=1 claim=abc id=0a1b2c3d parts=1 part=1 {}"
+    line = "v2 settings serial=1 claim=abc id=0a1b2c3d parts=1 part=1 {}"
     records = f"bindings/{vhost.name}/e/orgpipes.records/e/orgpipes.records"
     vhost.api.post(records, json={"routing_key": line}).raise_for_status()
     look_ends(applier, found_missing, ON, OTHER)

@@ -32,7 +32,7 @@ def test_the_last_deploy_counts_whatever_the_files_say(files, deployed):
 
 def test_the_stored_format():
     text = '{"retryDelaySeconds":300,"orgs":{"7":{"retryLimit":4}}}'
-    head = "v1 settings serial=2 claim=abc id=0a1b2c3d parts=2"
+    head = "v2 settings serial=2 claim=abc id=0a1b2c3d parts=2"
     records = frozenset([STACK, f"{head} part=2 {text[9:]}", f"{head} part=1 {text[:9]}"])
     settings = as_deployed(config(), records).settings
     assert (settings.retry_delay_seconds, settings.retry_limit_of(7)) == (300, 4)
@@ -52,15 +52,20 @@ def test_a_version_that_was_cut_short_or_is_another_stacks_does_not_count():
     assert as_deployed(config(**NEW), taken_over) == config(**NEW)
 
 
-def test_logins_and_secret_keys_stay_off_the_broker():
-    keys = {"clientSecret": SECRET, "retryLimit": 4321, "orgs": {"7": {"client": True}}}
-    secret = replace(config(**keys), secret_keys=frozenset({"retryLimit", "clientSecret"}))
-    records = frozenset([STACK, *lines_after_deploy(secret, "abc", ())])
-    assert not any(word in line for line in records for word in (SECRET, "client", "4321"))
+def test_logins_and_their_secret_stay_off_the_broker():
+    keys = {"clientSecret": SECRET, "orgs": {"7": {"client": True}}}
+    records = after_deploys(keys)
+    assert not any(word in line for line in records for word in (SECRET, "client"))
     assert as_deployed(config(**keys), records) == config(**keys)
 
 
+def test_a_key_that_was_set_as_a_secret_is_not_undone_either():
+    deployed = replace(config(**NEW), secret_keys=frozenset({"orgs", "retryDelaySeconds"}))
+    records = frozenset([STACK, *lines_after_deploy(deployed, "abc", ())])
+    assert as_deployed(config(**OLD), records) == config(**NEW)
+
+
 def test_a_setting_of_a_later_release_is_refused():
-    line = 'v1 settings serial=1 claim=abc id=0a1b2c3d parts=1 part=1 {"retryJitter":1}'
+    line = 'v2 settings serial=1 claim=abc id=0a1b2c3d parts=1 part=1 {"retryJitter":1}'
     with pytest.raises(Refusal, match="Upgrade"):
         as_deployed(config(), frozenset([STACK, line]))
