@@ -9,6 +9,7 @@ broker that does not answer, and for a route that cannot be put back.
 """
 
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -86,26 +87,35 @@ def unblock(plan: Plan, say: Callable[[str], None] = lambda _: None) -> str:
     config, orgs = plan.snapshot.config, [step.org for step in plan.each(Unblock)]
     if not orgs:
         return ""
-    problems = {}
     try:
         live = survey(config.management)
         holding = _holding_messages(orgs, live, config)
-        for org in holding:
-            cleared = clear_fail_queue(config.amqp, live, org)
-            say(f"{names.fail(org)}: {cleared.parked:,} parked, {cleared.retried:,} retried.")
-            if cleared.problem:
-                problems[org] = (
-                    f"{names.fail(org)} is still blocked, so its org has no retries: {cleared.problem}"
-                )
-        _wait_for_statistics([org for org in holding if org not in problems], live, config)
     except Refusal as refusal:
-        blocked = some(map(names.fail, plan.blocked_fail_queues or orgs))
-        return (
-            f"{blocked} could not be cleared of old rejections, which block retries. {refusal} Deploy again."
-        )
-    cleared_orgs = blocked_fail_queues(live.records).intersection(orgs).difference(problems)
-    _perform(config, [DropLine(blocked_line(org)) for org in cleared_orgs])
-    return "\n".join(problems.values())
+        return _not_cleared(dict.fromkeys(plan.blocked_fail_queues or orgs, str(refusal)))
+    problems = {}
+    for org in holding:
+        try:
+            cleared = clear_fail_queue(config.amqp, live, org)
+        except Refusal as refusal:  # one org's trouble must not cost the others their retries
+            problems[org] = str(refusal)
+            continue
+        say(f"{names.fail(org)}: {cleared.parked:,} parked, {cleared.retried:,} retried.")
+        if cleared.problem:
+            problems[org] = cleared.problem
+    no_longer_blocked = blocked_fail_queues(live.records).intersection(orgs).difference(problems)
+    _perform(config, [DropLine(blocked_line(org)) for org in no_longer_blocked])
+    _wait_for_statistics([org for org in holding if org not in problems], live, config)
+    return _not_cleared(problems)
+
+
+def _not_cleared(problems: dict[int, str]) -> str:
+    queues_by_problem = defaultdict(list)
+    for org, problem in problems.items():
+        queues_by_problem[problem].append(names.fail(org))
+    return "\n".join(
+        f"{some(queues)} could not be cleared of old rejections, which block retries. {problem}"
+        for problem, queues in queues_by_problem.items()
+    )
 
 
 def _holding_messages(orgs: list[int], live: Live, config: Config) -> list[int]:

@@ -49,7 +49,8 @@ def run_whole_fleet(config: Config, handover: WholeFleet | None = None) -> None:
     is_update, is_whole = not pulumi.runtime.is_dry_run(), handover is not None or not engine.is_partial
     if handover:
         config = replace(config, expect=handover.expect)
-    plan = plan_for(read(config, lambda: _read_state(engine)))
+    # A deploy has passed its settings on itself, if it was reviewed.
+    plan = plan_for(replace(read(config, lambda: _read_state(engine)), is_reviewed=handover is None))
     if reason := why_not_the_reviewed_plan(plan, has_begun=handover is not None):
         raise Refusal(reason)
     _refuse_or_warn(plan.findings_for())
@@ -100,8 +101,8 @@ def _announce(plan: Plan, is_whole: bool) -> None:
         return
     if unlisted:
         pulumi.log.warn(printable(f"This run also removes what Pulumi's state does not list: {unlisted}."))
-    if plan.unblocking_notice:
-        pulumi.log.warn(plan.unblocking_notice)
+    for notice in plan.notices:
+        pulumi.log.warn(notice)
 
 
 def _refuse_or_warn(findings: list[Finding]) -> None:

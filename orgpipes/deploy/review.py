@@ -157,7 +157,7 @@ def _rows(plan: Plan) -> tuple[dict[str, _OrgRow], list[str]]:
 def _summary(plan: Plan, runs: list[Run], steps: Sequence[str]) -> Iterator[str]:
     config = plan.snapshot.config
     on_the_broker = [*plan.each(Add), *plan.each(DropPolicy), *plan.each(MigrateRecords), *plan.removals()]
-    if not (runs or on_the_broker or plan.blocked_fail_queues):
+    if not (runs or on_the_broker or plan.notices):
         yield "Nothing to change."
         return
     yield from _config_lines(plan)
@@ -200,8 +200,7 @@ def _broker_changes(plan: Plan) -> Iterator[str]:
     for title, listed in lists.items():
         if listed:
             yield f"{title}: {some(listed, 10)}."
-    if plan.unblocking_notice:
-        yield plan.unblocking_notice
+    yield from plan.notices
     if plan.each(MigrateRecords):
         yield f"The exchange {names.RECORDS} will be made anew, with all its records."
 

@@ -3,7 +3,7 @@
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from orgpipes import executor, terminal
 from orgpipes.checks.finding import Finding
@@ -41,19 +41,25 @@ class DeployOptions:
 
 
 def deploy(config: Config, engine: Engine, read_state: Callable[[], State], options: DeployOptions) -> None:
-    plan = plan_for(read(config, read_state))
+    plan = _plan(config, read_state, options)
     for finding in plan.stops():
         if finding.code in _CANNOT_RUN:
             raise Refusal(finding.sentence)
-    runs = _runs(plan, engine, options)
+    runs = _runs(plan, engine)
     asks_pulumi = options.preview and not (plan.stops() or config.expect)
     steps = further_steps(runs, engine, plan.changes.secret_keys) if asks_pulumi else []
     if options.markdown:
         print(review.plan_as_markdown(plan, runs, steps), flush=True)
     else:
         print(review.plan_as_text(plan, runs, steps, is_preview=options.preview), flush=True)
-    _refuse_if_unfit(plan, options, has_begun=False)
-    failure = plan.failure if options.preview else _carry_out(plan, runs, engine, options)
+    _refuse_if_unfit(plan, has_begun=False)
+    try:
+        failure = plan.failure if options.preview else _carry_out(plan, runs, engine, options)
+    except Refusal as refusal:
+        has_begun = plan.each(Add) or plan.notices or any(step.phase == "add" for step in plan.steps)
+        if isinstance(refusal, StackLockedError) and not has_begun:
+            raise  # exit code 2 says that nothing was changed
+        failure = str(refusal)
     if failure:
         raise DeployFailedError(failure)
 
@@ -90,17 +96,13 @@ def _carry_out(plan: Plan, runs: list[Run], engine: Engine, options: DeployOptio
     still_blocked, reviewed = None, set(map(describe, plan.removals()))
     while True:
         if (without_refused := _add(plan, options)) is not plan:
-            plan, runs = without_refused, _runs(without_refused, engine, options)
+            plan, runs = without_refused, _runs(without_refused, engine)
         if still_blocked is None:
             still_blocked = executor.unblock(plan, say)
         try:
             succeeded = pulumi_and_remove(plan, runs, engine)
         except StackLockedError as lock:
             deadline = _wait_for(lock, deadline, options)
-        except (
-            Refusal
-        ) as refusal:  # the add phase is done, so this is work left, and not a run that never began
-            raise DeployFailedError(str(refusal)) from None
         else:
             rounds += 1
             has_run_pulumi = has_run_pulumi or bool(runs)
@@ -112,12 +114,12 @@ def _carry_out(plan: Plan, runs: list[Run], engine: Engine, options: DeployOptio
                 raise DeployFailedError("Pulumi failed. Put right what it reports and deploy again.")
             if rounds == MOST_ROUNDS:
                 raise DeployFailedError(_why_unsettled(succeeded))
-        plan = plan_for(read(config, lambda: parse(engine.export())))
+        plan = _plan(config, lambda: parse(engine.export()), options)
         _tell(plan.stops())
-        _refuse_if_unfit(plan, options, has_begun=True)
+        _refuse_if_unfit(plan, has_begun=True)
         if config.expect and (more := set(map(describe, plan.removals())) - reviewed):
             raise DeployFailedError(f"This run would now also remove {some(sorted(more))}. Review it again.")
-        runs = _runs(plan, engine, options)
+        runs = _runs(plan, engine)
 
 
 def _why_unsettled(succeeded: bool) -> str:
@@ -132,17 +134,13 @@ def _why_unsettled(succeeded: bool) -> str:
     )
 
 
-def _refuse_if_unfit(plan: Plan, options: DeployOptions, *, has_begun: bool) -> None:
+def _refuse_if_unfit(plan: Plan, *, has_begun: bool) -> None:
     outcome = "Nothing more was changed." if has_begun else "Nothing was changed."
     if reason := why_not_the_reviewed_plan(plan, has_begun=has_begun):
         raise DeployFailedError(f"{reason} {outcome}")
     if plan.stops():
         raise DeployFailedError(f"The findings marked stop prevent a deploy. {outcome}")
-    if (
-        options.unreviewed
-        and not plan.snapshot.config.expect
-        and (changes := plan.changes.beyond_the_database)
-    ):
+    if not plan.snapshot.is_reviewed and (changes := plan.changes.beyond_the_database):
         raise DeployFailedError(
             f"This run is unreviewed, and would do more than follow the database: {'; '.join(changes)}. "
             f"{outcome} Review `orgpipes deploy --preview`, then deploy with --expect and its digest."
@@ -162,9 +160,13 @@ def _add(plan: Plan, options: DeployOptions) -> Plan:
     return outcome.plan
 
 
-def _runs(plan: Plan, engine: Engine, options: DeployOptions) -> list[Run]:
-    is_reviewed = not options.unreviewed or bool(plan.snapshot.config.expect)
-    return pulumi_runs(plan, plan.state.prefix or engine.urn_prefix(), is_reviewed=is_reviewed)
+def _plan(config: Config, read_state: Callable[[], State], options: DeployOptions) -> Plan:
+    is_reviewed = not options.unreviewed or bool(config.expect)
+    return plan_for(replace(read(config, read_state), is_reviewed=is_reviewed))
+
+
+def _runs(plan: Plan, engine: Engine) -> list[Run]:
+    return pulumi_runs(plan, plan.state.prefix or engine.urn_prefix())
 
 
 def _tell(findings: list[Finding]) -> None:
@@ -180,7 +182,7 @@ def _wait_for(lock: StackLockedError, deadline: float | None, options: DeployOpt
             say(f"Another run has locked the stack. Waiting up to {options.wait_seconds:g} s for it.")
     if time.monotonic() >= deadline:
         holder = "\n".join(map(printable, str(lock).splitlines()))
-        raise Refusal(
+        raise StackLockedError(
             f"{holder}\nThe stack is locked. The wanted routes are live, but that run may still unbind one. "
             "If it is still going, deploy again when it has ended. "
             "If it was killed, run `pulumi cancel --yes`, then deploy again; nothing is lost."

@@ -55,8 +55,8 @@ class DeployInputs:
     def of(cls, config: Config, own_code: str | None) -> Self:
         settings = config.settings
         plain = dict(_paths(_dump(settings, exclude_defaults=True)))
-        if settings.republisher and settings.republisher.ledger:
-            plain["republisher.ledger"] = "true"
+        if settings.republisher:  # always listed, since it is a block or false, and was once off by default
+            plain["republisher.ledger"] = as_text(bool(settings.republisher.ledger))
         keys = {path: text for path, text in plain.items() if text != _default(path)} | dict(config.foreign)
 
         secrets = {}

@@ -33,7 +33,7 @@ from orgpipes.topology.deployed_settings import lines_after_deploy, settings_lin
 from orgpipes.topology.fleet import Fleet
 from orgpipes.topology.live import Live
 from orgpipes.topology.names import LOGIN_TAG
-from orgpipes.topology.policies import WITHHELD_SECONDS, delayed_orgs, growing_first, imposed_keys
+from orgpipes.topology.policies import WITHHELD_SECONDS, delayed_orgs, growing_first, imposed_keys, strongest
 from orgpipes.topology.records import (
     StackRecord,
     blocked_fail_queues,
@@ -148,7 +148,7 @@ def _unblocking(fleet: Fleet, live: Live, additions: list[Add], findings: list[F
         queue = live.queues.get(names.fail(org))
         if queue is None or org in fleet.spared:
             continue
-        gains_delay = writes_delay and not _has_delay(org, live)
+        gains_delay = writes_delay and not _has_delay(org, fleet, live)
         if gains_delay and (queue.messages or are_few) and org not in noted:
             steps.append(StoreLine(blocked_line(org), "add"))
         if (gains_delay or org in blocked) and org not in held_back:
@@ -156,8 +156,16 @@ def _unblocking(fleet: Fleet, live: Live, additions: list[Add], findings: list[F
     return steps
 
 
-def _has_delay(org: int, live: Live) -> bool:
-    return imposed_keys(names.fail(org), live).get("message-ttl") not in (None, str(WITHHELD_SECONDS * 1000))
+def _has_delay(org: int, fleet: Fleet, live: Live) -> bool:
+    """Somebody else's long message-ttl, such as a host's 28 days, blocks a queue as well as none does."""
+    name = names.fail(org)
+    milliseconds = imposed_keys(name, live).get("message-ttl")
+    if milliseconds is None:
+        return False
+    seconds = float(milliseconds) / 1000
+    ours = (policy for policy in strongest(live.policies, name, live) if names.is_our_policy(policy.name))
+    is_ours = any(dict(policy.definition).get("message-ttl") == milliseconds for policy in ours)
+    return seconds != WITHHELD_SECONDS if is_ours else seconds <= fleet.delays[org]
 
 
 def _fail_binding(org: int) -> Binding:
@@ -244,7 +252,7 @@ def _records(snapshot: Snapshot, fleet: Fleet, live: Live) -> tuple[str, list[St
     password. A new name or a lost record waits for a run that has warned of it.
     """
     claim, steps = _claim(snapshot, live)
-    if snapshot.state is not None and claim:  # a deploy, and never the watcher
+    if snapshot.state is not None and snapshot.is_reviewed and claim:  # never in the watcher
         steps += _settings(snapshot, live, claim)
     if owners.needs_migration(live):
         steps.append(MigrateRecords())

@@ -47,14 +47,14 @@ class Run:
     orgs: list[int] = field(default_factory=list)  # declared or deleted
 
 
-def pulumi_runs(plan: Plan, prefix: str, *, is_reviewed: bool = True) -> list[Run]:
+def pulumi_runs(plan: Plan, prefix: str) -> list[Run]:
     """Choose the runs. The last one stores what the deploy was made from.
 
     An unreviewed deploy leaves that as it is: a later preview must still show a change that nobody has seen.
     """
     runs, before = _runs_for_resources(plan, prefix), last_deploy_outputs(plan.state)
     google = plan.state.republisher_resources if plan.snapshot.config.settings.republisher else 0
-    after = plan.changes.now.as_outputs(google) if is_reviewed else before
+    after = plan.changes.now.as_outputs(google) if plan.snapshot.is_reviewed else before
     if not runs and after != before:
         nothing = Declaration(None, {}, False, kept_outputs(plan.state.outputs), plan.pulumi.logins)
         runs = [Run("orgs", nothing, [prefix + NOTHING])]

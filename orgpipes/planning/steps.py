@@ -15,7 +15,7 @@ from orgpipes.engine.last_deploy import Changes, changes_since_last_deploy
 from orgpipes.engine.state import CLAIMED_AS, State
 from orgpipes.routes import Database
 from orgpipes.settings.stack import Config
-from orgpipes.text import count, some
+from orgpipes.text import count, printable, some
 from orgpipes.topology import names
 from orgpipes.topology.fleet import Fleet
 from orgpipes.topology.live import Live
@@ -48,6 +48,7 @@ class Snapshot:
     own_code: str | None = None  # a hash of the user's own code, if the project has any
     slowed: frozenset[int] = frozenset()  # the orgs that the retry limit wants one backoff tier further up
     refused: Mapping[Value, str] = field(default_factory=dict)  # what the broker would not create, and why
+    is_reviewed: bool = True  # otherwise its settings are not passed on to watchers
     remembered_claim: str = ""  # a watcher's `Plan.claim` from before, which stands in for the state's
 
     @property
@@ -203,8 +204,22 @@ class Plan:
         return {step.org: step.messages for step in self.each(Unblock) if step.messages}
 
     @property
-    def unblocking_notice(self) -> str:
-        """Say what a run does about blocked fail queues, for both kinds of preview."""
+    def notices(self) -> list[str]:
+        """Say, for both kinds of preview, what a run does on the broker that no list of resources shows."""
+        return list(filter(None, (self._unblocking_notice(), self._old_exchanges_notice())))
+
+    def _old_exchanges_notice(self) -> str:
+        old, live = [step.name for step in self.each(DropOldExchange)], self.snapshot.live
+        if not old or live is None:
+            return ""
+        fed = {binding.destination for binding in live.bindings if binding.source in old}
+        theirs = sorted(name for name in fed if not names.is_for_dead_letters(name))
+        notice = f"Exchanges to delete, as each org now has its own: {some(old)}."
+        if theirs:
+            notice += f" These then get no dead letters, unless you bind them anew: {some(theirs, 10)}."
+        return printable(notice)
+
+    def _unblocking_notice(self) -> str:
         depths = self.blocked_fail_queues
         if not depths:
             return ""
@@ -283,7 +298,7 @@ def why_not_the_reviewed_plan(plan: Plan, *, has_begun: bool = False) -> str:
     if is_same_request:
         return (
             "The broker has moved on since that preview, its user could not see the logins, or an "
-            "ORGPIPES_ALLOW_* variable differs: this run would remove or repair something else. "
+            "ORGPIPES_ALLOW_* variable differs: this run would remove, repair or clear something else. "
             "Review it again."
         )
     return (
@@ -305,7 +320,8 @@ def _asked_for(plan: Plan) -> object:
 def _removed_and_repaired(plan: Plan) -> object:
     """Cover what this very run would do, so that no override makes it do more than was reviewed."""
     repaired = (step.value for step in plan.each(Add) if step.is_repair and not _follows_backoff(step.value))
-    return sorted(map(describe, plan.removals())), sorted(map(describe, repaired)), sorted(plan.blocked_orgs)
+    objects = [sorted(map(describe, values)) for values in (plan.removals(), repaired)]
+    return objects, sorted(plan.blocked_orgs), sorted(plan.blocked_fail_queues)
 
 
 def _follows_backoff(value: Value) -> bool:

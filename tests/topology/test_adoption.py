@@ -7,9 +7,13 @@ from dataclasses import replace
 import pika
 import pytest
 
+from orgpipes import executor
 from orgpipes.deploy.review import plan_as_text
 from orgpipes.engine.state import State
-from orgpipes.planning.steps import Unblock
+from orgpipes.planning.gather import read
+from orgpipes.planning.planner import plan_for
+from orgpipes.planning.steps import Unblock, digest_of
+from orgpipes.topology.records import blocked_fail_queues
 from orgpipes.topology.values import Policy
 from tests.support import proca
 from tests.topology.support import (
@@ -20,6 +24,7 @@ from tests.topology.support import (
     fleet,
     live_of,
     planned,
+    put_policy,
     reject,
     stored_lines,
     text,
@@ -32,6 +37,8 @@ DELETED = range(11, 16)
 ORGS = delivering([1])
 NOTED = "v1 blocked org=1 until=cleared"
 TEN_YEARS = Policy("orgpipes-retry-315360000s", r"^org\.(1)\.fail$", 11, (("message-ttl", "315360000000"),))
+AN_HOUR = Policy("orgpipes-retry", r"^org\.(1)\.fail$", 10, (("message-ttl", "3600000"),))
+HOSTS = Policy("host", ".*", 0, (("message-ttl", "2419200000"),))
 
 
 def with_rejections(policies, lines=(), **queue):
@@ -48,6 +55,10 @@ def with_rejections(policies, lines=(), **queue):
         pytest.param(with_rejections(None), False, False, id="messages that wait for their retry"),
         pytest.param(with_rejections(()), True, True, id="no delay yet"),
         pytest.param(with_rejections((TEN_YEARS,)), True, True, id="a delay that was withheld"),
+        pytest.param(
+            replace(with_rejections(()), operator_policies=(HOSTS,)), True, True, id="the host's 28 days"
+        ),
+        pytest.param(with_rejections((AN_HOUR,)), False, False, id="our own longer delay"),
         pytest.param(with_rejections(None, [NOTED]), True, False, id="left by a run that could not"),
         pytest.param(with_rejections(None, idle_seconds=600), True, False, id="left by an earlier release"),
     ],
@@ -56,6 +67,28 @@ def test_which_fail_queues_a_run_clears(live, is_cleared, is_noted):
     plan = planned(ORGS, live, State())
     assert plan.each(Unblock) == [Unblock(1, 4)] * is_cleared
     assert (NOTED in stored_lines(plan).get("add", ())) == is_noted
+
+
+def test_a_digest_covers_which_fail_queues_are_cleared():
+    assert (
+        len({digest_of(planned(ORGS, with_rejections(None, lines), State())) for lines in ((), [NOTED])}) == 2
+    )
+
+
+def test_one_fail_queue_that_cannot_be_cleared_holds_up_no_other(site):
+    channel = site.channel()
+    for org in (1, 2):
+        site.add_org(org, custom_action_deliver=True)
+        proca.declare(channel, org, proca.DELIVER)
+    rejected_days_ago(channel, 1, 400, "last year's")
+    rejected_days_ago(channel, 2, 1, "yesterday's")
+    put_policy(site, "discards", r"^org\.1\.parked$", 0, {"expires": 600_000})
+    plan = plan_for(read(site.config()))
+    executor.add(plan)
+
+    assert executor.unblock(plan).startswith("org.1.fail could not be cleared")
+    assert (site.depth("org.1.fail"), drain(channel, "cus.2.deliver")) == (1, [b"yesterday's"])
+    assert blocked_fail_queues(read(site.config()).live.records) == {1}
 
 
 def test_a_preview_hides_no_delay():

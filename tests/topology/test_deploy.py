@@ -203,8 +203,10 @@ def test_a_killed_deploy_leaves_a_lock_that_is_explained_and_the_next_converges(
     site.set_org(3, event="sqs")
 
     locked = site.orgpipes("deploy", "--wait", "0", check=False)
-    assert (locked.returncode, "pulumi cancel --yes" in locked.stderr) == (2, True)
+    assert (locked.returncode, "pulumi cancel --yes" in locked.stderr) == (1, True)
     assert ("org.3.event", "wrk.3.sqs") in site.routes()
+
+    assert site.orgpipes("deploy", "--wait", "0", check=False).returncode == 2, "this one changed nothing"
 
     log = site.dir / "log"
     with (

@@ -10,8 +10,10 @@ from orgpipes.deploy.runner import describe_steps
 from orgpipes.engine.last_deploy import DeployInputs
 from orgpipes.engine.state import State
 from orgpipes.planning.runs import pulumi_runs
+from orgpipes.planning.steps import StoreLine
 from orgpipes.routes import Org
-from orgpipes.topology.live import Live, LiveQueue
+from orgpipes.topology.live import Live, LiveExchange, LiveQueue
+from orgpipes.topology.values import Binding
 from tests.topology.support import PREFIX, SECRET, config, fleet, live_of, planned, state_of, text
 
 ORGS = [Org(id=id, name=f"o{id}", custom_action_deliver=True) for id in range(1, 9)]
@@ -59,8 +61,8 @@ def preview(old, new):
         ({"republisher": GOOGLE}, {"republisher": GOOGLE | {"tasks": 4}}, "republisher.tasks: 1 -> 4"),
         (
             {"republisher": GOOGLE},
-            {"republisher": GOOGLE | {"ledger": True}},
-            "republisher.ledger: (not set) -> true",
+            {"republisher": GOOGLE | {"ledger": False}},
+            "republisher.ledger: true -> false",
         ),
         (
             {"republisher": GOOGLE},
@@ -147,22 +149,40 @@ def test_without_a_copy_the_state_gives_what_it_can(stored):
         "retryDelaySeconds: 30 -> 60, for all 8 orgs",
         "republisher.image: job:1 -> job:2",
         "The last deploy kept no copy of its config, so other keys' old values are not known. "
-        "Set now: retryLimit, republisher.project, republisher.region.",
+        "Set now: retryLimit, republisher.project, republisher.region, republisher.ledger.",
     ]
 
 
 def test_only_the_last_run_of_a_reviewed_deploy_stores_the_copy():
     live, state = deployed(config())
-    plan = planned([*ORGS, Org(id=9)], live, state, config(retryLimit=1, republisher=GOOGLE))
+    changed = config(retryLimit=1, republisher=GOOGLE)
 
     def limits(**options):
-        runs = pulumi_runs(plan, PREFIX, **options)
+        runs = pulumi_runs(planned([*ORGS, Org(id=9)], live, state, changed, **options), PREFIX)
         return [run.handover.outputs["lastDeploy"]["config"].get("retryLimit") for run in runs]
 
     assert limits() == [None, "1"]
     assert limits(is_reviewed=False) == [None, None]
-    quiet = planned(ORGS, live, state, config(retryLimit=1, massRemoval={"maxOrgs": 1}))
-    assert quiet.changes.beyond_the_database == pulumi_runs(quiet, PREFIX, is_reviewed=False) == []
+    quiet = planned(ORGS, live, state, config(retryLimit=1, massRemoval={"maxOrgs": 1}), is_reviewed=False)
+    assert quiet.changes.beyond_the_database == pulumi_runs(quiet, PREFIX) == []
+
+
+@pytest.mark.parametrize("is_reviewed", [True, False])
+def test_only_a_reviewed_deploy_passes_its_settings_on_to_watchers(is_reviewed):
+    plan = planned(ORGS, *deployed(config()), config(stack="dev", retryLimit=3), is_reviewed=is_reviewed)
+    assert any(" settings " in step.line for step in plan.each(StoreLine)) == is_reviewed
+
+
+def test_the_old_dead_letter_exchange_is_named_before_it_goes_with_whatever_it_feeds():
+    live, state = deployed(config())
+    feeds = {Binding("orgpipes.dead", queue, "#") for queue in ("org.1.dead", "audit")}
+    live = replace(live, bindings=live.bindings | feeds)
+    live.exchanges["orgpipes.dead"] = LiveExchange("topic")
+
+    assert (
+        "Exchanges to delete, as each org now has its own: orgpipes.dead. "
+        "These then get no dead letters, unless you bind them anew: audit."
+    ) in shown(planned(ORGS, live, state, config())).splitlines()
 
 
 def test_standing_findings_are_folded_and_the_fullest_queue_comes_first():
