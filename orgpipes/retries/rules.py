@@ -11,8 +11,13 @@ from orgpipes.text import some
 from orgpipes.topology import names
 from orgpipes.topology.live import Live
 from orgpipes.topology.ownership import OrgQueues, dead_letter_exchange
-from orgpipes.topology.policies import catches_unrouted, effective_keys, imposed_keys, strongest
-from orgpipes.topology.safeguards import NO_DELIVERY_LIMIT
+from orgpipes.topology.policies import (
+    NO_DELIVERY_LIMIT,
+    catches_unrouted,
+    effective_keys,
+    imposed_keys,
+    strongest,
+)
 
 DEFAULT_DELIVERY_LIMIT = 20  # since RabbitMQ 4
 HARMLESS_DELIVERY_LIMIT = 100_000_000  # one read a second would take years to reach it

@@ -100,20 +100,23 @@ def fleet_for(
     shared = _shared(settings)
     if is_supported:
         shared = replace(shared, dead_letters=safeguards.shield_policies(settings.retry_policy, live))
-    fail_queues = {name: queue for name, queue in live.queues.items() if names.is_fail_queue(name)}
-    is_quorum = {live.default_queue_type, *(queue.type for queue in fail_queues.values())} == {"quorum"}
-
-    # A deleted org's retry loop goes on. One that only a stale database lacks keeps its own delay, too.
-    on_broker = {org for name in fail_queues if (org := names.org_of(name)) is not None}
-    own_delays = current_delays(live.policies) if database.stale_reason else {}
-    delays = {
-        org: own_delays.get(org, settings.retry_delay_seconds)
-        for org in on_broker - orgs.keys()
-        if safeguards.has_dead_letter_objects(org, live)
-    }
+    types = {queue.type for name, queue in live.queues.items() if names.is_fail_queue(name)}
+    is_quorum = {live.default_queue_type, *types} == {"quorum"}
+    delays = _delays_of_deleted_orgs(database, settings, live)
     delays |= delays_for(orgs, settings, live, backoff=True, slowed=slowed)
     fleet = Fleet(database, shared, orgs, delays, records=records, is_quorum=is_quorum)
     return fleet.with_policies((), settings, live.policies)
+
+
+def _delays_of_deleted_orgs(database: Database, settings: Settings, live: Live) -> dict[int, int]:
+    """A deleted org's retry loop goes on. One that only a stale database lacks keeps its own delay, too."""
+    on_broker = {names.org_of(name) for name in live.queues if names.is_fail_queue(name)}
+    own_delays = current_delays(live.policies) if database.stale_reason else {}
+    return {
+        org: own_delays.get(org, settings.retry_delay_seconds)
+        for org in on_broker - {org.id for org in database.orgs}
+        if org is not None and safeguards.has_dead_letter_objects(org, live)
+    }
 
 
 def delays_for(
