@@ -12,7 +12,7 @@ from typing import Any
 from orgpipes.broker.management import Management
 from orgpipes.errors import Refusal
 from orgpipes.topology.history import HISTORY_SECONDS, STEP_SECONDS, History, Series
-from orgpipes.topology.live import HISTORY, MANY, Live
+from orgpipes.topology.live import MANY, Live
 from orgpipes.topology.ownership import dead_letter_exchange, queues_by_org
 
 Row = dict[str, Any]
@@ -40,8 +40,8 @@ def queues_in_trouble(live: Live) -> Iterator[str]:
 
 
 def with_history(api: Management, live: Live, names: Iterable[str]) -> Live:
-    """Fill in `history` for these queues. A failure is listed in `unreadable`, and stops nothing."""
-    if live.statistics_off or HISTORY in live.unreadable:
+    """Fill in `history` for these queues. A failure is told in `statistics_off`, and stops nothing."""
+    if live.statistics_off:
         return live
     queues = dict(live.queues)
     unread = [name for name in names if queues[name].history is None]
@@ -52,8 +52,8 @@ def with_history(api: Management, live: Live, names: Iterable[str]) -> Live:
             if "messages_details" in row:  # a new queue has no statistics yet
                 queue = queues[row["name"]]
                 queues[row["name"]] = replace(queue, history=_history(row, queue.type))
-    except (Refusal, KeyError, TypeError, AttributeError):
-        return replace(live, unreadable=(*live.unreadable, HISTORY))
+    except (Refusal, KeyError, TypeError, AttributeError) as error:
+        return _without_history(live, error)
     return _with_intake(replace(live, queues=queues))
 
 
@@ -72,16 +72,21 @@ def _with_intake(live: Live) -> Live:
 
 def with_exchange_history(api: Management, live: Live, names: Iterable[str]) -> Live:
     """Do the same for exchanges, whose history has only what was published."""
-    if live.statistics_off or HISTORY in live.unreadable:
+    if live.statistics_off:
         return live
     exchanges = dict(live.exchanges)
     try:
         for row in _rows(api, "exchanges", names, ["message_stats.publish_in_details.samples"]):
             history = History(published=_series(row.get("message_stats"), "publish_in"))
             exchanges[row["name"]] = replace(exchanges[row["name"]], history=history)
-    except (Refusal, KeyError, TypeError, AttributeError):
-        return replace(live, unreadable=(*live.unreadable, HISTORY))
+    except (Refusal, KeyError, TypeError, AttributeError) as error:
+        return _without_history(live, error)
     return replace(live, exchanges=exchanges)
+
+
+def _without_history(live: Live, error: Exception) -> Live:
+    cause = error if isinstance(error, Refusal) else "The reply has an unknown shape: look for a proxy."
+    return replace(live, statistics_off=f"Its samples could not be read. {cause}")
 
 
 def _rows(api: Management, kind: str, names: Iterable[str], columns: list[str]) -> Iterator[Row]:

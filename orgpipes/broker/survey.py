@@ -131,8 +131,15 @@ def _overview(api: Management) -> Row:
 
 def _statistics_off(overview: Row) -> str:
     if overview.get("disable_stats"):  # either setting gives this
-        return "management_agent.disable_metrics_collector or management.disable_stats"
-    return "management.rates_mode" if overview.get("rates_mode") == "none" else ""
+        setting = "management_agent.disable_metrics_collector or management.disable_stats"
+    elif overview.get("rates_mode") == "none":
+        setting = "management.rates_mode"
+    else:
+        return ""
+    return (
+        f"Its setting {setting} turns its statistics off. "
+        "Take that out of rabbitmq.conf and conf.d on every node, and restart each in turn."
+    )
 
 
 def _refuse_mangled_paths(api: Management) -> None:

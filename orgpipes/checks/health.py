@@ -20,6 +20,7 @@ from orgpipes.topology.policies import imposed_keys
 
 REJECTIONS_PER_ACK = 9  # so "nearly all" means nine in ten
 HUNG_MINUTES = 5
+COUNTER_LAG_SECONDS = 20  # at most, by how much the count of rejections trails a queue's depth
 SYSTEM_BACKLOG = 1_000  # Proca never reads system.deliver, so a few messages there are normal
 
 
@@ -29,15 +30,8 @@ def sick_broker(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Findin
     yield from _nodes(live, settings.vhost)
     yield from _queues(live)
     if live.statistics_off:
-        fact = (
-            f"counts no deliveries, because of its setting {live.statistics_off}. "
-            "So failing consumers and backlogs can go unseen."
-        )
-        remedy = (
-            "Take that setting out of rabbitmq.conf and conf.d on every node, and restart each in turn. "
-            "RabbitMQ's Docker images turn the metrics collector off, but for those tagged -management."
-        )
-        yield Finding("statistics-off", "the broker", fact, remedy)
+        fact = "does not show how its queues are doing, so failing consumers and backlogs can go unseen."
+        yield Finding("statistics-off", "the broker", fact, live.statistics_off)
     if live.unreadable:
         fact = f"did not show {' or '.join(live.unreadable)}, so that is not checked."
         remedy = "Give the user the monitoring tag. If it has that, look at the broker's log and any proxy."
@@ -95,10 +89,10 @@ def failing_consumers(fleet: Fleet, live: Live, settings: Settings) -> Iterator[
     for org, queues in queues_by_org(live).items():
         for name in queues.work:
             queue = live.queues[name]
-            if queue.history is None or _is_unread(queue):  # a search of an unread queue acks nothing, too
+            if queue.history is None:
                 continue
             messages = _held_up(name, queue.history, live)
-            rejections, acks = queue.history.last_active_minute
+            rejections, acks = _rejections_and_acks(name, queue.history, live)
             if is_outage(messages, rejections, acks):
                 failure = f"it rejected {rejections:,} and acked {acks:,} in a minute"
             elif messages >= MANY and _is_hung(queue.history):
@@ -111,6 +105,25 @@ def failing_consumers(fleet: Fleet, live: Live, settings: Settings) -> Iterator[
                 f"orgpipes retries park --org {org} --everything --queue {shlex.quote(name)} --apply"
             )
             yield Finding("endpoint-down", name, fact, remedy, org, size=messages)
+
+
+def _rejections_and_acks(name: str, history: History, live: Live) -> tuple[int, int]:
+    """Count those of the last active minute, without what a search or a restart has put back.
+
+    To the counters that looks like a burst of rejections. But it does not go on, or reach the fail queue.
+    """
+    steps, acks = history.last_active_minute
+    most_in_a_step = _what_goes_on(steps)
+    if not _is_unread(live.queues[name]):
+        fail = live.queues.get(dead_letter_exchange(name, live), LiveQueue())
+        deepest = fail.history.messages.highest(MINUTE) if fail.history else 0
+        most_in_a_step = max(most_in_a_step, deepest, 1)
+    return sum(min(step, most_in_a_step) for step in steps), acks
+
+
+def _what_goes_on(steps: list[int]) -> int:
+    """Give the third largest of a minute's steps. A command may be run twice: to look, and then to act."""
+    return steps[2]
 
 
 def _held_up(name: str, history: History, live: Live) -> int:
@@ -154,7 +167,7 @@ def is_blocked(name: str, live: Live) -> bool:
 
 def _has_let_nothing_out(name: str, history: History, delay: float, live: Live) -> bool:
     """Compare the queue's growth over two delays with what was rejected into it. The difference has left."""
-    seconds, depth = 2 * (delay + LAG_SECONDS), history.messages
+    seconds, depth = max(2 * (delay + LAG_SECONDS), COUNTER_LAG_SECONDS + STEP_SECONDS), history.messages
     if not depth.reaches_back(seconds) or depth.lowest(seconds) == 0 or depth.has_fallen(seconds):
         return False
     org = names.org_of(name)
@@ -162,7 +175,7 @@ def _has_let_nothing_out(name: str, history: History, delay: float, live: Live) 
         return False  # dead letters may be passing through it, which no counter shows
     # The counters lag. So that this never makes a queue look blocked, they are read over a longer time.
     came_in = history.taken_in.rise(seconds + 2 * STEP_SECONDS)
-    growth = depth.ago(min(4 * STEP_SECONDS, seconds)) - depth.ago(seconds)
+    growth = depth.ago(COUNTER_LAG_SECONDS) - depth.ago(seconds)
     return came_in - growth < depth.ago(seconds) / 2
 
 
@@ -220,9 +233,9 @@ def failed_messages(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Fi
     for org, queues in queues_by_org(live).items():
         for name in queues.retrying:
             messages, history = live.queues[name].messages or 0, live.queues[name].history
-            came_in = history.taken_in.rise(MINUTE) if history else 0
-            if messages or came_in:
-                recent = f", and took {came_in:,} in the last minute" if came_in else ""
+            is_fed = history is not None and _what_goes_on(history.taken_in.steps(MINUTE)) > 0
+            if messages or is_fed:  # a short delay can keep step with the samples, which then show none
+                recent = ", and more keep coming" if is_fed else ""
                 fact = f"holds {count(messages, 'rejected message')}{recent}."
                 remedy = f"Look: orgpipes retries show --in {shlex.quote(name)}"
                 yield Finding("messages-waiting", name, fact, remedy, org, size=messages)

@@ -7,6 +7,7 @@ import typer
 
 from orgpipes.cli.options import OnlyOrgs, Stack, org_ids, read_plan, reported_orgs
 from orgpipes.errors import Refusal
+from orgpipes.progress import say
 
 
 def status(
@@ -41,6 +42,8 @@ def status(
             live = with_exchange_history(api, live, exchanges)
             detail = report.detail_of(id, fleet, live, findings, bindings)
             print((report.org_as_json if format == "json" else report.org_as_text)(detail, findings))
+    if live.statistics_off and not any(finding.code == "statistics-off" for finding in findings):
+        say(f"The broker's trends and rates are left out. {live.statistics_off}")
     raise typer.Exit(0 if all_clear(findings) else 1)
 
 

@@ -13,7 +13,7 @@ from orgpipes.text import count, printable
 from orgpipes.topology import names
 from orgpipes.topology.fleet import Fleet, system_route
 from orgpipes.topology.history import MINUTE, History, Series
-from orgpipes.topology.live import HISTORY, Live, LiveQueue
+from orgpipes.topology.live import Live, LiveQueue
 from orgpipes.topology.ownership import OrgQueues, queues_by_org
 from orgpipes.topology.values import Binding, is_table_route
 
@@ -89,7 +89,7 @@ def _status_of(
         consumers=_total(queue.consumers for queue in work),
         retrying=_total(queue.messages for queue in retrying),
         parked=_total(queue.messages for queue in parked),
-        rejected=None if live.statistics_off or HISTORY in live.unreadable else rejected,
+        rejected=None if live.statistics_off else rejected,
         trend=_total(map(_trend, work + retrying)),
         findings=findings,
     )

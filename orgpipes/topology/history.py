@@ -30,11 +30,19 @@ class Series:
         """Give by how much it grew in a period of this length."""
         return self.ago(ending_ago) - self.ago(ending_ago + seconds)
 
+    def steps(self, seconds: int, ending_ago: int = 0) -> list[int]:
+        """Give by how much it grew in each step of such a period, largest first."""
+        ages = range(ending_ago, ending_ago + seconds, STEP_SECONDS)
+        return sorted((self.rise(STEP_SECONDS, age) for age in ages), reverse=True)
+
     def reaches_back(self, seconds: float) -> bool:
         return seconds <= (len(self.samples) - 1) * STEP_SECONDS
 
     def lowest(self, seconds: float) -> int:
         return min(self._recent(seconds))
+
+    def highest(self, seconds: float) -> int:
+        return max(self._recent(seconds))
 
     def has_fallen(self, seconds: float) -> bool:
         return any(newer < older for newer, older in pairwise(self._recent(seconds)))
@@ -82,16 +90,16 @@ class History:
         return self.rejected.rise(MINUTE)
 
     @property
-    def last_active_minute(self) -> tuple[int, int]:
-        """Give the failures and the acks of the last minute, or else of the last one that had any.
+    def last_active_minute(self) -> tuple[list[int], int]:
+        """Give the failures in each step of the last minute, largest first, and that minute's acks.
 
-        A slow consumer, or a long retry delay, leaves whole minutes with neither. Beside acks, a requeue is
-        no failure: a restart, or one bad message, causes any number of them.
+        A slow consumer, or a long retry delay, leaves whole minutes with neither, so those are passed over.
+        Beside acks, a requeue is no failure: one bad message can cause any number of them.
         """
         ages = (age for age in _AGES if self._has_settled_any(STEP_SECONDS, age))
         age = 0 if self._has_settled_any(MINUTE, 0) else next(ages, 0)
         acks = self.acked.rise(MINUTE, age)
-        return (self.dead_lettered if acks else self.rejected).rise(MINUTE, age), acks
+        return (self.dead_lettered if acks else self.rejected).steps(MINUTE, age), acks
 
     def _has_settled_any(self, seconds: int, ending_ago: int) -> bool:
         return bool(self.rejected.rise(seconds, ending_ago) or self.acked.rise(seconds, ending_ago))

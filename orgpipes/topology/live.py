@@ -14,7 +14,6 @@ from orgpipes.topology.values import Binding, Exchange, Login, Pairs, Policy, Qu
 NOTHING = "^$"  # the permission that matches no name
 LAG_SECONDS = 5  # how far the statistics may lag, or the clocks differ
 MANY = 10  # so many failing messages are no longer a few bad ones
-HISTORY = "the history of its queues"  # in `Live.unreadable`
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,7 +82,7 @@ class Live:
     alarms: tuple[str, ...] = ()  # such as "memory alarm on rabbit@a". Each blocks every publisher.
     nodes: tuple[LiveNode, ...] = ()
     unreadable: tuple[str, ...] = ()  # what the broker would not show, such as "network partitions"
-    statistics_off: str = ""  # the broker's setting that keeps it from counting messages, if there is one
+    statistics_off: str = ""  # why the counts or their history are missing, and the way out
 
     @cached_property
     def has_unrouted_queue(self) -> bool:

@@ -181,8 +181,8 @@ class BrokerFollower:
         return pause
 
     def _check_statistics(self) -> None:
-        if setting := self._looker.latest.live.statistics_off:
-            self._statistics.failed(f"The broker counts no messages, because of its setting {setting}.")
+        if cause := self._looker.latest.live.statistics_off:
+            self._statistics.failed(f"The broker does not show how its queues are doing. {cause}")
         else:
             self._statistics.succeeded()
 

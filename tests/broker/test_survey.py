@@ -45,12 +45,12 @@ def test_many_full_fail_queues_fit_todays_filter_and_all_get_their_history(site)
         eventually(lambda: all(q.history for q in read(site, endpoint=proxy.endpoint).queues.values()))
 
 
-def test_a_failure_to_read_history_stops_nothing(site):
+def test_a_failure_to_read_history_stops_nothing_and_is_told(site):
     declare_fail_queues(site, [1])
     for status, body in ((400, {"reason": "no"}), (403, {}), (500, {}), (200, {}), (200, []), (200, None)):
         live = read(site, answering("lengths_age", status, json=body), every_queue_holds_a_message)
         assert live.queues["org.1.fail"].messages == 1
-        assert live.unreadable == ("the history of its queues",)
+        assert live.statistics_off.startswith("Its samples could not be read. ")
 
 
 def test_a_field_that_the_broker_omits_is_done_without_or_named(site):

@@ -160,13 +160,13 @@ def test_a_consumer_that_has_just_taken_many_messages_has_not_rejected_them():
         assert (found, status.worst_first(wanted, live, found)[0].rejected) == ([], 0)
 
 
-def codes_with(backlog, retrying=0, **per_step):
+def codes_with(backlog, retrying=0, consumers=1, **per_step):
     """Give the codes for a classic queue whose counters rose by these amounts in each step, oldest first."""
     totals = {name: Series(tuple(accumulate([0, *rises]))[::-1]) for name, rises in per_step.items()}
     wanted = fleet(delivering([1]))
     live = live_of(wanted)
     history = History(messages=Series((backlog,)), **totals)
-    live.queues[WORK] = replace(live.queues[WORK], messages=backlog, consumers=1, history=history)
+    live.queues[WORK] = replace(live.queues[WORK], messages=backlog, consumers=consumers, history=history)
     live.queues[FAIL] = replace(live.queues[FAIL], messages=retrying)
     return [finding.code for finding in verified(wanted, live, config()) if finding.level != "note"]
 
@@ -174,6 +174,25 @@ def codes_with(backlog, retrying=0, **per_step):
 def test_requeues_are_failures_only_while_nothing_is_acked():
     assert codes_with(500, delivered=[900] * 20, requeued=[900] * 20) == ["endpoint-down"]
     assert codes_with(500, delivered=[905] * 20, requeued=[900] * 20, acked=[5] * 20) == []
+
+
+def test_a_search_that_puts_every_message_back_is_no_failure_even_when_run_twice():
+    searches = [0, 0, 3000, 0, 0, 3000, 0, 0, 0]
+
+    assert codes_with(3000, delivered=[n + 10 for n in searches], acked=[10] * 9) == []
+    assert codes_with(3000, consumers=0, delivered=searches) == ["backlog-unread"]
+
+
+def test_a_client_that_polls_and_rejects_is_failing_too():
+    assert codes_with(3000, consumers=0, delivered=[10] * 9) == ["endpoint-down", "backlog-unread"]
+
+
+def test_the_first_rejections_under_a_short_delay_are_no_block():
+    figures = play([(at + 100, BAD) for at, _ in every(0.1, BAD, 50)], 0.001, until=150, delay=1)
+
+    for now in range(100, 150):
+        found = look(figures, now, delay=1, counter_lag=10)[2]
+        assert "fail-queue-blocked" not in [finding.code for finding in found]
 
 
 def test_messages_that_a_crash_put_back_hide_no_later_failure():

@@ -127,3 +127,6 @@ def test_the_counts_are_shown_when_the_broker_refuses_its_samples():
 
     (org,) = status.worst_first(plan.fleet, live, [])
     assert (org.queued, org.trend, org.rejected) == (3, None, None)
+    (blind,) = planned(plan.fleet.database, live, plan.snapshot.state).verify_findings
+    assert (blind.level, blind.code) == ("warning", "statistics-off")
+    assert blind.remedy.endswith("The broker answered 500.")
