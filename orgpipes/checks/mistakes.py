@@ -93,7 +93,7 @@ def uncaught(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Finding]:
         fact = (
             "has no room under max-queues or another of the broker's limits, so what finds no route is lost."
         )
-        yield Finding("unrouted-not-caught", names.UNROUTED, fact, "Raise the limit, and deploy again.")
+        yield Finding("safeguard-missing", names.UNROUTED, fact, "Raise the limit, and deploy again.")
         return
     exchanges = defaultdict(list)
     for org in fleet.orgs:
@@ -102,7 +102,7 @@ def uncaught(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Finding]:
                 exchanges[rival.name].append(exchange)
     for policy, covered in exchanges.items():
         yield Finding(
-            "unrouted-not-caught",
+            "safeguard-missing",
             f"policy {policy}",
             f"applies to {some(covered, 3)}, and is left in place, so ours catches nothing there.",
             f"Keep it off those exchanges, add alternate-exchange={names.UNROUTED} to one that covers only "
@@ -118,18 +118,17 @@ def unrouted(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Finding]:
     bound = {route.source for route in fleet.routes()}
     bound |= live.other_sources | {binding.source for binding in live.bindings if not is_table_route(binding)}
 
-    def check(code: str, org: int, stage: str, cause: str, remedy: str) -> Iterator[Finding]:
+    def check(org: int, stage: str, cause: str, remedy: str) -> Iterator[Finding]:
         exchange = names.exchange(org, stage)
         if org in fleet.orgs and exchange not in bound:
             fate = f"goes to {names.UNROUTED}" if catches_unrouted(exchange, live) else "vanishes"
             fact = f"has no queue, so what Proca sends there {fate}: {cause}."
-            yield Finding(code, exchange, fact, remedy, org)
+            yield Finding("unrouted-confirm", exchange, fact, remedy, org)
 
     for page in fleet.database.placements:
         campaign = f"campaign {page.campaign_id} ({page.campaign_name})"
         if page.action_confirm:
             yield from check(
-                "unrouted-action-confirm",
                 page.org,
                 "confirm.action",
                 f"the org has a page in {campaign}, which has action_confirm",
@@ -137,7 +136,6 @@ def unrouted(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Finding]:
             )
         if page.supporter_confirm and page.owner != page.org:
             yield from check(
-                "unrouted-partner-confirm",
                 page.org,
                 "confirm.supporter",
                 f"the org has a partner page in {campaign}, which has supporter_confirm",
@@ -146,7 +144,6 @@ def unrouted(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Finding]:
     for org in fleet.database.orgs:
         if org.confirms_supporters:
             yield from check(
-                "unrouted-supporter-confirm",
                 org.id,
                 "confirm.supporter",
                 "supporter_confirm is on, with neither an email backend nor a custom queue",

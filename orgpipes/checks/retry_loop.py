@@ -73,7 +73,7 @@ def unkept_dead_letters(fleet: Fleet, live: Live, settings: Settings) -> Iterato
             remedy = "Raise the limit, and deploy again."
         else:
             continue
-        yield Finding("dead-letters-not-kept", name, fact, remedy, org)
+        yield Finding("safeguard-missing", name, fact, remedy, org)
 
 
 def expiring_queues(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Finding]:

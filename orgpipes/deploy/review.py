@@ -34,7 +34,7 @@ _DELAY_KEYS = ("retryDelaySeconds", "retryBackoff", "orgs")
 _ABOUT_THE_RUN = WHAT_A_RUN_WILL_DO | {"stale-standby", "logins-hidden", "leftover-routes"}
 # These come from an org's flags or its settings, so they are news when the run changes those.
 _FROM_FLAGS_OR_SETTINGS = frozenset(
-    {"unrouted-action-confirm", "unrouted-partner-confirm", "unrouted-supporter-confirm", "retry-unrouted"}
+    {"unrouted-confirm", "retry-unrouted"}
     | {"override-unused", "key-matches-nothing", "unlisted-route", "password-retired", "rotation"}
 )
 # These come from our policies, so they are news when the run writes one.

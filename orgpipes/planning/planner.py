@@ -185,7 +185,7 @@ def _drift(steps: list[Step]) -> Iterator[Finding]:
 
 def _refusals(snapshot: Snapshot) -> Iterator[Finding]:
     for value, reason in snapshot.refused.items():
-        code = "safeguard-refused" if is_safeguard(value) else "object-refused"
+        code = "safeguard-missing" if is_safeguard(value) else "object-refused"
         fact, remedy = f"was not created. {reason}", "Put that right and deploy again."
         yield Finding(
             code, describe(value), fact, remedy, org_of_value(value), only=wanted.extra_queue_of(value)

@@ -107,7 +107,7 @@ def test_at_a_limit_on_exchanges_the_routes_are_deployed_and_removed_without_our
         site.up(env=env)
 
     assert "[records-refused] orgpipes.records could not be written" in first
-    assert "[safeguard-refused] exchange org.1.dead was not created" in first
+    assert "[safeguard-missing] exchange org.1.dead was not created" in first
     assert site.routes() == {("org.1.deliver", "wrk.1.sqs")}
 
 

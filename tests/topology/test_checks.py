@@ -37,8 +37,8 @@ def test_a_broker_that_has_the_fleet_has_no_findings():
         (rival(0, message_ttl="1800000"), ["policy-delay-replaced"]),
         (rival(99, delivery_limit="5"), []),
         (rival(99, "^cus", ha_mode="all"), []),
-        (rival(99, apply_to="exchanges", ha_mode="all"), ["unrouted-not-caught"]),
-        (rival(0, apply_to="all", ha_mode="all"), ["policy-shadowed", "unrouted-not-caught"]),
+        (rival(99, apply_to="exchanges", ha_mode="all"), ["safeguard-missing"]),
+        (rival(0, apply_to="all", ha_mode="all"), ["policy-shadowed", "safeguard-missing"]),
         (rival(99, apply_to="quorum_queues", ha_mode="all"), []),
         (rival(0, apply_to="classic_queues", ha_mode="all"), ["policy-shadowed"]),
         (rival(0, r"^org\.[[:digit:]]+", ha_mode="all"), ["policy-shadowed"]),
@@ -120,7 +120,7 @@ def test_a_hand_made_binding_counts_as_a_queue_for_confirmations():
     )
     wanted = fleet([Org(id=1)], placements=[page])
     live = live_of(wanted)
-    assert codes(live, wanted) == ["unrouted-action-confirm"]
+    assert codes(live, wanted) == ["unrouted-confirm"]
     bound = replace(live, bindings=live.bindings | {Binding("org.1.confirm.action", "moderation", "#")})
     assert codes(bound, wanted) == []
 
@@ -131,7 +131,7 @@ def test_a_large_fleet_gets_a_summary_and_json_gets_everything():
 
     lines = report.as_text(found).splitlines()
     assert len(lines) == 7
-    assert lines[5].startswith("warning: [unrouted-supporter-confirm] and 995 more like it: org.6.confirm")
+    assert lines[5].startswith("warning: [unrouted-confirm] and 995 more like it: org.6.confirm")
     assert lines[6] == "Findings: warning 1,000."
     assert report.as_json(found, 1000).count('"code"') == 1000
 

@@ -56,7 +56,7 @@ def test_random_changes_leave_what_a_full_up_leaves(site, seed):
         state, bindings = stored(site), site.bindings()
         site.up("--expect-no-changes")
         assert (stored(site), site.bindings()) == (state, bindings)
-        assert {code for code, _ in findings(site)} <= {"retired-queue", "unrouted-supporter-confirm"}
+        assert {code for code, _ in findings(site)} <= {"retired-queue", "unrouted-confirm"}
 
 
 def test_a_preview_changes_nothing_and_ties_the_deploy_to_what_was_reviewed(site):

@@ -41,7 +41,7 @@ def test_adoption_changes_no_count_and_reports_the_blocked_fail_queue(site):
     assert "[fail-queue-blocked] org.1.fail holds 1 message" in preview
     assert "[backlog-unread] cus.1.deliver holds 1 message and has no consumer" in preview
     assert "Nothing to change." in site.orgpipes("deploy").stdout
-    stuck = {("fail-queue-blocked", "org.1.fail"), ("fail-queue-stalled", "org.1.fail")}
+    stuck = {("fail-queue-blocked", "org.1.fail")}
     eventually(lambda: findings(site) & stuck, timeout=90)
     assert site.bindings() == bindings
     queues = ("cus.1.deliver", "org.1.fail", "cus.1.confirmed", "org.1.mtt.fail")
@@ -214,9 +214,9 @@ def test_the_three_ways_that_proca_publishes_into_nothing(site):
 
     preview = text(site.up("--color", "always"))
 
-    assert "[unrouted-action-confirm] org.2.confirm.action has no queue" in preview
-    assert "[unrouted-partner-confirm] org.2.confirm.supporter has no queue" in preview
-    assert "[unrouted-supporter-confirm] org.3.confirm.supporter has no queue" in preview
+    assert "[unrouted-confirm] org.2.confirm.action has no queue" in preview
+    assert "[unrouted-confirm] org.2.confirm.supporter has no queue" in preview
+    assert "[unrouted-confirm] org.3.confirm.supporter has no queue" in preview
     assert "confirm] org.1" not in preview
     assert r"campaign 9 (a\x1b[2J\n<b>|@all <{\x25x%}>)" in preview
     assert site.outputs()["org.3"]["name"] == r"a\x1b[2J <{\x25x%}>"

@@ -43,7 +43,7 @@ def test_another_policy_keeps_its_exchanges(site):
 
     build(site)
 
-    assert findings(site) == {("unrouted-not-caught", "policy theirs")}
+    assert findings(site) == {("safeguard-missing", "policy theirs")}
     for org in (1, 2):
         publish(channel, f"org.{org}.confirm.action", str(org))
     assert (drain(channel, "theirs"), drain(channel, "orgpipes.unrouted")) == ([b"1"], [b"2"])
