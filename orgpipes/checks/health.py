@@ -6,7 +6,7 @@ No message is read. A remedy selects with --in, so that it takes just the queue 
 import re
 import shlex
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from orgpipes.checks.finding import Finding
 from orgpipes.settings.stack import Settings
@@ -84,27 +84,42 @@ def is_outage(messages: float, rejections: int, acks: int) -> bool:
     return messages >= MANY and rejections > 0 and rejections >= REJECTIONS_PER_ACK * acks
 
 
-def failing_consumers(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Finding]:
-    """Find the consumers that reject nearly everything, or hold messages and never answer."""
+def backlogs(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Finding]:
+    """Report what waits in each org's queues, whoever declared them."""
+    wanted = fleet.queue_names()
     for org, queues in queues_by_org(live).items():
         for name in queues.work:
-            queue = live.queues[name]
-            if queue.history is None:
-                continue
-            messages = _held_up(name, queue.history, live)
-            rejections, acks = _rejections_and_acks(name, queue.history, live)
-            if is_outage(messages, rejections, acks):
-                failure = f"it rejected {rejections:,} and acked {acks:,} in a minute"
-            elif messages >= MANY and _is_hung(queue.history):
-                failure = f"it has acked nothing in {HUNG_MINUTES} minutes"
-            else:
-                continue
-            fact = f"has a failing consumer: {failure}, and about {count(messages, 'message')} wait for it."
-            remedy = (
-                "Fix the consumer, and they are delivered by themselves. To set them aside meanwhile: "
-                f"orgpipes retries park --org {org} --everything --queue {shlex.quote(name)} --apply"
-            )
-            yield Finding("endpoint-down", name, fact, remedy, org, size=messages)
+            yield from _failing_consumer(org, name, live)
+            if org in fleet.orgs and _is_unread(live.queues[name]):  # a deleted org's is noted as retired
+                yield _unread(org, name, live, _how_to_read(org, name, wanted))
+        for name in queues.retrying:
+            yield from _retrying(org, name, live)
+        yield from _parked(org, live)
+    system = live.queues.get(names.SYSTEM_QUEUE, LiveQueue())
+    if _is_unread(system) and (system.messages or 0) >= SYSTEM_BACKLOG:
+        remedy = f"Proca never reads it. Give it a consumer, or {_how_to_save(names.SYSTEM_QUEUE)}"
+        yield _unread(None, names.SYSTEM_QUEUE, live, remedy)
+
+
+def _failing_consumer(org: int, name: str, live: Live) -> Iterator[Finding]:
+    """Report a consumer that rejects nearly everything, or holds messages and never answers."""
+    history = live.queues[name].history
+    if history is None:
+        return
+    messages = _held_up(name, history, live)
+    rejections, acks = _rejections_and_acks(name, history, live)
+    if is_outage(messages, rejections, acks):
+        failure = f"it rejected {rejections:,} and acked {acks:,} in a minute"
+    elif messages >= MANY and _is_hung(history):
+        failure = f"it has acked nothing in {HUNG_MINUTES} minutes"
+    else:
+        return
+    fact = f"has a failing consumer: {failure}, and about {count(messages, 'message')} wait for it."
+    remedy = (
+        "Fix the consumer, and they are delivered by themselves. To set them aside meanwhile: "
+        f"orgpipes retries park --org {org} --everything --queue {shlex.quote(name)} --apply"
+    )
+    yield Finding("endpoint-down", name, fact, remedy, org, size=messages)
 
 
 def _rejections_and_acks(name: str, history: History, live: Live) -> tuple[int, int]:
@@ -193,34 +208,20 @@ def blocked_fail_queues(fleet: Fleet, live: Live, settings: Settings) -> Iterato
             yield Finding("fail-queue-blocked", name, fact, remedy, org, size=messages)
 
 
-def unread_queues(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Finding]:
-    """Find the queues that hold messages and have no consumer. A deleted org's are noted as retired."""
-    wanted, by_org = fleet.queue_names(), queues_by_org(live)
-    for org in fleet.orgs:
-        for name in by_org[org].work:
-            if not _is_unread(live.queues[name]):
-                continue
-            if name not in wanted and name != f"wrk.{org}.mtt":  # Proca declares that one by itself
-                remedy = f"No flag or setting asks for it. Start its consumer, or {_how_to_save(name)}"
-            elif name.startswith("wrk."):
-                remedy = "Start Proca's worker."
-            else:
-                remedy = "Ask the org to start its client."
-            yield _unread(name, live, remedy, org)
-    system = live.queues.get(names.SYSTEM_QUEUE, LiveQueue())
-    if _is_unread(system) and (system.messages or 0) >= SYSTEM_BACKLOG:
-        remedy = f"Proca never reads it. Give it a consumer, or {_how_to_save(names.SYSTEM_QUEUE)}"
-        yield _unread(names.SYSTEM_QUEUE, live, remedy, None)
-
-
 def _is_unread(queue: LiveQueue) -> bool:
     return bool(queue.messages) and queue.consumers == 0
 
 
-def _unread(name: str, live: Live, remedy: str, org: int | None) -> Finding:
+def _unread(org: int | None, name: str, live: Live, remedy: str) -> Finding:
     messages = live.queues[name].messages or 0
     fact = f"holds {count(messages, 'message')} and has no consumer."
     return Finding("backlog-unread", name, fact, remedy, org, size=messages)
+
+
+def _how_to_read(org: int, name: str, wanted: Collection[str]) -> str:
+    if name not in wanted and name != f"wrk.{org}.mtt":  # Proca declares that one by itself
+        return f"No flag or setting asks for it. Start its consumer, or {_how_to_save(name)}"
+    return "Start Proca's worker." if name.startswith("wrk.") else "Ask the org to start its client."
 
 
 def _how_to_save(name: str) -> str:
@@ -228,21 +229,21 @@ def _how_to_save(name: str) -> str:
     return f"move its messages to a file: orgpipes retries save {file}.jsonl --in {shlex.quote(name)} --apply"
 
 
-def failed_messages(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Finding]:
-    """Note what each org has retrying, and parked. Dead letters have a finding of their own."""
-    for org, queues in queues_by_org(live).items():
-        for name in queues.retrying:
-            messages, history = live.queues[name].messages or 0, live.queues[name].history
-            is_fed = history is not None and _what_goes_on(history.taken_in.steps(MINUTE)) > 0
-            if messages or is_fed:  # a short delay can keep step with the samples, which then show none
-                recent = ", and more keep coming" if is_fed else ""
-                fact = f"holds {count(messages, 'rejected message')}{recent}."
-                remedy = f"Look: orgpipes retries show --in {shlex.quote(name)}"
-                yield Finding("messages-waiting", name, fact, remedy, org, size=messages)
-        name = names.parked(org)
-        if name in queues.parked and (messages := live.queues[name].messages or 0):
-            fact = f"holds {count(messages, 'message')} that nothing retries."
-            yield Finding("messages-parked", name, fact, how_to_release(name), org, size=messages)
+def _retrying(org: int, name: str, live: Live) -> Iterator[Finding]:
+    messages, history = live.queues[name].messages or 0, live.queues[name].history
+    is_fed = history is not None and _what_goes_on(history.taken_in.steps(MINUTE)) > 0
+    if messages or is_fed:  # a short delay can keep step with the samples, which then show none
+        fact = f"holds {count(messages, 'rejected message')}{', and more keep coming' if is_fed else ''}."
+        remedy = f"Look: orgpipes retries show --in {shlex.quote(name)}"
+        yield Finding("messages-waiting", name, fact, remedy, org, size=messages)
+
+
+def _parked(org: int, live: Live) -> Iterator[Finding]:
+    """Dead letters are parked too, but have a finding of their own."""
+    name = names.parked(org)
+    if name in live.queues and (messages := live.queues[name].messages):
+        fact = f"holds {count(messages, 'message')} that nothing retries."
+        yield Finding("messages-parked", name, fact, how_to_release(name), org, size=messages)
 
 
 def how_to_release(name: str, old_ones: str = "") -> str:

@@ -30,7 +30,7 @@ def status(
     assert fleet is not None and live is not None, "read_plan reads the database and the broker, or refuses"
     with Management(plan.snapshot.config.management) as api:
         if org is None:
-            live = with_history(api, live, report.worth_a_trend(fleet, live, findings))
+            live = with_history(api, live, report.worth_a_trend(report.worst_first(fleet, live, findings)))
             orgs = report.worst_first(fleet, live, findings)
             print((report.fleet_as_json if format == "json" else report.fleet_as_text)(orgs, findings))
         else:

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 
-from orgpipes.checks import drift, health, owners, removal, retry_loop
+from orgpipes.checks import drift, owners, removal, retry_loop
 from orgpipes.checks.finding import PHASES, Finding, gravest_first
 from orgpipes.checks.suite import check
 from orgpipes.engine.last_deploy import changes_since_last_deploy
@@ -95,7 +95,7 @@ def plan_fleet(snapshot: Snapshot, fleet: Fleet, live: Live) -> Plan:
     steady = wanted.without_backoff_changes(fleet, live, settings)
     findings += [*going.findings, *_drift(steps), *drift.missing_objects(steady, live, settings, blocked)]
     findings += drift.unlisted_routes(fleet, live, settings, leaving)
-    for rule in (retry_loop.dropped_rejections, drift.retired_queues, health.failed_messages):
+    for rule in (retry_loop.dropped_rejections, drift.retired_queues):
         findings += rule(fleet, live, settings)
     return Plan(snapshot, gravest_first(findings), tuple(steps), fleet, claim)
 

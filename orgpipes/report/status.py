@@ -38,6 +38,7 @@ class OrgStatus:
     rejected: int | None  # in the last minute
     trend: int | None  # of queued and retrying messages together, as retries move between the two
     findings: Sequence[Finding]
+    queues: OrgQueues
 
     @property
     def gravity(self) -> int:
@@ -68,11 +69,10 @@ def worst_first(fleet: Fleet, live: Live, findings: Iterable[Finding]) -> list[O
     return sorted(listed, key=lambda org: org.rank)
 
 
-def worth_a_trend(fleet: Fleet, live: Live, findings: Iterable[Finding]) -> list[str]:
+def worth_a_trend(orgs: Iterable[OrgStatus]) -> list[str]:
     """List the work queues and fail queues of the worst orgs."""
-    queues = queues_by_org(live)
-    worst = [org.id for org in worst_first(fleet, live, findings) if not org.is_healthy][:MOST_TRENDS]
-    return [name for org in worst for name in (*queues[org].work, *queues[org].retrying)]
+    worst = [org.queues for org in orgs if not org.is_healthy][:MOST_TRENDS]
+    return [name for queues in worst for name in (*queues.work, *queues.retrying)]
 
 
 def _status_of(
@@ -92,6 +92,7 @@ def _status_of(
         rejected=None if live.statistics_off else rejected,
         trend=_total(map(_trend, work + retrying)),
         findings=findings,
+        queues=queues,
     )
 
 

@@ -20,7 +20,7 @@ def test_waiting_parked_and_unrouted_messages_are_counted():
     live = Live("4.2.5", queues={name: LiveQueue(messages=depth) for name, depth in depths.items()})
     live.queues["org.1.mtt.fail"] = LiveQueue((("x-dead-letter-exchange", "org.1.mtt.retry"),), messages=4)
 
-    assert findings(health.failed_messages, live) == [
+    assert findings(health.backlogs, live) == [
         ("note", "messages-waiting", "org.1.fail", "holds 200 rejected messages."),
         ("note", "messages-waiting", "org.1.mtt.fail", "holds 4 rejected messages."),
         ("note", "messages-parked", "org.9.parked", "holds 1 message that nothing retries."),
@@ -60,7 +60,7 @@ def test_any_queue_of_an_org_that_nobody_reads_is_a_warning_and_so_is_a_full_sys
     def unread(**more):
         queues = {name: LiveQueue(messages=depth) for name, depth in (depths | more).items()}
         queues["cus.3.read"] = LiveQueue(messages=5, consumers=1)
-        return [name for _, _, name, _ in findings(health.unread_queues, Live("4.2.5", queues=queues))]
+        return [name for _, _, name, _ in findings(health.backlogs, Live("4.2.5", queues=queues))]
 
     assert unread(**{"system.deliver": 12}) == ["cus.1.dropped", "wrk.2.mtt"]
     assert unread(**{"system.deliver": 20_000}) == ["cus.1.dropped", "wrk.2.mtt", "system.deliver"]

@@ -66,7 +66,7 @@ def test_the_gravest_come_first_then_the_fullest_and_the_healthy_are_one_line():
         "error: [broker-alarm] memory alarm on a blocks every publisher in the cluster, Proca included. "
         "Free that resource on the node, or raise its limit. Do not purge queues: they hold signatures.",
     ]
-    worst = status.worth_a_trend(plan.fleet, plan.snapshot.live, plan.verify_findings)
+    worst = status.worth_a_trend(listed(plan))
     assert worst[:4] == ["cus.6.deliver", "org.6.fail", "cus.2.deliver", "org.2.fail"]
 
 
