@@ -274,7 +274,8 @@ def test_another_runs_announced_unbind_of_a_wanted_route_needs_the_lock():
 def test_under_a_queue_limit_orgs_are_whole_and_come_before_the_unrouted_queue(limit, blocked, is_caught):
     plan = planned(delivering(range(1, 9)), Live("4.2.5", max_queues=limit), State(), config())
     assert (plan.blocked_orgs, plan.fleet.catches_unrouted) == (blocked, is_caught)
-    assert ("safeguard-missing" in [finding.code for finding in plan.findings_for()]) != is_caught
+    missing = [finding.object for finding in plan.findings_for() if finding.code == "safeguard-missing"]
+    assert ("orgpipes.unrouted" in missing) != is_caught
 
 
 def test_an_exchange_whose_type_a_refresh_overwrote_is_repaired_and_needs_no_run():
