@@ -3,13 +3,15 @@
 A record is passed on as UTF-8 bytes. As text, one emoji would make it four times as large.
 """
 
+import bz2
 import csv
 import gzip
 import io
 import json
+import lzma
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import chain
 from typing import Any, NamedTuple
@@ -53,6 +55,13 @@ _YAML_LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)  # all strings, so 
 _GAP = re.compile(rb"(?:[\s,]++|\xef\xbb\xbf|\xc2\xa0)*+")
 _LOG_PREFIX = re.compile(rb'\[[^\n\[\]{}"]{1,80}\] *\S')  # such as "[ERROR] failed", which opens no array
 _MORE_ON_THE_LINE = re.compile(rb"[ ,]*(\t+\S|[^\s,{\xef])")  # anything but the next JSON record
+_AVRO_CODECS: dict[bytes, Callable[[], Any]] = {
+    b"deflate": lambda: zlib.decompressobj(wbits=-15),
+    b"bzip2": bz2.BZ2Decompressor,
+    b"xz": lzma.LZMADecompressor,
+}
+# These take no bytes in an Avro file, so a tiny array of them could fill the memory.
+_EMPTY_AVRO_TYPE = re.compile(rb'"(items|type)":"null"|"fields":\[\]|"size":0\b')
 _decode_raw = msgspec.json.Decoder(Raw).decode
 
 
@@ -128,9 +137,15 @@ def _check_size(size: int) -> None:
         )
 
 
-def check_values(count: int) -> None:
+def _check_values(count: int) -> None:
     if count > MAX_RECORD_VALUES:
         raise TooLargeError(f"a record holds more than {MAX_RECORD_VALUES:,} values")
+
+
+def checked_json(text: bytes) -> Raw:
+    """Check JSON against the limits, and drop its whitespace."""
+    _check_values(sum(map(text.count, (b",", b"[", b"{"))))
+    return Raw(compact(text))
 
 
 def json_end(text: bytes, start: int) -> int:
@@ -300,7 +315,7 @@ def _csv_rows(lines: Iterator[bytes], separator: str) -> Iterator[tuple[int, lis
         size += len(text)
         cells += text.count(separator.encode())
         _check_size(size)
-        check_values(cells)
+        _check_values(cells)
         return text.decode("latin-1")  # csv needs text, and this keeps it at one byte a character
 
     csv.field_size_limit(MAX_RECORD_BYTES)
@@ -393,18 +408,49 @@ def _read_avro(stream: io.BufferedReader) -> Iterator[Record]:
     """Yield each record with its number, since Avro has no lines."""
     number = 0
     try:
-        reader = fastavro.reader(stream)
-        if reader.codec not in ("null", "deflate", "bzip2", "xz"):
-            yield (
-                1,
-                Malformed("the Avro file's compression cannot be read; export it with DEFLATE, or with none"),
-            )
-            return
-        for record in map(encode, reader):
-            _check_size(len(record))
-            number += 1
-            yield number, record
-    except (TooLargeError, CannotRunError):  # a file that could not be fetched may well be whole
+        for number, row in enumerate(_avro_rows(stream), 1):
+            yield number, encode(row)
+    except Malformed as fault:
+        yield number + 1, fault
+    except CannotRunError:  # a file that could not be fetched may well be whole
         raise
     except Exception as error:  # fastavro raises whatever the damage leads to
         yield number + 1, Malformed(f"the Avro file cannot be read from here on ({type(error).__name__})")
+
+
+def _avro_rows(stream: io.BufferedReader) -> Iterator[Any]:
+    """Read block by block, since `fastavro.reader` would unpack one of any size."""
+    stream.read(4)
+    header = _AvroValue(stream).decode({"type": "map", "values": "bytes"})
+    codec, schema_text = header.get("avro.codec", b"null"), bytes(checked_json(header["avro.schema"]))
+    if codec != b"null" and codec not in _AVRO_CODECS:
+        raise Malformed("the Avro file's compression cannot be read; export it with DEFLATE, or with none")
+    if b'"array"' in schema_text and _EMPTY_AVRO_TYPE.search(schema_text):
+        raise Malformed("the Avro schema has an array and a type that is always empty; export this as JSON")
+    schema, end_of_block = fastavro.parse_schema(json.loads(schema_text)), stream.read(16)
+    while stream.peek(1):
+        count, block = _AvroValue(stream).decode("long"), _AvroValue(stream).decode("bytes")
+        if stream.read(16) != end_of_block:
+            raise ValueError
+        if codec != b"null":
+            block = _AVRO_CODECS[codec]().decompress(block, MAX_RECORD_BYTES + 1)
+        _check_size(len(block))
+        rows = io.BytesIO(block)
+        yield from (_AvroValue(rows).decode(schema) for _ in range(count))
+
+
+class _AvroValue:
+    """A stream that gives fastavro no more than one record may hold."""
+
+    def __init__(self, stream: io.BufferedIOBase) -> None:
+        self._stream, self._bytes, self._reads = stream, 0, 0
+
+    def read(self, size: int) -> bytes:
+        self._bytes += size
+        self._reads += 1
+        _check_size(self._bytes)
+        _check_values(self._reads)
+        return self._stream.read(max(size, 0))  # a damaged length must not mean "all the rest"
+
+    def decode(self, schema: Any) -> Any:
+        return fastavro.schemaless_reader(self, schema, None)  # type: ignore[arg-type]

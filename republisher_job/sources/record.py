@@ -33,7 +33,7 @@ from republisher_job.contract.rawjson import (
     starts_with,
 )
 from republisher_job.settings import PLACEHOLDER, JobSettings
-from republisher_job.sources.formats import check_values, json_end
+from republisher_job.sources.formats import checked_json, json_end
 
 MAX_BROKEN = 500  # pieces of JSON in one text; each may be scanned to its end
 MAX_BESIDE = 10_000  # lists and maps in the words around a payload
@@ -304,12 +304,6 @@ class RecordReader:
         if telling and f'"{telling.lower()}":'.encode() in data and not self._settings.accept_lowercase_keys:
             raise Malformed(LOWERCASE_KEYS)
         return data
-
-
-def checked_json(text: bytes) -> Raw:
-    """Check JSON against the limits, and drop its whitespace."""
-    check_values(sum(map(text.count, (b",", b"[", b"{"))))
-    return Raw(compact(text))
 
 
 def _is_attributes_name(name: str) -> bool:

@@ -20,12 +20,11 @@ from republisher_job.contract.rawjson import (
     starts_with,
 )
 from republisher_job.settings import JobSettings
-from republisher_job.sources.formats import PRINTED_TABLE, TextLine
+from republisher_job.sources.formats import PRINTED_TABLE, TextLine, checked_json
 from republisher_job.sources.record import (
     LOGGER_KEYS,
     PayloadKeys,
     RecordReader,
-    checked_json,
     decode_base64,
     text_of,
     time_of,

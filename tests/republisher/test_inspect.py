@@ -10,6 +10,7 @@ import io
 import json
 import subprocess
 import sys
+import tracemalloc
 from pathlib import Path
 
 import fastavro
@@ -312,6 +313,35 @@ def test_empty_oversized_packed_or_damaged_files_are_refused(command, make, faul
     done = command("inspect", "-", stdin=make())
     assert (done.code, done.out) == (1, "")
     assert fault in done.err
+
+
+@pytest.mark.parametrize("codec", ["deflate", "bzip2", "xz"])
+def test_an_avro_block_is_not_unpacked_past_the_limit(command, monkeypatch, codec):
+    monkeypatch.setattr("republisher_job.sources.formats.MAX_RECORD_BYTES", 100_000)
+    command("inspect", "-")  # so that its imports are not measured
+    Path("in").write_bytes(
+        avro({"data": results([1])}, {"data": bytes(20_000_000)}, codec=codec, sync_interval=1)
+    )
+    tracemalloc.start()
+    done = command("inspect", "in")
+    _, peak_bytes = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert (done.code, done.out) == (1, '{"data":{"contactId":1},"attributes":{}}\n')
+    assert done.err.startswith("in:2: a record is larger than 100,000 bytes")
+    assert peak_bytes < 15_000_000  # xz needs 8 MiB for itself
+
+
+@pytest.mark.parametrize(
+    ("kind", "value", "fault"),
+    [("null", None, "a type that is always empty"), ("int", 0, "a record holds more than 1,000 values")],
+)
+def test_a_small_avro_file_with_a_long_array_is_refused(command, monkeypatch, kind, value, fault):
+    monkeypatch.setattr("republisher_job.sources.formats.MAX_RECORD_VALUES", 1000)
+    field = {"name": "data", "type": {"type": "array", "items": kind}}
+    schema = {"type": "record", "name": "M", "fields": [field]}
+    fastavro.writer(written := io.BytesIO(), schema, [{"data": [value] * 2000}], codec="deflate")
+    done = command("inspect", "-", stdin=written.getvalue())
+    assert (done.code, fault in done.err) == (1, True)
 
 
 def test_a_missing_file_is_named_without_its_control_characters(command):
