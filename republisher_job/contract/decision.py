@@ -58,7 +58,7 @@ Decision = Republish | Skip | Hold | Reject
 class RecordedMessage(PubSubMessage):
     """A message from a file, with what its record holds beside it that was not read."""
 
-    beside: schema.NamedValues = ()  # lists and maps
+    beside: schema.NamedValues = ()
     possible_attributes: Sequence[tuple[str, str]] = ()
 
 
@@ -69,21 +69,28 @@ class LedgerKeys(NamedTuple):
     with_attributes: bytes  # of those, the attributes that are passed on and the ordering key
 
 
-def decide(message: PubSubMessage, settings: JobSettings) -> Decision:
-    return _decide(message, settings, beside=())
+def decide(message: PubSubMessage, settings: JobSettings, beside: schema.NamedValues = ()) -> Decision:
+    try:
+        message = PubSubMessage(compact(message.data), original(message.attributes), message.ordering_key)
+        results = schema.read_results(message.data, settings)
+        if not results.contacts:
+            return Skip(dropped=0)
+        if not settings.send_anyway and (doubt := schema.doubt_about_failures(results, beside, settings)):
+            return _in_doubt(doubt, settings)
+        return _without_the_failed(message, results, settings)
+    except Malformed as error:
+        return Reject(str(error))
 
 
 def decide_record(
-    found: PubSubMessage, supplied: Attributes, settings: JobSettings
+    found: RecordedMessage, supplied: Attributes, settings: JobSettings
 ) -> tuple[PubSubMessage, Decision]:
     """Decide on a message from a file, which may lack attributes or break Pub/Sub's limits."""
     attributes = {**supplied, **original(found.attributes)}
     message = PubSubMessage(found.data, attributes, found.ordering_key, found.publish_time, found.id)
     if problem := refusal(message, settings.path("topics", settings.input_topic)):
         return message, Reject(f"Pub/Sub would refuse {problem}")
-    if not isinstance(found, RecordedMessage):
-        return message, decide(message, settings)
-    decision = _decide(message, settings, found.beside)
+    decision = decide(message, settings, found.beside)
     lost = [name for name, value in found.possible_attributes if attributes.get(name) != value]
     if lost and isinstance(decision, Republish | Hold) and not settings.send_anyway:
         doubt = (
@@ -101,19 +108,6 @@ def ledger_keys(decision: Republish, settings: JobSettings) -> LedgerKeys:
     request = sorted_hash(f"{topic}\n".encode(), decision.request, plain_numbers=True)
     passed_on = encode([decision.message.attributes, decision.message.ordering_key])
     return LedgerKeys(request[:16].hex().encode(), sha256(request + passed_on).hexdigest()[:32].encode())
-
-
-def _decide(message: PubSubMessage, settings: JobSettings, beside: schema.NamedValues) -> Decision:
-    try:
-        message = PubSubMessage(compact(message.data), original(message.attributes), message.ordering_key)
-        results = schema.read_results(message.data, settings)
-        if not results.contacts:
-            return Skip(dropped=0)
-        if not settings.send_anyway and (doubt := schema.doubt_about_failures(results, beside, settings)):
-            return _in_doubt(doubt, settings)
-        return _without_the_failed(message, results, settings)
-    except Malformed as error:
-        return Reject(str(error))
 
 
 def _in_doubt(doubt: str, settings: JobSettings) -> Hold | Reject:

@@ -31,6 +31,7 @@ from republisher_job.settings import JobSettings
 DEFAULT_FAILURES_FIELD = "failures"
 CONTACTS_IN_A_CHUNK = 1000  # an object for each contact at once would take many times the input's size
 MAX_KEYS_SHOWN = 20
+NO_VALUE = {b"", b"0", b"[]", b"{}", b"null", b"nil", b"None", b"false"}
 _PLAIN_KEY = re.compile(r"/?[A-Za-z_][A-Za-z_.-]{0,60}\d{0,2}")  # any other may be someone's address or id
 
 NamedValues = Sequence[tuple[str, Raw]]
@@ -154,7 +155,8 @@ def doubt_about_failures(results: Results, beside: NamedValues, settings: JobSet
     """
     if results.failed and (unmatched := results.failed.difference(results.ids)):
         return f"{len(unmatched)} of {len(results.failed)} failures match no contact"
-    unread = _unread(results, settings.contact_id_field)
+    others = [(key, raw) for key, raw in results.outside.items() if raw is not results.failures]
+    unread, beside = _about_contacts(others, results, settings), _about_contacts(beside, results, settings)
     if not (unread or beside):
         return None
     name = failures_field(settings)
@@ -174,23 +176,24 @@ def doubt_about_failures(results: Results, beside: NamedValues, settings: JobSet
     return None
 
 
-def _unread(results: Results, id_field: str) -> NamedValues:
-    """List the other lists and maps outside the request, and plain values that are about one contact."""
-    others = {key: raw for key, raw in results.outside.items() if raw is not results.failures}
-    if not others:
+def _about_contacts(values: NamedValues, results: Results, settings: JobSettings) -> NamedValues:
+    """Choose the lists and maps, and the plain values that are named for a contact or for the failures."""
+    if not values:
         return ()
-    keys = {key.removeprefix("/").encode() for key in others}
-    ids_as_keys = keys.intersection(results.ids)
+    ids_as_keys = {key.removeprefix("/").encode() for key, _ in values}.intersection(results.ids)
+    names = fold(settings.contact_id_field), _last_name(failures_field(settings))
     return [
         (key, raw)
-        for key, raw in others.items()
-        if has_members(raw) or key.removeprefix("/").encode() in ids_as_keys or fold(key) == fold(id_field)
+        for key, raw in values
+        if has_members(raw)
+        or key.removeprefix("/").encode() in ids_as_keys
+        or ((fold(key) in names or _last_name(key) in names) and bytes(raw).strip(b'"') not in NO_VALUE)
     ]
 
 
 def _named_like(name: str, values: NamedValues, results: Results) -> NamedValues:
     """Find the lists that naming the failures does not explain, since they are named like them."""
-    wanted = last_name(name)
+    wanted = _last_name(name)
 
     def is_alike(found: str, raw: Raw) -> bool:
         if found == wanted:
@@ -200,11 +203,11 @@ def _named_like(name: str, values: NamedValues, results: Results) -> NamedValues
         return results.failures is None and bool(get_close_matches(found, [wanted], cutoff=0.85))  # a typo
 
     return [
-        (path, raw) for path, raw in leaves(values) if has_members(raw) and is_alike(last_name(path), raw)
+        (path, raw) for path, raw in leaves(values) if has_members(raw) and is_alike(_last_name(path), raw)
     ]
 
 
-def last_name(path: str) -> str:
+def _last_name(path: str) -> str:
     return fold(path.removeprefix("/").rpartition(".")[2])
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
-from republisher_job.contract.message import PubSubMessage
+from republisher_job.contract.decision import RecordedMessage
 from republisher_job.contract.rawjson import Malformed, encode
 from republisher_job.errors import CannotRunError
 from republisher_job.settings import JobSettings
@@ -21,7 +21,8 @@ from republisher_job.sources.shapes import NOT_A_RECORD, OTHER_KEY, MessageFinde
 
 MAX_BAD_RECORDS = 1000
 
-Placed = tuple[str, PubSubMessage | Malformed]  # the place is FILE:LINE
+# A place is FILE:LINE, then FILE:LINE#2 for a line's second record, so that --only can name just one.
+Placed = tuple[str, RecordedMessage | Malformed]
 
 
 def read(
@@ -51,24 +52,25 @@ def _read_name(name: str, settings: JobSettings) -> Iterator[Placed]:
     first_unrelated, has_found = "", False
     try:
         for file, address, stream in _open_all(name):
+            last_line = number = 0
             for line, found in _read_file(stream, address, finder):
+                last_line, number = line, number + 1 if line == last_line else 1
+                place = f"{file}:{line}#{number}".removesuffix("#1")
                 if found is None:
-                    first_unrelated = first_unrelated or f"{file}:{line}"
+                    first_unrelated = first_unrelated or place
                 else:
                     has_found = True
-                    yield f"{file}:{line}", found
+                    yield place, found
     except OSError as error:
         raise CannotRunError(f"Cannot read {error.filename or name}: {error.strerror}.") from None
     if first_unrelated and not has_found:
-        yield (
-            first_unrelated,
-            Malformed(f"no record holds JSON with an {settings.request_field}; {OTHER_KEY}"),
-        )
+        problem = f"no record holds JSON with an {settings.request_field}; {OTHER_KEY}"
+        yield first_unrelated, Malformed(problem)
 
 
 def _read_file(
     stream: io.BufferedReader, address: str, finder: MessageFinder
-) -> Iterator[tuple[int, PubSubMessage | Malformed | None]]:
+) -> Iterator[tuple[int, RecordedMessage | Malformed | None]]:
     """Yield each record's line, with its message, its fault, or None for an unrelated part of a log."""
     ids = _RecordIds(address)
     is_export = False  # a file that starts with a message in JSON is no log, so other text in it is damage
@@ -80,10 +82,7 @@ def _read_file(
         if not messages and record != b"{}":  # REST's answer to an empty pull
             yield line, Malformed(NOT_A_RECORD) if is_export and is_text else None
         for found in messages:
-            yield (
-                line,
-                found if isinstance(found, Malformed) else replace(found, id=found.id or ids.of(found)),
-            )
+            yield line, found if isinstance(found, Malformed) or found.id else ids.with_id(found)
 
 
 class _RecordIds:
@@ -97,13 +96,13 @@ class _RecordIds:
         self._address = address.encode(errors="surrogateescape")
         self._times_seen: Counter[bytes] = Counter()
 
-    def of(self, message: PubSubMessage) -> str:
+    def with_id(self, message: RecordedMessage) -> RecordedMessage:
         head = encode([sorted(message.attributes.items()), message.ordering_key, message.publish_time])
         content = sha256(head + message.data).digest()
         if not message.publish_time:
             self._times_seen[content] += 1
             content = sha256(b"%s %d %s" % (content, self._times_seen[content], self._address)).digest()
-        return content[:16].hex()
+        return replace(message, id=content[:16].hex())
 
 
 def _open_all(name: str) -> Iterator[tuple[str, str, Any]]:

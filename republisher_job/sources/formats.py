@@ -54,7 +54,8 @@ _YAML_LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)  # all strings, so 
 # Joined files leave byte-order marks between records, and web pages leave no-break spaces.
 _GAP = re.compile(rb"(?:[\s,]++|\xef\xbb\xbf|\xc2\xa0)*+")
 _LOG_PREFIX = re.compile(rb'\[[^\n\[\]{}"]{1,80}\] *\S')  # such as "[ERROR] failed", which opens no array
-_MORE_ON_THE_LINE = re.compile(rb"[ ,]*(\t+\S|[^\s,{\xef])")  # anything but the next JSON record
+# Anything but the next JSON record, on the same line or indented under it.
+_MORE_WORDS = re.compile(rb"[ ,]*(\t+\S|[^\s,{\xef]|\n[ \t]+\w)")
 _AVRO_CODECS: dict[bytes, Callable[[], Any]] = {
     b"deflate": lambda: zlib.decompressobj(wbits=-15),
     b"bzip2": bz2.BZ2Decompressor,
@@ -110,7 +111,7 @@ def _read_text(stream: io.BufferedReader, request_field: str) -> Iterator[Record
         elif _GCLOUD_DEFAULT.match(head):
             yield 1, Malformed(PRINTED_TABLE)
         elif header := _find_header(head):
-            yield from _read_csv(_lines(head, text), header, request_field)
+            yield from _read_csv(_lines(head, text), *header, request_field)
         elif _GCLOUD_YAML.search(head):
             yield from _read_yaml(_lines(head, text))
         else:
@@ -238,7 +239,7 @@ class _Window:
         except Malformed as fault:
             self.take_lines()
             return fault
-        if not is_in_array and _MORE_ON_THE_LINE.match(self.peek(40, after=length)):
+        if not is_in_array and _MORE_WORDS.match(self.peek(40, after=length)):
             return TextLine(self.advance(length) + self.take_lines())  # the rest may be about this payload
         return self.advance(length)
 
@@ -262,12 +263,7 @@ class _Window:
         return self.advance((found.start() if found else len(self._text)) - self._at)
 
 
-class _Header(NamedTuple):
-    line: int
-    separator: str
-
-
-def _find_header(head: str) -> _Header | None:
+def _find_header(head: str) -> tuple[int, str] | None:
     """Find the CSV line that names a payload's column, and the separator that the spreadsheet chose."""
     for number, line in enumerate(head.split("\n")[:10], 1):
         if "{" in line:  # a payload, which the header would have come before
@@ -275,7 +271,7 @@ def _find_header(head: str) -> _Header | None:
         for separator in sorted(",;\t|", key=line.count, reverse=True):
             names = [_column_name(cell.strip(' "\xa0')) for cell in line.split(separator)]
             if any(fold(name) == "data" or _is_log_column(name) for name in names):
-                return _Header(number, separator)
+                return number, separator
     return None
 
 
@@ -289,13 +285,15 @@ def _is_log_column(name: str) -> bool:
     return fold(name.partition(".")[0]) in ("jsonpayload", "textpayload")
 
 
-def _read_csv(lines: Iterator[bytes], header: _Header, request_field: str) -> Iterator[Record]:
+def _read_csv(
+    lines: Iterator[bytes], header_line: int, separator: str, request_field: str
+) -> Iterator[Record]:
     """Read a BigQuery subscription's rows, or the log entries that Logs Explorer downloads."""
     titles: list[str] = []
     names: list[str] = []
-    for line, cells in _csv_rows(lines, header.separator):
+    for line, cells in _csv_rows(lines, separator):
         if not names:
-            titles = cells if line >= header.line else []
+            titles = cells if line >= header_line else []
             names = list(map(_column_name, titles))
         elif not any(cells) or cells == titles:  # joined files repeat the header
             continue

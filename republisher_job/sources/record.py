@@ -24,7 +24,6 @@ from republisher_job.contract.rawjson import (
     encode,
     fields,
     fold,
-    has_members,
     has_no_break_spaces,
     is_null,
     items,
@@ -36,7 +35,7 @@ from republisher_job.settings import PLACEHOLDER, JobSettings
 from republisher_job.sources.formats import checked_json, json_end
 
 MAX_BROKEN = 500  # pieces of JSON in one text; each may be scanned to its end
-MAX_BESIDE = 10_000  # lists and maps in the words around a payload
+MAX_BESIDE = 10_000  # values in the words around a payload
 EXACT_DOUBLES = 2**53
 
 LOWERCASE_KEYS = (
@@ -59,6 +58,7 @@ TWO_PAYLOADS = "the record holds payloads that differ; put each in a record of i
 
 LOGGER_KEYS = {"level", "severity", "msg", "message", "logname", "insertid"}  # one marks a JSON log line
 _ATTRIBUTE_COLUMN = re.compile(r"(?:^|\.)attributes\.(.+)", re.I)
+_UNDER_ATTRIBUTES = re.compile(r"attr(?:ibute)?s?[._/](.+)", re.I)
 _BIGQUERY_TIME = re.compile(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d(\.\d+)?")  # `bq` prints UTC with no zone
 _STRING_OR_NUMBER = re.compile(rb'"(?:[^"\\]++|\\.)*+"|(-?\d[\d.eE+-]*)')
 
@@ -71,14 +71,12 @@ _AFTER_A_KEY = rb"""(?:[\\"']*\s*[:=]|[&%\xe2\\])"""  # also with HTML's, a URL'
 _END_OF_CUT = re.compile(rb"\.\.\.|\xe2\x80\xa6|\n|\} fired for |[, ]\w{1,64}=|\Z")
 
 # How anything else does: as NAME=VALUE or NAME: VALUE, or as a list or a map with no name.
-_NAME = rb"""\b(\w{1,64}+)[\\"']{0,3} ?[:=] ?[\\"']{0,3}"""
+_NAME = rb"""\b(\w[\w.]{0,63}+)[\\"']{0,3} ?[:=]\s{0,20}[\\"']{0,3}"""
 _NAME_AT_THE_END = re.compile(_NAME + rb"\Z")
-_NAMED_VALUE = re.compile(
-    _NAME + rb"(?=(?:map|\[\]\w+)?(\[[^\]]{0,1000}\]?|\{[^}]{0,1000}\}?|[\w.-]{1,100}))"
-)
+_LIST_OR_MAP = rb"\[[^\]]{0,1000}\]?|\{[^}]{0,1000}\}?|\(['\d][\w'-]{0,100},"
+_NAMED_VALUE = re.compile(_NAME + rb"(?=(?:map|\[\]\w+)?(%s|[\w.-]{1,100}(?:,\d)?))" % _LIST_OR_MAP)
 _UNNAMED_VALUE = re.compile(rb"""(?<![\w=])(?<!: )(\[\s*(\d+[\],\s]|["'])|\{\\?["'])""")
 _PAIR = re.compile(r"""([\w.-]+)['"]?[:=] ?['"]?([^\s,'"\]}]*)""")  # in a map that Go or Python printed
-_NO_VALUE = {b"", b"0", b"[]", b"{}", b'""', b"null", b"nil", b"None", b"false"}
 _SOME_LIST = Raw(b"[null]")  # stands for a list or a map that is not JSON
 
 
@@ -93,7 +91,7 @@ class PayloadKeys:
     def __init__(self, settings: JobSettings) -> None:
         self.settings = settings
         self.request_key = fold(settings.request_field)
-        names = "mode", "group", *PLACEHOLDER.findall(settings.topic_name)
+        names = "mode", "group", "orderingKey", *PLACEHOLDER.findall(settings.topic_name)
         self.attribute_names = {fold(name): name for name in names}
         key = key_pattern(settings.request_field)
         self._mention = re.compile(re.escape(self.request_key.encode()) + _AFTER_A_KEY).search
@@ -106,6 +104,15 @@ class PayloadKeys:
         """Look for the request's key, even in a form that we cannot read, which must then be refused."""
         in_base64 = (_start_of_base64(each[0]) for each in re.finditer(_BASE64, text))
         return any(self._mention(each.lower().replace(b"_", b"")) for each in chain([bytes(text)], in_base64))
+
+    def possible_attributes(self, name: str, value: str) -> list[tuple[str, str]]:
+        """List the attributes that a named text may stand for."""
+        if under := _UNDER_ATTRIBUTES.search(name):
+            return [(under[1], value)]
+        if _is_attributes_name(name) and value.strip("{} "):
+            return _PAIR.findall(value) or [(name, value)]
+        attribute = self.attribute_names.get(fold(name.rpartition(".")[2]))
+        return [(attribute, value)] if attribute and value else []
 
 
 class RecordReader:
@@ -169,7 +176,7 @@ class RecordReader:
             return
         if "subscriptionname" in keys or keys >= {"messageid", "publishtime"}:
             raise Malformed(TABLE_SCHEMA)
-        if keys & (LOGGER_KEYS | {"attributes", "orderingkey"} | set(self._keys.attribute_names)):
+        if keys & (LOGGER_KEYS | {"attributes"} | set(self._keys.attribute_names)):
             # A logger has mixed the payload's fields with its own.
             failures = schema.failures_field(self._settings)
             top = failures[1:].partition(".")[0] if failures.startswith("/") else "data"
@@ -223,18 +230,12 @@ class RecordReader:
             with suppress(Malformed):
                 self._possible_attributes += _attributes(raw).items()
                 return
-        if has_members(raw) or (self._is_failures_name(name) and bytes(raw) not in _NO_VALUE):
-            self._beside.append((name or "unnamed", raw))
-        elif starts_with(raw, b'"'):
+        self._beside.append((name or "unnamed", raw))
+        if starts_with(raw, b'"'):
             self.add_text(text_of(raw, name))
         for path, leaf in schema.leaves([(name, raw)]):
-            parent, _, key = path.rpartition(".")
-            attribute = key if _is_attributes_name(parent) else self._keys.attribute_names.get(fold(key))
-            if attribute and starts_with(leaf, b'"'):
-                self._possible_attributes.append((attribute, text_of(leaf, key).decode()))
-
-    def _is_failures_name(self, name: str) -> bool:
-        return schema.last_name(name) == schema.last_name(schema.failures_field(self._settings))
+            if starts_with(leaf, b'"'):
+                self._possible_attributes += self._keys.possible_attributes(path, text_of(leaf, "").decode())
 
     def add_text(self, text: bytes) -> None:
         """Read the JSON in a text, whether plain, quoted or in base64, and the words around it."""
@@ -282,18 +283,16 @@ class RecordReader:
         for found in _NAMED_VALUE.finditer(words):
             name, value = found[1].decode(), found[2].replace(b" ", b"")
             text = found[2].decode(errors="replace")
-            if value in _NO_VALUE:
+            if value in schema.NO_VALUE:
                 continue
-            if _is_attributes_name(name):
-                self._possible_attributes += _PAIR.findall(text) or [(name, text)]
-            elif fold(name) in ("orderingkey", *self._keys.attribute_names):
-                self._possible_attributes.append((self._keys.attribute_names.get(fold(name), name), text))
-            elif value[:1] in b"[{":  # a whole list is kept, since it may only repeat the payload's failures
+            if attributes := self._keys.possible_attributes(name, text):
+                self._possible_attributes += attributes
+            elif value[:1] in b"[{(":  # a whole list is kept, since it may only repeat the payload's failures
                 self._beside.append((name, Raw(value) if re.fullmatch(rb"\[.+\]", value) else _SOME_LIST))
-            elif self._is_failures_name(name):
+            elif not name[0].isdigit():  # the 30 of 09:30:00 is no contact
                 self._beside.append((name, Raw(encode(text))))
             if len(self._beside) + len(self._possible_attributes) > MAX_BESIDE:
-                raise Malformed(f"the record holds over {MAX_BESIDE:,} lists and maps beside its payload")
+                raise Malformed(f"the record holds over {MAX_BESIDE:,} values beside its payload")
 
     def _as_logged(self, raw: Raw) -> bytes:
         """Undo what storing a payload as fields did to it, or refuse if that cannot be undone."""

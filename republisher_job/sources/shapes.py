@@ -36,6 +36,10 @@ NO_START = "this is the end of some JSON whose start is missing"
 NO_HEADER = "this is a row of CSV; give it a header in which the payload's column is named data"
 _NULL = Raw(b"null")
 _NOTIFICATION_KEY = re.compile(rb'"(incident|jsonPayload|textPayload)"\s*:')
+# The parts of a log entry that Google fills in with lists and maps.
+_GOOGLES_KEY = re.compile(
+    r"(resource|httprequest|operation|sourcelocation|protopayload|metadata|split|errorgroups|apphub\w*|otel)\b"
+)
 
 Found = list[RecordedMessage | Malformed]
 
@@ -155,11 +159,11 @@ def _object(found: Fields, name: str) -> Raw | None:
 
 
 def _log_entry_fields(entry: Fields) -> Fields:
-    """Choose the fields of a Cloud Logging entry that the program wrote. The others are Google's."""
-    labels = _object(entry, "labels")
-    found = fields(labels, "labels") if labels else {}
-    for name in "jsonPayload", "textPayload":
-        found[name] = find(entry, name) or _NULL
-    if starts_with(found["jsonPayload"], b'"{'):  # Log Analytics exports its JSON column as text
-        found["jsonPayload"] = checked_json(text_of(found["jsonPayload"], "jsonPayload"))
+    """Choose the fields of a Cloud Logging entry that are not Google's. Each label counts as a field."""
+    found = {key: raw for key, raw in entry.items() if not _GOOGLES_KEY.match(fold(key))}
+    for key, raw in list(found.items()):
+        if fold(key) == "jsonpayload" and starts_with(raw, b'"{'):  # Log Analytics exports it as text
+            found[key] = checked_json(text_of(raw, key))
+        elif fold(key) == "labels" and starts_with(raw, b"{"):
+            found |= {f"labels.{name}": value for name, value in fields(found.pop(key), key).items()}
     return found

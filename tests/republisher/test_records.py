@@ -15,7 +15,7 @@ from republisher_job.contract.message import first_published
 from republisher_job.settings import JobSettings
 from republisher_job.sources import files
 from tests.republisher.test_inspect import alert, table
-from tests.republisher.world import results
+from tests.republisher.world import INPUT, results
 
 SAMPLES = Path(__file__).with_name("samples")
 ONE = {"campaignId": 7, "contactId": 1}
@@ -81,6 +81,18 @@ def test_two_attempts_that_disagree_send_a_contact_once_and_say_so(command):
     assert "disagree about contact 2" in done.err
 
 
+def test_submit_sends_neither_of_two_attempts_that_disagree(command, world):
+    done = command("submit", str(SAMPLES / "two-attempts.jsonl"), environ=world.environ())
+    assert (done.code, "disagree about contact 2" in done.err, world.take(INPUT)) == (1, True, [])
+
+
+def test_the_command_that_sends_a_repeat_leaves_the_other_records_of_its_line(world):
+    Path("in.json").write_bytes(b"[%s]" % b",".join(results([contact]) for contact in (1, 1, 2)))
+    job = world.run("run", "in.json", "--ledger=off")
+    assert (job.code, world.contacts()) == (1, [1, 2])
+    assert (world.run(*job.remedy("send")).code, world.contacts()) == (0, [1])
+
+
 def test_a_spreadsheets_titles_are_read_and_its_rounded_message_ids_are_not(tmp_path):
     titles = ["Message Id", "Publish Time", "Ordering Key", "Data", "Attributes"]
     rows = [["1.23457E+15", f"2026-03-0{day} 09:30:00", "k", PAYLOAD, json.dumps(TX)] for day in "12"]
@@ -134,6 +146,15 @@ def entry(**fields):
     [
         (f"{PAYLOAD} failures=[2]", FAILED),
         (f"ERROR payload={PAYLOAD} failures=2", FAILED),
+        (f"{PAYLOAD}\n  failures=[2]", FAILED),
+        (f"ERROR {PAYLOAD}\n  failures:\n  - 2", FAILED),
+        (f"ERROR payload={PAYLOAD} failures=0,2", FAILED),
+        (f"ERROR payload={PAYLOAD} skipped=(2,)", FAILED),
+        (f"ERROR contactId=2 bounced payload={PAYLOAD}", FAILED),
+        (entry(body=PAYLOAD, contactId=2, error="bounced"), FAILED),
+        (json.dumps({"textPayload": PAYLOAD, "failures": [2]}), FAILED),
+        (json.dumps(json.loads(PAYLOAD) | {"failures": 2}), FAILED),
+        (f"ERROR attributes.customerId=100 payload={PAYLOAD}", "may be attributes (customerId)"),
         (f"ERROR could not reach [2] in {PAYLOAD}", FAILED),
         (f'ERROR payload={PAYLOAD} skipped=[{{"contactId":2}}]', FAILED),
         (f"ERROR payload={PAYLOAD} outcomes=map[1:true 2:false]", FAILED),
@@ -168,6 +189,10 @@ def test_a_record_with_more_beside_its_payload_is_held_until_it_is_sent_anyway(c
         entry(mode="bulk", **json.loads(PAYLOAD)),
         json.dumps({"textPayload": PAYLOAD, "labels": BULK}),
         table(["data", "mode"], [PAYLOAD, "bulk"]),
+        table(["data", "attributes_mode"], [PAYLOAD, "bulk"]),
+        table(["data", "message_attributes"], [PAYLOAD, "mode=bulk"]),
+        table(["textPayload", "mode"], [PAYLOAD, "bulk"]),
+        f"ERROR mode:  bulk payload={PAYLOAD}",
         table(["Data", "Mode"], [PAYLOAD, "bulk"]),
     ],
 )
@@ -184,6 +209,8 @@ def test_what_may_be_an_attribute_holds_the_record_until_it_is_given(command, re
     [
         f"Mar  1 09:30:00 host svc[2]: ERROR attempt=2 failures=0 tags=[] payload={PAYLOAD}",
         f"[2026-03-01 09:30:00] [ERROR] [main] payload='{PAYLOAD}' err=\"timeout\"",
+        f"09:1:2 ERROR payload={PAYLOAD}",
+        json.dumps({"textPayload": PAYLOAD, "resource": {"labels": {"group": "a"}}, "labels": {"pod": "a"}}),
         f"ERROR failures=[3] count=1 tags=[a b] payload={CONFIRMED}",
         entry(msg=f"failed: {PAYLOAD}", attempt=2, **json.loads(PAYLOAD)),
         json.dumps({"level": "error", "message": json.loads(PAYLOAD)}),
