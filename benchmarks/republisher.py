@@ -267,7 +267,7 @@ def memory(bench: Bench) -> Iterator[Row]:
     )
     with tempfile.TemporaryDirectory() as folder:
         for what, bodies, contacts, log_rows in largest_inputs():
-            file = Path(folder, "log.jsonl") if log_rows else None
+            file = Path(folder, "log") if log_rows else None
             if file:
                 file.write_bytes(b"\n".join(log_rows))
             peak = bench.job(bodies, contacts, False, f"{folder}/{uuid4()}", file).peak_mib
@@ -287,7 +287,9 @@ def largest_inputs() -> Iterator[tuple[str, list[bytes], int, list[bytes]]]:
     yield "Ten 10 MB inputs with a map of 900,000 keys", [body(n, [keys]) for n in range(10)], 10, []
     padding = ("x" * 22_000_000 + "\N{GRINNING FACE}").encode()  # one such character quadruples a str
     rows = [b'{"note":"%s","jsonPayload":%s}' % (padding, body(n, tiny[:500_000])) for n in range(6)]
-    yield "Six log rows of 30 MB with an emoji", [], 6 * 500_000, rows
+    yield "Six JSON log rows of 30 MB with an emoji", [], 6 * 500_000, rows
+    rows = [b'%s,"%s"' % (padding, body(n, tiny[:500_000]).replace(b'"', b'""')) for n in range(6)]
+    yield "Six CSV log rows of 31 MB with an emoji", [], 6 * 500_000, [b"insertId,jsonPayload.payload", *rows]
 
 
 PARTS = {"speed": speed, "bucket": far_bucket, "ledger": large_ledger, "memory": memory}

@@ -146,7 +146,7 @@ class SubscriptionSource:
             hidden = math.ceil(max(description.ack_deadline_seconds, LONGEST_LEASE_SECONDS) + backoff)
         else:
             hidden = LONGEST_ACK_DEADLINE_SECONDS if follows_a_kill else 0
-        seconds = hidden + REDELIVERY_SECONDS
+        seconds: int = hidden + REDELIVERY_SECONDS
         if self._settings.idle_seconds >= seconds or not hidden:
             return 0
         text = f"Pub/Sub can hide the inputs that an earlier run left for {hidden} s"

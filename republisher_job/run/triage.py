@@ -78,6 +78,8 @@ class Triage:
         if plan.result.outcome == "malformed":
             reason = f"{plan.result.reason}; the errors topic refused its copy"
             return self._note_if_left(_left(plan.input, "still_malformed", reason))
+        if plan.confirmed:
+            reason += f", after {plan.confirmed:,} of its outputs were sent"
         return self._note_if_left(self._plan_malformed(plan.input, reason))
 
     def _note_if_left(self, plan: InputPlan) -> InputPlan:
