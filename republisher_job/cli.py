@@ -40,7 +40,7 @@ SendAnyway = Annotated[bool | None, _option("Send inputs whose failures or attri
 Template = Annotated[str | None, _option("Reshape each output.", "JSON")]
 OutputTopic = Annotated[str | None, _option("The output topic, or a {mode}.{group} template.", "NAME")]
 Repeats = Annotated[
-    str | None, _option("What to do with another message whose request was sent.", "keep|send|discard")
+    str | None, _option("For a request that was sent before: keep, send, send-new or discard.", "CHOICE")
 ]
 DryRun = Annotated[bool | None, _option("Report, and send nothing.")]
 
@@ -166,19 +166,21 @@ def _settings(context: typer.Context, connects: bool) -> JobSettings:
 
 
 def _command(context: typer.Context, settings: JobSettings) -> list[str]:
-    """Write this run as a command, less the flags that would keep it from settling repeats."""
-    words = ["republisher", "run", *(context.params["files"] or ())]
-    words += [f"--attribute={pair}" for pair in context.params["attribute"] or ()]
-    variables = settings.to_env()
+    """Write this run as a whole command, less the flags that would keep it from settling repeats."""
+    assignments, flags = [], [f"--attribute={pair}" for pair in context.params["attribute"] or ()]
+    variables, defaults = settings.to_env(), JobSettings()
     for name, value in settings:
-        flag = name.replace("_", "-")
-        if name not in settings.model_fields_set.intersection(context.params):
+        flag, text = name.replace("_", "-"), variables.get(variable(name), "")
+        if name not in settings.model_fields_set or name in ("only", "repeats"):
             continue
-        if isinstance(value, bool):
-            words.append(f"--{flag}" if value and name != "resend" else f"--no-{flag}")
-        elif name not in ("only", "repeats"):
-            words.append(f"--{flag}={variables.get(variable(name), '')}")
-    return words
+        if name not in context.params:
+            assignments += [f"{variable(name)}={text}"] if value != getattr(defaults, name) else []
+        elif isinstance(value, bool):
+            flags.append(f"--{flag}" if value and name != "resend" else f"--no-{flag}")
+        else:
+            flags.append(f"--{flag}={text}")
+    prefix = ["env", *assignments] if assignments else []
+    return [*prefix, "republisher", "run", *(context.params["files"] or ()), *flags]
 
 
 def _supplied(pairs: list[str] | None) -> dict[str, str]:

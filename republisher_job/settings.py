@@ -87,7 +87,7 @@ class JobSettings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     show_outputs: bool = False  # a dry run logs what its first input becomes, bodies included
     resend: bool = False  # send the contacts that the ledger has, too
     # What becomes of another message with a request that was sent before.
-    repeats: Literal["keep", "send", "discard"] = "keep"
+    repeats: Literal["keep", "send", "send-new", "discard"] = "keep"
     ignore_mode: bool = False  # send mode=bulk to a tx topic, and the reverse
     ignore_ordering: bool = False  # the subscription has no message ordering, and the job may not read that
     send_anyway: bool = False  # send the inputs that the message contract holds

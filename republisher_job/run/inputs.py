@@ -115,7 +115,7 @@ class SubscriptionSource:
         self.may_be_ordered = not is_unordered
         self._hidden_until = time.monotonic() + self._seconds_to_outwait(description, follows_a_kill)
         self.has_seen_everything = not follows_a_kill  # else not until it has gone idle
-        self._largest_size = 1  # in the last pull that brought anything
+        self._largest_size = MAX_REQUEST_BYTES // 10  # in the last pull; until then, a careful guess
 
     def take(self, count: int, idle_seconds: float) -> TakenInputs:
         seconds_left = max(self._settings.idle_seconds - idle_seconds, self._hidden_until - time.monotonic())

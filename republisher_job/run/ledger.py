@@ -80,10 +80,10 @@ class Ledger:
         """Give the contacts that were sent for any message. Version 1 does not say with which attributes."""
         return self._bits.get(keys.with_attributes, 0) | self._bits.get(keys.request, 0)
 
-    def claim(self, keys: InputKeys, contacts: int) -> None:
-        """Count these contacts as sent for the rest of this run."""
-        for key in keys.with_attributes, keys.message:
-            self._bits[key] = self._bits.get(key, 0) | contacts
+    def claim(self, entries: Iterable[Entry]) -> None:
+        """Count these entries as recorded for the rest of this run."""
+        for key, bits in entries:
+            self._bits[key] = self._bits.get(key, 0) | bits
 
     def check(self) -> None:
         """Raise unless a contact that is sent now can be recorded."""
@@ -122,8 +122,7 @@ class Ledger:
             group = group_of(name)
             for version, entries in parse(f"{store.place}/sent/{name}", lines):
                 lines_found[group] += 1
-                for key, bits in entries:
-                    self._bits[key] = self._bits.get(key, 0) | bits
+                self.claim(entries)
                 # Version 2 has two entries for each contact.
                 contacts += sum(bits.bit_count() for _, bits in entries[::version])
         for group, expected in counts.items():

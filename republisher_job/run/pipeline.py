@@ -96,8 +96,8 @@ class Window:
         """Say how many inputs to ask the source for now."""
         if not self.reads_ahead:
             return max(0, self.inputs - in_hand)
-        has_enough = waiting >= 3 * self.inputs or in_hand >= 8 * self.inputs
-        return 0 if has_enough else min(2 * self.inputs, MAX_REQUEST_MESSAGES)
+        has_enough = waiting >= 4 * self.inputs or in_hand >= 12 * self.inputs
+        return 0 if has_enough else min(4 * self.inputs, MAX_REQUEST_MESSAGES)
 
     def room(self, in_flight: int, at_risk: int) -> int:
         """Say how many more inputs may start. `at_risk` are those that a crash would send twice."""
@@ -278,7 +278,9 @@ class Pipeline:
     def _note_confirmed(self, plan: InputPlan, outputs: int) -> None:
         positions = plan.positions[plan.confirmed : plan.confirmed + outputs]
         plan.confirmed += outputs
-        self._report.published(len(positions))
+        if positions:
+            self._report.published(len(positions))
+            self._triage.refused_in_a_row = 0
         if not (self._ledger.is_on and plan.input.keys and (positions or plan.discarded)):
             plan.is_safe = not plan.unconfirmed
             return

@@ -58,6 +58,7 @@ class RunReport:
         self._has_outputs_to_show = show_outputs
         self.highest_attempt = 0  # among the inputs that stay in the subscription
         self.repeats: list[str] = []  # their ids
+        self.new_contacts = 0  # those of the repeats that were not sent before
 
     def took(self, count: int) -> None:
         self._counts["taken"] += count
@@ -87,6 +88,7 @@ class RunReport:
         self._counts["would_reject"] += result.would_be == "malformed"
         if result.outcome == "repeat":
             self.repeats.append(taken.id)
+            self.new_contacts += result.new_contacts
         if result.outcome not in ACKED_OUTCOMES:
             self.highest_attempt = max(self.highest_attempt, taken.delivery_attempt)
         if result.outcome != "released":
@@ -161,16 +163,21 @@ def _log_outputs(input_id: str, decision: Republish) -> None:
         log("INFO", "output", text, message_id=input_id, topic=decision.topic, attributes=attributes)
 
 
-def log_repeat_commands(ids: Sequence[str], command: Sequence[str], can_find_again: bool) -> None:
-    """Give the two commands that settle these repeats, and that leave every other input alone."""
-    if not ids:
+def log_repeat_commands(report: RunReport, command: Sequence[str], can_find_again: bool) -> None:
+    """Give the commands that settle the run's repeats, and that leave every other input alone."""
+    if not (ids := report.repeats):
         return
     names = [ALL_REPEATS] if can_find_again and len(ids) > MAX_IDS_IN_A_COMMAND else dict.fromkeys(ids)
     selected = shlex.join([*command, *(f"--only={name}" for name in names)])
-    for choice, advice in (
-        ("send", "If they failed a second time, send them again"),
-        ("discard", "If they are copies, discard the contacts that were sent, and send only any others"),
-    ):
+    choices = {
+        "send": "If they failed a second time, send them again",
+        "discard": "If they are copies, discard them",
+    }
+    if report.new_contacts and can_find_again:
+        choices["send-new"] = (
+            f"To send only their contacts that were not sent before ({report.new_contacts:,})"
+        )
+    for choice, advice in choices.items():
         line = f"{selected} --repeats={choice}"
         log("WARNING", "repeats", f"Repeats kept: {len(ids):,}. {advice}: {line}", command=line)
 

@@ -110,7 +110,7 @@ class Task:
         self._shut_down()
         if not settings.dry_run:
             # Another run knows a repeat only by the ledger, and only in an input that keeps its id.
-            log_repeat_commands(self._report.repeats, command, self._ledger.is_on and "-" not in self._files)
+            log_repeat_commands(self._report, command, self._ledger.is_on and "-" not in self._files)
         return summarise(self._stop.reason or ending, self._stop.error, self._report, self._ledger.is_new)
 
     def _on_signal(self, *_: object) -> None:

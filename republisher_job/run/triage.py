@@ -12,7 +12,7 @@ from typing import Literal
 from republisher_job.contract.decision import BadRecord, Hold, Reject, Republish, Skip
 from republisher_job.contract.message import ERROR_ATTRIBUTE, Attributes, Output, with_reason
 from republisher_job.run.inputs import JobInput
-from republisher_job.run.ledger import InputKeys, Ledger, bits_of, positions_of
+from republisher_job.run.ledger import InputKeys, Ledger, bits_of, entries_for, positions_of
 from republisher_job.settings import ALL_REPEATS, JobSettings, split_pair
 
 InputOutcome = Literal[
@@ -34,6 +34,7 @@ class InputResult:
     dropped: int = 0
     already_sent: int = 0
     reason: str = ""
+    new_contacts: int = 0  # those of a repeat that were not sent before
     would_be: InputOutcome | None = None  # in a dry run, the outcome of a real one
 
 
@@ -66,6 +67,7 @@ class Triage:
         self._only = set(settings.only)
         self._blocked_keys: set[str] = set()  # ordering keys with an input that a real run leaves
         self._malformed_in_a_row = 0
+        self.refused_in_a_row = 0  # by Pub/Sub; whoever sees a contact confirmed resets it
         self.inputs_wanted = settings.max_inputs or float("inf")
         self.may_hide_inputs = False  # an input was left, and Pub/Sub holds back later ones of its key
         self.stop_advice: str | None = None  # set when so much is malformed that the run must stop
@@ -80,7 +82,8 @@ class Triage:
             return self._note_if_left(_left(plan.input, "still_malformed", reason))
         if plan.confirmed:
             reason += f", after {plan.confirmed:,} of its outputs were sent"
-        return self._note_if_left(self._plan_malformed(plan.input, reason))
+        self.refused_in_a_row += 1
+        return self._note_if_left(self._plan_malformed(plan.input, reason, self.refused_in_a_row))
 
     def _note_if_left(self, plan: InputPlan) -> InputPlan:
         key, outcome = plan.input.message.ordering_key, plan.result.outcome
@@ -135,19 +138,19 @@ class Triage:
             case Hold():
                 return _left(taken, "held", decision.reason)
             case Reject():
-                return self._plan_malformed(taken, decision.reason)
+                self._malformed_in_a_row += ERROR_ATTRIBUTE not in taken.message.attributes
+                return self._plan_malformed(taken, decision.reason, self._malformed_in_a_row)
         self._malformed_in_a_row = 0
         assert taken.keys
         return self._plan_contacts(taken, decision, taken.keys)
 
-    def _plan_malformed(self, taken: JobInput, reason: str) -> InputPlan:
+    def _plan_malformed(self, taken: JobInput, reason: str, in_a_row: int) -> InputPlan:
         if self._from_files:
             return _left(taken, "malformed", reason)
         if ERROR_ATTRIBUTE in taken.message.attributes:
             # It came from the errors topic, so sending it there again could loop for ever.
             return _left(taken, "still_malformed", reason)
-        self._malformed_in_a_row += 1
-        if self._malformed_in_a_row > (limit := self._settings.max_malformed_in_a_row):
+        if in_a_row > (limit := self._settings.max_malformed_in_a_row):
             self.stop_advice = (
                 f"More than {limit} inputs in a row are malformed ({reason}). Correct the settings,"
                 " which `republisher inspect` can check, or raise REPUBLISHER_MAX_MALFORMED_IN_A_ROW."
@@ -163,19 +166,23 @@ class Triage:
         wanted, choice = bits_of(decision.positions), self._settings.repeats
         sent_for_others = self._sent_for_others(taken)
         if sent_for_others and choice == "keep":
-            return _left(taken, "repeat", describe_repeat(wanted, sent_for_others))
-        if not self._ledger.is_on and taken.id in self._only:
-            sent_for_others = wanted  # only the operator knows what an earlier run sent
-        discarded = wanted & sent_for_others if choice == "discard" else 0
-        unsent = wanted & ~discarded & ~self._ledger.done_for_message(keys)
+            reason, new = describe_repeat(wanted, sent_for_others), (wanted & ~sent_for_others).bit_count()
+            return InputPlan(taken, InputResult("repeat", reason=reason, new_contacts=new))
+        # With no ledger, only the operator knows what an earlier run sent.
+        is_repeat = sent_for_others or (not self._ledger.is_on and taken.id in self._only)
+        discarded = 0
+        if is_repeat and choice != "send":
+            discarded = wanted if choice == "discard" else wanted & sent_for_others
+        done = self._ledger.done_for_message(keys)
+        unsent = wanted & ~discarded & ~done
         mismatch = mode_mismatch(taken.message.attributes, decision.topic)
         if unsent and mismatch and not self._settings.ignore_mode:
             return _left(taken, "held", mismatch)
-        self._ledger.claim(keys, wanted)
+        self._ledger.claim(entries_for(keys, unsent, discarded))
 
         positions = decision.positions if unsent == wanted else positions_of(unsent)
         outcome: InputOutcome = "republished" if unsent else "discarded" if discarded else "duplicate"
-        already_sent = decision.kept - len(positions)
+        already_sent = (wanted & ~unsent & (done | sent_for_others)).bit_count()
         result = InputResult(outcome, decision.topic, len(positions), decision.dropped, already_sent)
         return InputPlan(taken, result, _outputs_at(positions, decision), positions, discarded)
 

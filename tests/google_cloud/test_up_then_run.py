@@ -84,7 +84,7 @@ def test_the_declared_job_replays_through_the_declared_topics(stack, cloud, emul
     # The same request from a bucket, with its failed contact now a success: only that one is sent.
     row = {"data": RESULTS | {"data": None}, "attributes": {"mode": "tx", "group": "default", "trace": "t1"}}
     storage.create_bucket("exports").blob("day1/rows.json").upload_from_string(json.dumps(row))
-    run = run_as_declared(state, emulator, "gs://exports/day1", "--repeats=discard")
+    run = run_as_declared(state, emulator, "gs://exports/day1", "--repeats=send-new")
     assert run.returncode == 0, run.stdout + run.stderr
     assert [json.loads(text) for text, _ in cloud.take("pipeline")] == [{"campaignId": 7, "personId": 2}]
 

@@ -264,6 +264,14 @@ def test_an_output_that_the_topics_schema_refuses_is_its_inputs_fault_alone(worl
     assert [message.data for message in world.take(ERRORS)] == ([] if source else [bodies[2]])
 
 
+def test_a_topic_that_refuses_every_output_stops_the_run_before_it_empties_the_subscription(backlog):
+    backlog.layer.hooks["Publish"] = lambda request, forward: (
+        forward() if request.topic.endswith(ERRORS) else fail("INVALID_ARGUMENT")()
+    )
+    job = backlog.run("--max-inputs=30", max_outstanding_messages=2, max_malformed_in_a_row=5)
+    assert (job.code, job.summary["ended_by"], len(backlog.take(ERRORS))) == (1, "malformed", 5)
+
+
 def test_a_copy_that_the_errors_topic_refuses_stays_and_blocks_no_other_input(world):
     world.layer.hooks["Publish"] = lambda request, forward: (
         fail("INVALID_ARGUMENT")() if request.topic.endswith(ERRORS) else forward()

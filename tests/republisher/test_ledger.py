@@ -1,6 +1,7 @@
 """With a ledger, a replay is safe to repeat. Most tests run on a folder and on a bucket."""
 
 import json
+import os
 import random
 import subprocess
 import sys
@@ -82,7 +83,7 @@ def test_another_message_with_a_request_that_was_sent_is_kept_until_a_person_dec
     assert (world.contacts(), world.acked()) == (people[:1], 1)
 
     world.put(results([9]))  # the commands leave it alone
-    job = world.run(*kept.remedy("discard"))
+    job = world.run(*kept.remedy("send-new"))
     assert (job.code, job.counts, job.summary["already_sent"]) == (0, {"republished": 1, "filtered": 1}, 1)
     assert (world.contacts(), [message.data for message in world.take(INPUT)]) == (
         people[1:2],
@@ -108,6 +109,17 @@ def test_the_printed_commands_settle_many_repeats_with_or_without_a_ledger(world
     assert ("--only=repeats" in kept.remedy(choice)) == (place == "ledger")
     assert world.run(*kept.remedy(choice)).code == 0
     assert (world.contacts(), world.take(INPUT)) == (sorted([*range(25)] * copies), [])
+
+
+def test_the_discard_command_sends_nothing_and_works_in_a_shell_with_no_setting(world):
+    world.create("out.tx")
+    for failures in [2], []:
+        world.put(results([1, 2], failures), attributes={"mode": "tx"})
+    kept = world.run(topic_name="out.{mode}", allowed_topics="out.tx", ledger="my ledger")
+    (line,) = [line for line in kept.events("repeats") if line["command"].endswith("=discard")]
+    bare = {"PATH": f"{Path(sys.executable).parent}:{os.defpath}", "PUBSUB_EMULATOR_HOST": world.layer.host}
+    assert subprocess.run(line["command"], shell=True, env=bare, capture_output=True).returncode == 0
+    assert (world.contacts("out.tx"), world.take(INPUT)) == ([1], [])
 
 
 def test_other_attributes_make_another_input_in_a_later_run_too(world):
@@ -156,7 +168,7 @@ def test_another_request_or_topic_is_sent_and_resend_sends_regardless(world):
 
 def test_results_for_one_request_that_arrive_together_send_each_contact_once(world, ledger):
     world.put(*(results(range(30), [n, n + 1], campaign=n % 2) for n in range(25)))
-    job = world.run("--repeats=discard", ledger=ledger.place)
+    job = world.run("--repeats=send-new", ledger=ledger.place)
     assert (job.code, world.contacts(), world.acked()) == (0, sorted([*range(30)] * 2), 25)
 
 
@@ -357,7 +369,7 @@ def test_sigkill_at_random_moments_loses_nothing_and_doubles_only_what_was_in_fl
     monkeypatch.setattr(f"{LOCK}.EXPIRY_SECONDS", 0.5)
     monkeypatch.setattr(f"{LOCK}.TRUSTED_SECONDS", 60)
     world.hide_leases_for(1, monkeypatch)
-    assert world.run("--repeats=discard", ledger=ledger.place).code == 0
+    assert world.run("--repeats=send-new", ledger=ledger.place).code == 0
     arrivals = Counter(world.contacts(OUTPUT))
     assert sorted(arrivals) == list(range(900))
     assert arrivals.total() - 900 <= 4 * 10 * 3  # four times the ten outstanding inputs

@@ -35,7 +35,7 @@ def test_a_dry_run_that_cannot_see_past_a_keys_first_batch_says_so(world):
     for number in range(25):
         subscription.put(results([number]), "a")
     job = world.run("--dry-run")
-    assert (job.counts, job.summary["ended_by"]) == ({"previewed": 20}, "held_back")
+    assert (job.counts, job.summary["ended_by"]) == ({"previewed": 10}, "held_back")
 
 
 @pytest.mark.parametrize(

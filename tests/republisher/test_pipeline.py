@@ -71,7 +71,7 @@ class FakePubSub:
 @pytest.mark.parametrize("seed", range(24))
 def test_nothing_is_acked_early_sent_twice_or_left_waiting(seed, tmp_path):
     outstanding, fails = [1, 2, 10][seed % 3], seed % 4 == 0
-    settings = JobSettings(project="p", max_outstanding_messages=outstanding, repeats="discard")
+    settings = JobSettings(project="p", max_outstanding_messages=outstanding, repeats="send-new")
     pubsub, stop, report = FakePubSub(random.Random(seed), settings, fails), Stop(), RunReport()
     ledger = Ledger(FolderStore(str(tmp_path)) if seed % 5 else None)
     ledger.open(Share())

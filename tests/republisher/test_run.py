@@ -251,10 +251,10 @@ def test_with_no_ledger_it_stops_at_four_windows_of_unacked_inputs_and_soon_stop
 
     seen_while_stuck = []
     world.layer.hooks["Acknowledge"] = held_up
-    world.put(*(results([number]) for number in range(60)))
-    assert world.run(max_outstanding_messages=5, ledger="off").counts == {"republished": 60}
+    world.put(*(results([number]) for number in range(90)))
+    assert world.run(max_outstanding_messages=5, ledger="off").counts == {"republished": 90}
     published_then, delivered_then = seen_while_stuck
-    assert (published_then, delivered_then <= 45) == (20, True)
+    assert (published_then, delivered_then < 60) == (20, True)
 
 
 def test_an_input_whose_failures_are_in_doubt_is_held_and_the_run_goes_on(world):

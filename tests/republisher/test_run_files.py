@@ -91,7 +91,7 @@ def test_a_bad_record_is_named_and_once_mended_only_it_is_sent(world):
 def test_tasks_share_the_files_and_no_two_send_the_same_contact(world, bucket):
     for name, failures in ("a.json", [-1]), ("b.json", []):
         Path(name).write_bytes(b"\n".join(results([number, -1], failures) for number in range(40)))
-    both = {"ledger": f"gs://{bucket.name}", "CLOUD_RUN_TASK_COUNT": 2, "repeats": "discard"}
+    both = {"ledger": f"gs://{bucket.name}", "CLOUD_RUN_TASK_COUNT": 2, "repeats": "send-new"}
     tasks = [world.start("run", "a.json", "b.json", CLOUD_RUN_TASK_INDEX=n, **both) for n in (0, 1)]
     taken = [task.finish().summary["republished"] for task in tasks]
     assert (sum(taken), min(taken) > 20) == (80, True)

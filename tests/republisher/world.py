@@ -51,10 +51,11 @@ class Finished:
         return [entry for entry in self._entries if entry["event"] == name]
 
     def remedy(self, choice):
-        """The arguments of the printed command that sends or discards the repeats."""
-        lines = [line["message"].partition(": republisher ")[2] for line in self.events("repeats")]
-        (command,) = [line for line in lines if line.endswith(f"--repeats={choice}")]
-        return shlex.split(command)
+        """The arguments of the printed command that settles the repeats in this way."""
+        (line,) = [line for line in self.events("repeats") if line["command"].endswith(f"--repeats={choice}")]
+        assert line["message"].endswith(line["command"])
+        words = shlex.split(line["command"])
+        return words[words.index("republisher") + 1 :]
 
 
 class Job:
