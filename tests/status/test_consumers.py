@@ -271,7 +271,7 @@ def test_on_a_broker_a_failing_consumer_is_told_from_a_bad_message_and_from_a_bl
     site.configure(retryDelaySeconds=1, orgs={3: {"retryDelaySeconds": 600}})
     build(site)
     channel = site.channel()
-    publish(channel, "org.3.fail", "keeps its long delay", key="cus.3.deliver")
+    publish(channel, "org.3.fail", *["keeps its long delay"] * 200, key="cus.3.deliver")
     site.configure(orgs=None)
     build(site)
     publish(channel, "org.1.deliver", BAD, GOOD, GOOD)
