@@ -43,7 +43,7 @@ def prune(
     )
     gone = kept = 0
     titled = set(facts.fleet.orgs)
-    with open_reader(config, apply or send_overdue, facts.live) as reader:
+    with open_reader(config, send_overdue, facts.live) as reader:
         run = Prune(config, reader, facts, orgs)
         try:
             for verdict in (

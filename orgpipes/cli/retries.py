@@ -22,10 +22,7 @@ app = typer.Typer(help="Failed and unrouted messages: see, release, park or save
 Apply = Annotated[bool, typer.Option("--apply", help="Do it, rather than only report.")]
 Overdue = Annotated[
     bool,
-    typer.Option(
-        "--send-overdue",
-        help="Read a blocked fail queue, which retries its overdue messages. --apply implies it.",
-    ),
+    typer.Option("--send-overdue", help="Read a blocked fail queue, which retries its overdue messages."),
 ]
 Format = Annotated[
     Literal["text", "json"], typer.Option(metavar="text|json", help="How to print the result.")
@@ -220,9 +217,7 @@ def _move(choice: Choice, action: "Action", apply: bool, file: Path | None = Non
     from orgpipes.retries.reader import open_reader
 
     config, request = choice.request(action)
-    # A search for one person must not set every org's overdue messages moving unasked.
-    is_fleet_search = choice.everything and not choice.org
-    with open_reader(config, choice.send_overdue or (apply and not is_fleet_search)) as reader:
+    with open_reader(config, choice.send_overdue) as reader:
         archive = None
         if file:
             database = database_if_readable(config, "Only the broker's records say whose the messages are.")

@@ -201,6 +201,11 @@ class Prune:
         name, reader = verdict.name, self._reader
         if verdict.kind == "queue" and (why := _bound_again(self._api, name) or _why_in_use(reader, name)):
             return why
+        if (verdict.kind, name) == ("queue", names.dead(verdict.org)):  # no delay may apply without it
+            changed = policies.without_orgs(self._facts.live.policies, {*self._without_delay, verdict.org})
+            for refused in writer.add(self._api, changed):
+                return f"the org could not be taken out of the policy {refused.value.name}. {refused.reason}"
+            self._without_delay.add(verdict.org)
         try:
             if verdict.kind == "exchange":
                 _delete_exchange(reader.connection, name, self._bindings)
@@ -219,9 +224,6 @@ class Prune:
             log_change("delete-queue", verdict.org, name, 1)
         else:
             log_change("delete-exchange", verdict.org, None, 1, exchange=name)
-        if (verdict.kind, name) == ("queue", names.dead(verdict.org)):  # no delay may apply without it
-            self._without_delay.add(verdict.org)
-            writer.add(self._api, policies.without_orgs(self._facts.live.policies, self._without_delay))
         return ""
 
 

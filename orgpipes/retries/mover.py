@@ -27,6 +27,7 @@ from orgpipes.text import count
 from orgpipes.topology import names
 from orgpipes.topology.live import Live, LiveQueue
 from orgpipes.topology.policies import NO_DELIVERY_LIMIT
+from orgpipes.topology.safeguards import UNREJECTED_CAUSES
 from orgpipes.topology.values import pairs
 
 # Why a message was not moved, beside the broker's own reasons.
@@ -43,13 +44,18 @@ class Mover:
 
     def __init__(self, reader: QueueReader) -> None:
         self.reader = reader
-        self.sent = 0  # in this run: the messages that were moved, and any that a failure left in doubt
-        self._in_doubt = 0
+        self.moved: Counter[str] = Counter()  # in this run, by action
+        self._in_doubt = 0  # the batch that is being sent
         self._checked_orgs: set[int] = set()
         self._orgs_with_parking: set[int] = set()
         self._has_route = cache(partial(rules.has_route, reader.live))
         self._retry_exchange = cache(partial(rules.retry_exchange, reader.live))
         self._knows_of_no_alarm = False
+
+    @property
+    def sent(self) -> int:
+        """How many messages this run has moved, or may have copied before it failed."""
+        return self.moved.total() + self._in_doubt
 
     def move(
         self, queue: str, action: str, choose: Choose, send: Send, first: int | None = None
@@ -59,6 +65,8 @@ class Mover:
         `action` names the change in the audit log. With `first`, only that many are read, as one batch.
         """
         self.refuse_under_alarm()
+        if first is None and self.reader.looks_blocked(queue):
+            self.take_overdue(queue, action, choose, send)
         answered: Counter[str] = Counter()
         with self._read(queue, first) as reading, self._audit(queue, action) as moved:
             for batch in reading if first is None else _joined(reading):
@@ -66,7 +74,7 @@ class Mover:
                 self._in_doubt = len(chosen)
                 answers = send(chosen)  # publish, and wait for the confirms
                 safe = [message for message, stays in zip(chosen, answers, strict=True) if not stays]
-                self.sent, self._in_doubt = self.sent + len(safe), 0
+                self._in_doubt = 0
                 moved.update(message.org for message in safe)
                 reading.ack(safe)  # last, so that a failure may double a message and cannot lose one
                 answered.update(answers)
@@ -87,6 +95,44 @@ class Mover:
             if org is not None:
                 self._declare_parking(org)
         return self._publish(messages, lambda m: None if m.org is None else names.parked(m.org), NO_ORG)
+
+    def take_overdue(self, queue: str, action: str, choose: Choose, send: Send) -> None:
+        """Move the chosen of a blocked fail queue's overdue messages, park the old and retry the rest.
+
+        Taking the queue's first message makes RabbitMQ send on all that are overdue, however old. So the
+        retry exchange is unbound for one read, and they land in orgpipes.unrouted, where we can choose.
+        A run that is killed leaves them safe there, and the next deploy binds the exchange again.
+        """
+        reader, now, retry = self.reader, time.time(), names.retry(self.reader.owners[queue])
+        if not rules.keeps_unrouted(reader.live, retry):
+            return  # the read refuses, unless it was told to send them on
+        earlier = reader.read(names.UNROUTED).depth
+        bindings = [(b.destination, retry, b.key) for b in reader.live.bindings if b.source == retry]
+        reader.without_overdue.add(queue)
+        try:
+            for binding in bindings:
+                reader.connection.ask("queue_unbind", *binding)
+            self.move(queue, "park", lambda _: [], self.park)
+        except Refusal:
+            reader.without_overdue.remove(queue)
+            raise
+        finally:
+            for binding in bindings:
+                reader.connection.ask("queue_bind", *binding)
+
+        def overdue(batch: list[QueuedMessage]) -> list[QueuedMessage]:
+            return [message for message in batch if message.tag > earlier and message.exchange == retry]
+
+        def stale(batch: list[QueuedMessage]) -> list[QueuedMessage]:
+            return [m for m in overdue(batch) if is_old(m, now) or m.cause in UNREJECTED_CAUSES]
+
+        if reader.read(names.UNROUTED).depth > earlier:
+            self.move(names.UNROUTED, action, lambda batch: choose(overdue(batch)), send)
+            if parked := self.move(names.UNROUTED, "park", stale, self.park)[""]:
+                say(f"{queue} was blocked. {parked:,} of its overdue messages were old, and are now parked.")
+            self.move(
+                names.UNROUTED, "release", overdue, partial(self.release, unless=lambda m: is_old(m, now))
+            )
 
     def why_it_would_stay(self, message: QueuedMessage, action: str) -> str:
         """Foresee what `park` or `release` would answer."""
@@ -109,10 +155,10 @@ class Mover:
     def check_parking(self, org: int) -> None:
         name = names.parked(org)
         if org not in self._checked_orgs and (setting := rules.discards(self.reader.live, name)):
-            raise Refusal(
-                f"{name} would discard parked messages: it gets {setting}. "
-                r"Lift that, for instance with a stronger policy on ^org\.[0-9]+\.parked$, and run again."
-            )
+            lift = r"Lift that, for instance with a stronger policy on ^org\.[0-9]+\.parked$,"
+            if "operator" in setting:
+                lift = "No other policy can lift that. Have the broker's operator leave the queue out of it,"
+            raise Refusal(f"{name} would discard parked messages: it gets {setting}. {lift} and run again.")
         self._checked_orgs.add(org)
 
     def _publish(
@@ -156,6 +202,7 @@ class Mover:
             reader.connection.ask("queue_declare", name, durable=True, arguments=arguments)
             made = LiveQueue(pairs(arguments), type=str(arguments["x-queue-type"]))
             reader.live = replace(reader.live, queues=reader.live.queues | {name: made})
+            reader.queues[org].parked.append(name)
         # Being auto-delete, the exchange goes when the queue does.
         reader.connection.ask("exchange_declare", name, "fanout", durable=True, auto_delete=True)
         reader.connection.ask("queue_bind", name, name, "")
@@ -197,13 +244,16 @@ class Mover:
         except AmqpError as error:
             if not moved and not self._in_doubt:
                 raise
-            self.sent += self._in_doubt
             # A broker that crashes can forget acks that it had taken, so no smaller bound holds.
             raise AmqpError(
                 f"{error} {count(moved.total(), 'message')} had been moved from {queue}. "
-                f"Up to {self.sent:,} may now exist twice."
+                f"Up to {self.sent + moved.total():,} may now exist twice."
             ) from None
+        except Refusal:
+            self._in_doubt = 0  # it was refused before it was sent
+            raise
         finally:
+            self.moved[action] += moved.total()
             for org, number in moved.items():
                 log_change(action, org, queue, number)
 
@@ -217,7 +267,7 @@ class Mover:
         gone = {message.tag for message in moved}
         near = [m for m in batch if m.tag not in gone and rules.is_near_delivery_limit(live, m, limit)]
         parked = [message for message, stays in zip(near, self.park(near), strict=True) if not stays]
-        self.sent += len(parked)
+        self.moved["park"] += len(parked)
         reading.ack(parked)
         for org, number in Counter(message.org for message in parked).items():
             log_change("park", org, queue, number, reason="delivery limit")
@@ -236,28 +286,38 @@ class Cleared:
     problem: str  # why the queue may still be blocked, or ""
 
 
-def clear_fail_queue(settings: AmqpSettings, live: Live, org: int) -> Cleared:
+def clear_fail_queue(settings: AmqpSettings, live: Live, org: int, had_delay: bool = True) -> Cleared:
     """Park what failed over 7 days ago or has no queue to return to, and retry the rest now.
 
     A message keeps the delay that applied when it arrived, or none, and only the first in a queue can expire.
-    So one rejection from before the retry policy holds up every later one.
+    So one rejection from before the retry policy holds up every later one. Unless the queue `had_delay`
+    before this run, none of those can be overdue for long.
     """
     queue, now = names.fail(org), time.time()
     with AmqpConnection(settings) as connection:
         if queue not in live.queues or connection.count(queue) == (0, 0):
             return Cleared(0, 0, "")
-        mover = Mover(QueueReader(settings, live, connection, send_overdue=True))
+        mover = Mover(QueueReader(settings, live, connection))
 
         def is_stale(message: QueuedMessage) -> bool:
             return is_old(message, now) or mover.why_it_would_stay(message, "release") == NO_QUEUE
 
-        parked, problem = 0, ""
+        def stale(batch: list[QueuedMessage]) -> list[QueuedMessage]:
+            return list(filter(is_stale, batch))
+
+        problem = ""
         try:
-            mover.move(queue, "park", lambda batch: list(filter(is_stale, batch)), mover.park)
-            parked = mover.sent
+            mover.refuse_under_alarm()
+            if had_delay:  # whatever the statistics say
+                mover.take_overdue(queue, "park", stale, mover.park)
+            else:
+                mover.reader.without_overdue.add(queue)
+            mover.move(queue, "park", stale, mover.park)
             answers = mover.move(queue, "release", list, partial(mover.release, unless=is_stale))
-        except QueueBusyError as error:
-            return Cleared(parked, mover.sent - parked, str(error))
-    if stayed := answers.total() - answers[""]:
-        problem = f"{count(stayed, 'message')} cannot be moved. See: orgpipes retries release --in {queue}"
-    return Cleared(parked, answers[""], problem)
+            if stayed := answers.total() - answers[""]:
+                problem = (
+                    f"{count(stayed, 'message')} cannot be moved. See: orgpipes retries release --in {queue}"
+                )
+        except Refusal as refusal:
+            problem = str(refusal)
+    return Cleared(mover.moved["park"], mover.moved["release"], problem)

@@ -67,6 +67,7 @@ class QueueReader:
         self.queues = queues_by_org(live)
         self.began = time.monotonic()  # a sample counts only if it was taken after this
         self.is_stopped = False
+        self.without_overdue: set[str] = set()  # fail queues that may be read however blocked they look
         self._send_overdue, self.api = send_overdue, api
 
     @cached_property
@@ -111,9 +112,16 @@ class QueueReader:
             depth, held = self.connection.count(queue)[0], 0
         else:
             depth, held = self._wait_for_other_readers(queue)
-        if depth > 1 and names.is_fail_queue(queue):
-            self._refuse_if_blocked(queue)
+        if self.looks_blocked(queue):
+            self._refuse_to_send_overdue(queue)
         return Reading(self, queue, depth, held, moving, most)
+
+    def looks_blocked(self, queue: str) -> bool:
+        """Say whether taking a fail queue's first message would make RabbitMQ send on overdue ones."""
+        if not names.is_fail_queue(queue) or queue in self.without_overdue:
+            return False
+        has_delay = delay_seconds(queue, self.live) is not None
+        return has_delay and is_blocked(queue, self.live) and self.depth(queue) > 1
 
     def count_by(
         self, key: Callable[[QueuedMessage], Key], queue: str, most: int | None = None
@@ -156,13 +164,13 @@ class QueueReader:
                 return ready, held
             time.sleep(0.1)
 
-    def _refuse_if_blocked(self, queue: str) -> None:
-        """Refuse where it matters that taking a blocked queue's first message sends on the overdue ones."""
-        if delay_seconds(queue, self.live) is None or not is_blocked(queue, self.live):
-            return
-        blocked = f"{queue} looks blocked, and reading it would send on any overdue messages."
+    def _refuse_to_send_overdue(self, queue: str) -> None:
+        blocked = f"{queue} looks blocked, and reading it would send on its overdue messages, however old."
         if not self._send_overdue:
-            raise QueueBusyError(f"{blocked} To allow that, add --send-overdue. To clear it: orgpipes deploy")
+            raise QueueBusyError(
+                f"{blocked} To allow that, add --send-overdue. "
+                "To clear it and send none that is old, with catchUnrouted on: orgpipes deploy"
+            )
         if risk := rules.risk_to_overdue(self.live, self.owners[queue]):
             raise QueueBusyError(f"{blocked} {risk}")
 

@@ -75,6 +75,11 @@ def discards(live: Live, name: str) -> str | None:
     return f"{key} from its {'policy' if key in effective_keys(name, live) else 'operator policy'}"
 
 
+def keeps_unrouted(live: Live, exchange: str) -> bool:
+    """Say whether what the exchange cannot route stays in orgpipes.unrouted, from where it can be read."""
+    return catches_unrouted(exchange, live) and not discards(live, names.UNROUTED)
+
+
 def risk_to_overdue(live: Live, org: int) -> str:
     """Say how a message whose queue is gone would be lost on leaving the org's fail queue, or give ""."""
     retry = names.retry(org)

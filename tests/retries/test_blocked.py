@@ -37,7 +37,15 @@ def test_a_report_leaves_a_blocked_queue_unread_unless_allowed(site, broker):
     block(broker)
     broker.fail("cus.1.deliver", "overdue too")
     broker.unroute(1)
-    eventually(lambda: is_blocked("org.1.fail", broker.live()), 120)
+
+    def is_blocked_by_its_history():  # which a look does not reset, as it does the idle time
+        live = broker.live()
+        return is_blocked(
+            "org.1.fail",
+            replace(live, queues={n: replace(q, idle_seconds=0) for n, q in live.queues.items()}),
+        )
+
+    eventually(is_blocked_by_its_history, 120)
 
     for report in (("list", "--detail"), ("show",), ("release",), ("park", "--org", 1)):
         assert "add --send-overdue" in broker.retries(*report, code=1)["unread"][0]
@@ -47,7 +55,7 @@ def test_a_report_leaves_a_blocked_queue_unread_unless_allowed(site, broker):
     assert broker.orgpipes("retries", "show", code=1).stdout.endswith(
         "Nothing to show: 1 queue was not read.\n"
     )
-    erasure = broker.retries("save", "file", "--everything", "--contact", "a@b.example", "--apply", code=1)
+    erasure = broker.retries("save", "file", "--everything", "--contact", "a@b.example", code=1)
     assert "add --send-overdue" in erasure["unread"][0]
     assert "org.1.fail looks blocked" in broker.orgpipes("prune").stdout
     assert (site.depth("org.1.fail"), site.depth("cus.1.deliver")) == (3, 0)
@@ -62,7 +70,7 @@ def test_an_overdue_message_whose_queue_is_gone_is_caught_and_can_go_back(broker
     broker.catch_unrouted()
     block(broker)
 
-    broker.retries("release", "--apply")
+    assert broker.retries("release", "--apply", code=1)["stayed"] == 1
 
     broker.expect("orgpipes.unrouted", 1)
     assert broker.names("queues") == {"cus.1.deliver", "org.1.fail"}
@@ -74,7 +82,8 @@ def test_an_overdue_message_whose_queue_is_gone_is_caught_and_can_go_back(broker
 def test_where_nothing_would_catch_it_the_queue_is_not_read(site, broker, blocked_for_long):
     block(broker)
 
-    (unread,) = broker.retries("release", "--apply", code=1)["unread"]
+    assert "add --send-overdue" in broker.retries("release", "--apply", code=1)["unread"][0]
+    (unread,) = broker.retries("release", "--send-overdue", "--apply", code=1)["unread"]
 
     keys = "cus.1.confirm.action, cus.1.confirm.supporter, wrk.1.email.supporter, wrk.1.sqs, wrk.1.webhook"
     assert unread.endswith(
@@ -85,7 +94,7 @@ def test_where_nothing_would_catch_it_the_queue_is_not_read(site, broker, blocke
     broker.channel.queue_declare("mine", durable=True)
     for key in keys.split(", "):
         broker.channel.queue_bind("mine", "org.1.retry", key)
-    broker.retries("release", "--apply")
+    broker.retries("release", "--send-overdue", "--apply")
     assert broker.drain("mine", 1) == ["overdue"]
 
 
@@ -94,7 +103,8 @@ def test_nor_is_it_read_where_the_unrouted_queue_would_discard(site, broker, blo
     block(broker)
     broker.policy("unrouted", {"message-ttl": 1000}, name="hosted")
 
-    (unread,) = broker.retries("release", "--apply", code=1)["unread"]
+    assert "add --send-overdue" in broker.retries("release", "--apply", code=1)["unread"][0]
+    (unread,) = broker.retries("release", "--send-overdue", "--apply", code=1)["unread"]
 
     assert "orgpipes.unrouted, which gets message-ttl from its policy" in unread
     assert site.depth("org.1.fail") == 2
@@ -131,3 +141,47 @@ def test_clearing_a_fail_queue_parks_the_old_and_retries_the_rest(site, broker):
     assert broker.drain("org.1.parked", 2) == ["old", "its queue is gone"]
     assert broker.drain("cus.1.deliver", 1) == ["recent"]
     assert site.depth("org.1.fail") == 0
+
+
+def block_with_old_overdue_messages(broker):
+    broker.catch_unrouted()
+    broker.org(1)
+    broker.publish("org.1.retry", "wrk.1.sqs", "unrouted before")
+    broker.plant("cus.1.deliver", "first", days=90)
+    broker.delay(1, 1)
+    broker.plant("cus.1.deliver", "old", "old too", days=60)
+    broker.plant("cus.1.deliver", "recent")
+    return broker.site.bindings()
+
+
+def test_clearing_a_queue_that_was_blocked_for_long_sends_no_old_overdue_message(site, broker):
+    bindings = block_with_old_overdue_messages(broker)
+
+    assert clear_fail_queue(broker.config().amqp, broker.live(), 1) == Cleared(3, 1, "")
+
+    assert broker.drain("cus.1.deliver", 1) == ["recent"]
+    assert broker.drain("org.1.parked", 3) == ["old", "old too", "first"]
+    assert broker.drain("orgpipes.unrouted", 1) == ["unrouted before"]
+    assert site.bindings() >= bindings
+
+
+@pytest.mark.parametrize(("command", "code", "sent"), [("park", 0, []), ("release", 1, ["recent"])])
+def test_a_move_takes_the_overdue_messages_too(site, broker, blocked_for_long, command, code, sent):
+    block_with_old_overdue_messages(broker)
+
+    broker.retries(command, "--org", 1, "--apply", code=code)
+
+    assert broker.drain("cus.1.deliver", len(sent)) == sent
+    assert site.depth("org.1.parked") + site.depth("org.1.fail") == 4 - len(sent)
+
+
+def test_a_parking_queue_that_would_discard_is_that_orgs_problem_alone(site, broker):
+    broker.org(1)
+    broker.plant("cus.1.deliver", "old", days=8)
+    policy = {"pattern": "parked", "definition": {"message-ttl": 10**9}, "apply-to": "queues"}
+    site.api.put(f"operator-policies/{site.vhost}/host", json=policy).raise_for_status()
+
+    cleared = clear_fail_queue(broker.config().amqp, broker.live(), 1)
+
+    assert "Have the broker's operator leave the queue out of it" in cleared.problem
+    broker.expect("org.1.fail", 1)
