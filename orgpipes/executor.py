@@ -20,7 +20,7 @@ from orgpipes.broker.management import Management
 from orgpipes.broker.survey import survey
 from orgpipes.broker.writer import migrate_records
 from orgpipes.checks.finding import Finding
-from orgpipes.checks.health import is_blocked
+from orgpipes.checks.health import delay_seconds, is_blocked
 from orgpipes.errors import Refusal
 from orgpipes.planning.gather import routes_to_keep_now
 from orgpipes.planning.planner import plan_for
@@ -95,7 +95,8 @@ def unblock(plan: Plan, say: Callable[[str], None] = lambda _: None) -> str:
     problems = {}
     for org in holding:
         try:
-            cleared = clear_fail_queue(config.amqp, live, org)
+            had_delay = delay_seconds(names.fail(org), plan.snapshot.live or live) is not None
+            cleared = clear_fail_queue(config.amqp, live, org, had_delay)
         except Refusal as refusal:  # one org's trouble must not cost the others their retries
             problems[org] = str(refusal)
             continue

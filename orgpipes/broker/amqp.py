@@ -25,6 +25,7 @@ SILENT_SECONDS = 15  # after which a queue that has messages and delivers none i
 
 HEADER_FRAME_BYTES = 20  # what a frame holds besides a message's properties
 
+ACCESS_REFUSED = 403
 NOT_FOUND = 404
 PRECONDITION_FAILED = 406
 

@@ -3,7 +3,7 @@
 import hashlib
 from copy import copy
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Any
 
 from pika import data
@@ -192,6 +192,8 @@ def _added_headers(message: QueuedMessage, to_exchange: str, reset_retries: bool
         added[ROUTING_KEY_HEADER] = message.published_key
     if reset_retries and message.first_failure:
         added[FIRST_FAILURE_HEADER] = message.first_failure
+    if to_exchange.endswith(".parked") and message.earliest_time is None:  # or it would never grow old
+        added[FIRST_FAILURE_HEADER] = datetime.now(UTC)
     return added
 
 

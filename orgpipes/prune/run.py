@@ -26,7 +26,6 @@ from orgpipes.topology.fleet import Fleet
 from orgpipes.topology.live import Live
 
 _IN_USE = "it came into use just now"
-_OF_ALL_ORGS = (names.SYSTEM_QUEUE, names.UNROUTED)
 
 
 @dataclass(frozen=True)
@@ -54,6 +53,12 @@ class Prune:
         self._config, self._reader, self._api, self._orgs = config, reader, reader.api, orgs
         self._mover = Mover(reader)
         self._deleted = 0
+        # Only for an org that was named does a run look into other people's queues.
+        self._shared = [
+            queue
+            for queue in reader.queues_of_no_org()
+            if orgs or queue in (names.SYSTEM_QUEUE, names.UNROUTED)
+        ]
         self._without_delay: set[int] = set()
         self._plan_from(facts)
 
@@ -165,9 +170,9 @@ class Prune:
         return found
 
     def _in_shared_queues(self) -> list[Verdict]:
-        """Give a verdict on the messages of deleted orgs in the queues that all orgs share."""
+        """Give a verdict on the messages of deleted orgs in the queues that are no org's own."""
         verdicts = []
-        for queue in _OF_ALL_ORGS:
+        for queue in self._shared:
             counts, unread = self._reader.count_by(lambda message: message.org, queue)
             for org in sorted(org for org in counts if org is not None and self._has_left(org)):
                 kept = f"there {'is' if counts[org] == 1 else 'are'} {counts[org]:,}. {_how_to_save(org)}"
@@ -181,15 +186,14 @@ class Prune:
         """Save the retired queues' messages and the deleted orgs'. Give a reason for each queue not read."""
 
         def is_retired(message: QueuedMessage) -> bool:
-            if message.queue in _OF_ALL_ORGS and self._has_left(message.org):
+            if message.queue in self._shared and self._has_left(message.org):
                 return True
             org = queues.get(message.queue, queues.get(message.origin))
             return org is not None and message.org in (org, None)
 
         sources = [place for org in sorted(set(queues.values())) for place in self._failed_queues(org)]
-        shared = (queue for queue in _OF_ALL_ORGS if queue in self._reader.live.queues)
         unread = {}
-        for queue in dict.fromkeys([*sources, *queues, *shared]):
+        for queue in dict.fromkeys([*sources, *queues, *self._shared]):
             try:
                 self._mover.move(queue, "save", lambda batch: list(filter(is_retired, batch)), archive.save)
             except QueueBusyError as error:
@@ -290,7 +294,7 @@ def find_leftovers(reader: QueueReader, org: int) -> Iterator[Leftover]:
         yield Leftover(
             "queue", name, f"{count(messages, 'message')}, {count(consumers, 'consumer')}", messages
         )
-    for name in sorted({*queues.shared, *_OF_ALL_ORGS}):
+    for name in sorted({*queues.shared, *reader.queues_of_no_org()}):
         counts, unread = reader.count_by(lambda message: message.org, name)
         if counts[org]:
             yield Leftover("messages", name, f"{counts[org]:,} of this org", counts[org])

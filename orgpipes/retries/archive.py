@@ -47,7 +47,7 @@ class Owner(NamedTuple):
 class SavedLine(NamedTuple):
     number: int
     message: QueuedMessage
-    owner: Owner | None
+    owner: Owner
 
 
 def owners_of_messages(live: Live, database: Database) -> dict[int, Owner]:
@@ -172,9 +172,8 @@ def restore(path: Path, reader: QueueReader, owners: Mapping[int, Owner], apply:
 
 
 def _refuse_another_owner(path: Path, line: SavedLine, org: int, now: Owner) -> None:
-    then = line.owner or Owner("", "", 1)
-    if not then.is_same_as(now):
-        whose = f"belongs to {then.name!r}" if line.owner else "does not say whose it is"
+    if not line.owner.is_same_as(now):
+        whose = f"belongs to {line.owner.name!r}" if line.owner.name else "does not say whose it is"
         raise Refusal(
             f"{path}, line {line.number}, {whose}, and the id {org} has passed to {now.name!r}. "
             f"Only if that org may have these messages, run once with ORGPIPES_ALLOW_NEW_OWNER={org}"
@@ -222,7 +221,7 @@ def _load(path: Path, vhost: str) -> Iterator[SavedLine]:
         raise Refusal(f"Cannot read {path}: {error.strerror}.") from None
 
 
-def _parse(line: bytes, vhost: str, place: str) -> tuple[QueuedMessage, Owner | None]:
+def _parse(line: bytes, vhost: str, place: str) -> tuple[QueuedMessage, Owner]:
     try:
         record = json.loads(line)
         if record.get("version", 1) > VERSION:
@@ -236,7 +235,8 @@ def _parse(line: bytes, vhost: str, place: str) -> tuple[QueuedMessage, Owner | 
         exchange, org = record.get("exchange", ""), record.get("org", names.org_of(queue))
         key = str(record.get("routing_key", origin)) if queue == origin else origin
         message = QueuedMessage(queue, exchange, key, properties, body, queue_org=org)
-        owner = Owner(**record["owner"]) if record.get("owner") else None
+        # An older file is taken to be the first owner's. One that says that it had no owner is nobody's.
+        owner = Owner(**record["owner"]) if record.get("owner") else Owner("", "", int("owner" not in record))
         if len(origin.encode()) > 255 or not isinstance(exchange, str) or not isinstance(org, int | None):
             raise ValueError
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError, StructError, AMQPError):

@@ -195,24 +195,21 @@ class Command:
         return queues
 
     def _visit_everything(self) -> None:
-        reader, live = self._reader, self._reader.live
+        reader = self._reader
         orgs = sorted(set(self._selection.orgs) or reader.queues)
         for start in range(0, len(orgs), ORGS_AT_ONCE):
-            self._visit_own_queues(orgs[start : start + ORGS_AT_ONCE])
+            self._visit_retry_loops(orgs[start : start + ORGS_AT_ONCE])
         if self._action == "park":
             return
-        shared = {names.SYSTEM_QUEUE, names.UNROUTED}.union(*(reader.queues[org].shared for org in orgs))
-        others = (queue for queue in shared & live.queues.keys() if reader.owners.get(queue) not in orgs)
-        self._visit_each(sorted(others, key=lambda queue: (queue == names.UNROUTED, queue)))
-        for exchange in sorted(live.other_sources):
-            if (org := names.org_of(exchange)) is not None and (org in orgs or not self._selection.orgs):
-                self._outcome.unread[exchange] = (
-                    f"{exchange} has a hand-made binding to another exchange, or with arguments. "
-                    "See where it leads."
-                )
+        for org in orgs:  # only now, as RabbitMQ or the watcher may have parked a message meanwhile
+            reader.look_for_parking_queue(org)
+            self._visit_each(sorted(reader.queues[org].parked, reverse=True))
+        shared = {queue for org in orgs for queue in reader.queues[org].shared if queue in reader.owners}
+        self._visit_each(sorted(queue for queue in shared if reader.owners[queue] not in orgs))
+        self._visit_each(reader.queues_of_no_org())
 
-    def _visit_own_queues(self, orgs: list[int]) -> None:
-        """Read an org's fail queues before its other queues and, if it has a consumer, after them too.
+    def _visit_retry_loops(self, orgs: list[int]) -> None:
+        """Read an org's fail queues before its work queues and, if it has a consumer, after them too.
 
         A message that goes round could escape all three reads only by waiting out a whole delay between
         them. So where they took that long, they are repeated.
@@ -223,12 +220,7 @@ class Command:
             consumed = set(filter(self._has_consumer, orgs))
             self._visit_each(queue for org in orgs for queue in reader.queues[org].retrying)
             reader.began = time.monotonic()
-            for org in orgs:
-                own = reader.queues[org]
-                if self._action == "park":
-                    self._visit_each(own.work)
-                else:
-                    self._visit_each(sorted([*own.parked, *own.work], key=lambda queue: _turn(org, queue)))
+            self._visit_each(queue for org in orgs for queue in reader.queues[org].work)
             consumed.update(filter(self._has_consumer, orgs))
             self._visit_each(queue for org in sorted(consumed) for queue in reader.queues[org].retrying)
             took = time.monotonic() - began
@@ -274,6 +266,9 @@ class Command:
             if self._action == "show":
                 self._pick_examples(queue)
             elif outcome.is_applied:
+                is_selective = not replace(self._selection, origins=()).takes_all
+                if is_selective and is_work_queue(queue) and self._reader.connection.count(queue)[0]:
+                    self._reader.refuse_delivery_limit(queue)  # it would wear out the messages that stay
                 self._mover.move(queue, self._action, self._choose, self._counted(self._send))
             else:
                 with self._reader.read(queue) as reading:
@@ -373,7 +368,11 @@ class Command:
     def _tell_of_work_queues(self) -> None:
         """A failing consumer has most of its messages in its own queue, and goes on rejecting them."""
         reader, outcome = self._reader, self._outcome
-        for org, queue in sorted({(g.org, g.origin) for g in outcome.messages if g.org is not None}):
+        rejecting = {(group.org, group.origin) for group in outcome.messages if group.org is not None}
+        if not rejecting:  # a slow consumer's fail queue is often empty
+            work = ((org, queue) for org in self._selection.orgs for queue in reader.queues[org].work)
+            rejecting = {(org, queue) for org, queue in work if queue in (self._selection.origins or [queue])}
+        for org, queue in sorted(rejecting):
             is_consumed = queue in reader.queues[org].work and reader.connection.count(queue)[1]
             if is_consumed and (depth := reader.depth(queue)):
                 verb = f"save {new_file_name(f'org-{org}')}" if self._action == "save" else "park"
@@ -382,8 +381,3 @@ class Command:
                     f"{queue} has {count(depth, 'more message')}, which its consumer may reject too. "
                     f"To take those as well, run: orgpipes retries {verb}{options} --everything --apply"
                 )
-
-
-def _turn(org: int, queue: str) -> tuple[bool, bool]:
-    """Order an org's queues: parked ones, work queues, and last org.N.dead, which those can add to."""
-    return queue == names.dead(org), is_work_queue(queue)

@@ -1,19 +1,22 @@
 """Moves messages. One is acked only once its copy is safe, so a run that is killed loses nothing."""
 
+import threading
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import cache, partial
 
 from orgpipes.audit import log_change
 from orgpipes.broker.amqp import (
+    ACCESS_REFUSED,
     LARGE_HEADERS,
     NO_QUEUE,
     AlarmError,
     AmqpConnection,
     AmqpError,
+    ChannelClosedError,
     QueueBusyError,
 )
 from orgpipes.broker.message import QueuedMessage
@@ -25,10 +28,7 @@ from orgpipes.retries.selection import is_old
 from orgpipes.settings.stack import AmqpSettings
 from orgpipes.text import count
 from orgpipes.topology import names
-from orgpipes.topology.live import Live, LiveQueue
-from orgpipes.topology.policies import NO_DELIVERY_LIMIT
-from orgpipes.topology.safeguards import UNREJECTED_CAUSES
-from orgpipes.topology.values import pairs
+from orgpipes.topology.live import Live
 
 # Why a message was not moved, beside the broker's own reasons.
 NO_ORG = "not from an org's exchange"
@@ -45,7 +45,7 @@ class Mover:
     def __init__(self, reader: QueueReader) -> None:
         self.reader = reader
         self.moved: Counter[str] = Counter()  # in this run, by action
-        self._in_doubt = 0  # the batch that is being sent
+        self._published = 0  # and not refused
         self._checked_orgs: set[int] = set()
         self._orgs_with_parking: set[int] = set()
         self._has_route = cache(partial(rules.has_route, reader.live))
@@ -55,7 +55,7 @@ class Mover:
     @property
     def sent(self) -> int:
         """How many messages this run has moved, or may have copied before it failed."""
-        return self.moved.total() + self._in_doubt
+        return max(self.moved.total(), self._published)
 
     def move(
         self, queue: str, action: str, choose: Choose, send: Send, first: int | None = None
@@ -71,10 +71,8 @@ class Mover:
         with self._read(queue, first) as reading, self._audit(queue, action) as moved:
             for batch in reading if first is None else _joined(reading):
                 chosen = choose(batch)
-                self._in_doubt = len(chosen)
                 answers = send(chosen)  # publish, and wait for the confirms
                 safe = [message for message, stays in zip(chosen, answers, strict=True) if not stays]
-                self._in_doubt = 0
                 moved.update(message.org for message in safe)
                 reading.ack(safe)  # last, so that a failure may double a message and cannot lose one
                 answered.update(answers)
@@ -124,10 +122,14 @@ class Mover:
             return [message for message in batch if message.tag > earlier and message.exchange == retry]
 
         def stale(batch: list[QueuedMessage]) -> list[QueuedMessage]:
-            return [m for m in overdue(batch) if is_old(m, now) or m.cause in UNREJECTED_CAUSES]
+            return [m for m in overdue(batch) if is_old(m, now) or m.cause != "rejected"]
+
+        def chosen(batch: list[QueuedMessage]) -> list[QueuedMessage]:
+            # One that nobody rejected may be a twin, or of any age.
+            return choose([m for m in overdue(batch) if action != "release" or m.cause == "rejected"])
 
         if reader.read(names.UNROUTED).depth > earlier:
-            self.move(names.UNROUTED, action, lambda batch: choose(overdue(batch)), send)
+            self.move(names.UNROUTED, action, chosen, send)
             if parked := self.move(names.UNROUTED, "park", stale, self.park)[""]:
                 say(f"{queue} was blocked. {parked:,} of its overdue messages were old, and are now parked.")
             self.move(
@@ -174,7 +176,14 @@ class Mover:
         answers: dict[int, str] = {}
         for exchange, own in indexes.items():
             if exchange is not None:
-                sent = self.reader.connection.publish(exchange, [messages[i] for i in own], reset_retries)
+                self._published += len(own)
+                try:
+                    sent = self.reader.connection.publish(exchange, [messages[i] for i in own], reset_retries)
+                except ChannelClosedError as error:
+                    if error.code == ACCESS_REFUSED:  # at the first message, so none was taken
+                        self._published -= len(own)
+                    raise
+                self._published -= sum(map(bool, sent))
                 answers.update(zip(own, sent, strict=True))
         return [answers.get(index, without_exchange) for index in range(len(messages))]
 
@@ -187,8 +196,9 @@ class Mover:
             return exchange if self._has_route(exchange, origin) else None
         if exchange := self._retry_exchange(org, origin):
             return exchange
+        queues = self.reader.queues[org]
         is_parked = message.queue in (names.parked(org), names.dead(org))
-        if is_parked and rules.has_no_retry_loop(self.reader.live, self.reader.queues[org], origin):
+        if is_parked and origin in (*queues.work, *queues.shared) and origin != names.UNROUTED:
             return ""  # the default exchange, which routes by the queue's name
         return None
 
@@ -196,13 +206,9 @@ class Mover:
         self.check_parking(org)
         reader, name = self.reader, names.parked(org)
         if name not in reader.live.queues:
-            arguments: dict[str, object] = {"x-queue-type": "classic"}
-            if reader.live.default_queue_type == "quorum":
-                arguments = {"x-queue-type": "quorum", "x-delivery-limit": NO_DELIVERY_LIMIT}
+            arguments = rules.parking_arguments(reader.live)
             reader.connection.ask("queue_declare", name, durable=True, arguments=arguments)
-            made = LiveQueue(pairs(arguments), type=str(arguments["x-queue-type"]))
-            reader.live = replace(reader.live, queues=reader.live.queues | {name: made})
-            reader.queues[org].parked.append(name)
+            reader.look_for_parking_queue(org)
         # Being auto-delete, the exchange goes when the queue does.
         reader.connection.ask("exchange_declare", name, "fanout", durable=True, auto_delete=True)
         reader.connection.ask("queue_bind", name, name, "")
@@ -239,18 +245,17 @@ class Mover:
     def _audit(self, queue: str, action: str) -> Iterator[Counter[int | None]]:
         """Log how many of each org were moved, however the read ends."""
         moved: Counter[int | None] = Counter()
+        published_before = self._published
         try:
             yield moved
         except AmqpError as error:
-            if not moved and not self._in_doubt:
-                raise
-            # A broker that crashes can forget acks that it had taken, so no smaller bound holds.
-            raise AmqpError(
-                f"{error} {count(moved.total(), 'message')} had been moved from {queue}. "
-                f"Up to {self.sent + moved.total():,} may now exist twice."
-            ) from None
-        except Refusal:
-            self._in_doubt = 0  # it was refused before it was sent
+            if moved or self._published > published_before:
+                # A broker that crashes can forget acks that it had taken, so no smaller bound holds.
+                bound = max(self._published, self.moved.total() + moved.total())
+                error.args = (
+                    f"{error} {count(moved.total(), 'message')} had been moved from {queue}. "
+                    f"Up to {bound:,} may now exist twice.",
+                )
             raise
         finally:
             self.moved[action] += moved.total()
@@ -294,10 +299,12 @@ def clear_fail_queue(settings: AmqpSettings, live: Live, org: int, had_delay: bo
     before this run, none of those can be overdue for long.
     """
     queue, now = names.fail(org), time.time()
-    with AmqpConnection(settings) as connection:
+    with AmqpConnection(settings) as connection, ExitStack() as signals:
         if queue not in live.queues or connection.count(queue) == (0, 0):
             return Cleared(0, 0, "")
         mover = Mover(QueueReader(settings, live, connection))
+        if threading.current_thread() is threading.main_thread():  # no other gets signals
+            signals.enter_context(mover.reader.stopped_by_signals(pass_on=True))
 
         def is_stale(message: QueuedMessage) -> bool:
             return is_old(message, now) or mover.why_it_would_stay(message, "release") == NO_QUEUE

@@ -11,7 +11,7 @@ import signal
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
 from math import inf
@@ -36,8 +36,9 @@ from orgpipes.retries import rules
 from orgpipes.settings.stack import AmqpSettings, Config
 from orgpipes.text import count, some
 from orgpipes.topology import names
-from orgpipes.topology.live import LAG_SECONDS, Live
+from orgpipes.topology.live import LAG_SECONDS, Live, LiveQueue
 from orgpipes.topology.ownership import queues_by_org
+from orgpipes.topology.values import pairs
 
 BUSY_SECONDS = 3  # how long to wait for another reader, such as `orgpipes watch`, to finish
 CONSUMER_SECONDS = 10  # how long to wait for a work queue's consumer to let go of one more message
@@ -45,6 +46,7 @@ PROGRESS_SECONDS = 5
 REPLICA_LAG_SECONDS = 10
 TWIN_SECONDS = 0.3  # RabbitMQ fills org.N.fail and org.N.dead one after the other
 MOVING_PREFETCH = 2 * BATCH  # CloudAMQP's shared plans allow 1,000 unacked messages
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 Key = TypeVar("Key")
 
@@ -66,7 +68,7 @@ class QueueReader:
         self.settings, self.live, self.connection = settings, live, connection
         self.queues = queues_by_org(live)
         self.began = time.monotonic()  # a sample counts only if it was taken after this
-        self.is_stopped = False
+        self._signal: int | None = None
         self.without_overdue: set[str] = set()  # fail queues that may be read however blocked they look
         self._send_overdue, self.api = send_overdue, api
 
@@ -77,6 +79,29 @@ class QueueReader:
 
     def parking_queues(self, org: int) -> list[str]:
         return rules.parking_queues(self.live, org, self.queues[org])
+
+    def queues_of_no_org(self) -> list[str]:
+        """List the rest of the vhost. Any of it may hold an org's messages, however it is wired today."""
+
+        def may_hold_any(name: str, queue: LiveQueue) -> bool:  # only its owner can look in an exclusive one
+            return name not in self.owners and bool(
+                queue.messages or ("exclusive", "true") not in queue.traits
+            )
+
+        found = (name for name, queue in self.live.queues.items() if may_hold_any(name, queue))
+        return sorted(
+            found, key=lambda name: (name == names.UNROUTED, name)
+        )  # reading others can add to that
+
+    def look_for_parking_queue(self, org: int) -> None:
+        """Take note of org.N.parked if it was made since the survey, by us or by the watcher."""
+        if (name := names.parked(org)) not in self.live.queues:
+            with suppress(ChannelClosedError):
+                self.connection.count(name)
+                arguments = rules.parking_arguments(self.live)
+                made = LiveQueue(pairs(arguments), type=str(arguments["x-queue-type"]))
+                self.live = replace(self.live, queues=self.live.queues | {name: made})
+                self.queues[org].parked.append(name)
 
     def depth(self, queue: str) -> int:
         """Count a queue's messages, with those that its consumers hold."""
@@ -106,7 +131,7 @@ class QueueReader:
     def read(self, queue: str, moving: bool = False, most: int | None = None) -> "Reading":
         """Prepare to read a queue, or its first `most` messages. Only a `moving` read may ack."""
         self.raise_if_stopped()
-        if self.live.queues[queue].type == "stream":
+        if self.live.queues[queue].type == "stream" and self.connection.count(queue)[0]:
             raise QueueBusyError(f"{queue} is a stream, from which no message can be taken.")
         if is_work_queue(queue):
             depth, held = self.connection.count(queue)[0], 0
@@ -136,8 +161,38 @@ class QueueReader:
             return counts, str(error)
         return counts, ""
 
+    def refuse_delivery_limit(self, queue: str, moving: bool = False) -> None:
+        """Only a move can save a message from its limit, by parking it, and only one of an org's queue."""
+        can_park = moving and (queue in self.owners or queue == names.UNROUTED)
+        if not can_park and rules.delivery_limit(self.live, queue) is not None:
+            lift = rules.how_to_lift_limit(self.live, self.settings.vhost, queue)
+            raise QueueBusyError(f"{queue} has a delivery limit, against which each read counts. {lift}")
+
+    @contextmanager
+    def stopped_by_signals(self, pass_on: bool = False) -> Iterator[None]:
+        """Have a first signal end the reads after the batch in hand. With `pass_on`, it then takes effect."""
+        handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
+        handlers = {number: handler for number, handler in handlers.items() if handler != signal.SIG_IGN}
+
+        def restore_handlers() -> None:
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
+
+        def stop(number: int, _: object) -> None:
+            self._signal = number
+            restore_handlers()
+
+        for number in handlers:
+            signal.signal(number, stop)
+        try:
+            yield
+        finally:
+            restore_handlers()
+            if pass_on and self._signal:
+                signal.raise_signal(self._signal)
+
     def raise_if_stopped(self) -> None:
-        if self.is_stopped:
+        if self._signal:
             raise Refusal("Stopped by a signal. No message was lost or doubled. Run again for the rest.")
 
     def busy(self, fact: str) -> QueueBusyError:
@@ -228,7 +283,7 @@ class Reading:
             return
         reader, queue = self._reader, self.queue
         if self._link is None:
-            self._refuse_delivery_limit()
+            reader.refuse_delivery_limit(queue, self._moving)
             self._link = self._open.enter_context(AmqpConnection(reader.settings, heartbeat=True))
         is_replicated = len(reader.live.nodes) > 1 and reader.live.queues[queue].type == "quorum"
         lag = REPLICA_LAG_SECONDS if is_replicated and not self._other_consumers() else 0
@@ -256,17 +311,6 @@ class Reading:
     def _has_only_expired(self) -> bool:
         has_delay = delay_seconds(self.queue, self._reader.live) is not None
         return (has_delay or names.is_fail_queue(self.queue)) and not self._other_consumers()
-
-    def _refuse_delivery_limit(self) -> None:
-        """Only a move can save a message from its limit, by parking it, and only one of an org's queue."""
-        reader, queue = self._reader, self.queue
-        can_park = queue in reader.owners or queue == names.UNROUTED
-        if rules.delivery_limit(reader.live, queue) is not None and not (self._moving and can_park):
-            raise QueueBusyError(
-                f"{queue} has a delivery limit, against which each read counts. "
-                + ("Only a move with --apply reads it. " if can_park else "")
-                + rules.how_to_lift_limit(reader.live, reader.settings.vhost, queue)
-            )
 
     def _until_all_are_seen(self) -> Iterator[list[QueuedMessage]]:
         """Read on, beside any consumer, until the work queue holds only what we have seen."""
@@ -342,22 +386,8 @@ class Reading:
 def open_reader(
     config: Config, send_overdue: bool = False, live: Live | None = None
 ) -> Iterator[QueueReader]:
-    """Connect for a command. A first SIGINT or SIGTERM lets it finish the batch in hand."""
+    """Connect for a command."""
     with AmqpConnection(config.amqp) as connection, Management(config.management) as api:
         reader = QueueReader(config.amqp, live or survey(config.management), connection, send_overdue, api)
-        before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
-
-        def restore_handlers() -> None:
-            for number, handler in before.items():
-                signal.signal(number, handler)
-
-        def stop(*_: object) -> None:
-            reader.is_stopped = True
-            restore_handlers()
-
-        for number in before:
-            signal.signal(number, stop)
-        try:
+        with reader.stopped_by_signals():
             yield reader
-        finally:
-            restore_handlers()

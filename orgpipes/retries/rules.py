@@ -30,6 +30,12 @@ def parking_queues(live: Live, org: int, queues: OrgQueues) -> list[str]:
     return sorted(ours, reverse=True)  # org.N.dead comes last, as reading the others can add to it
 
 
+def parking_arguments(live: Live) -> dict[str, object]:
+    if live.default_queue_type == "quorum":
+        return {"x-queue-type": "quorum", "x-delivery-limit": NO_DELIVERY_LIMIT}
+    return {"x-queue-type": "classic"}
+
+
 def delivery_limit(live: Live, queue: str) -> int | None:
     """Find how often a quorum queue lets a message be put back, even by a mere read, before it gives up."""
     if live.queues[queue].type != "quorum":
@@ -106,12 +112,6 @@ def retry_exchange(live: Live, org: int, origin: str) -> str | None:
     return min(
         (name for name in sources if names.org_of(name) == org and name.endswith(".retry")), default=None
     )
-
-
-def has_no_retry_loop(live: Live, queues: OrgQueues, origin: str) -> bool:
-    """Say whether this queue takes the org's messages and dead-letters nowhere, as with `retry: false`."""
-    takes_them = origin in (*queues.work, *queues.shared) and origin != names.UNROUTED
-    return takes_them and not dead_letter_exchange(origin, live)
 
 
 def has_route(live: Live, topic_exchange: str, routing_key: str) -> bool:

@@ -149,8 +149,9 @@ def block_with_old_overdue_messages(broker):
     broker.publish("org.1.retry", "wrk.1.sqs", "unrouted before")
     broker.plant("cus.1.deliver", "first", days=90)
     broker.delay(1, 1)
-    broker.plant("cus.1.deliver", "old", "old too", days=60)
-    broker.plant("cus.1.deliver", "recent")
+    broker.fail("cus.1.deliver", "old", timestamp=1_609_459_200)
+    broker.plant("cus.1.deliver", "old too", days=60)  # RabbitMQ 4 drops this x-death, so its age is in doubt
+    broker.fail("cus.1.deliver", "recent")
     return broker.site.bindings()
 
 

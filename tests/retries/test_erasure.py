@@ -44,7 +44,7 @@ def test_the_manuals_steps_take_one_persons_messages_from_every_queue_and_no_oth
 
     assert "Would save 7 messages." in report.stdout
     assert saved_from(site.dir / "erased.jsonl") == [
-        *("org.1.fail", "org.1.parked", "wrk.2.sqs", "org.2.dead"),
+        *("org.1.fail", "wrk.2.sqs", "org.1.parked", "org.2.dead"),
         *("system.deliver", "system.deliver", "orgpipes.unrouted"),
     ]
     assert "Would save 0 messages." in check.stdout
@@ -68,15 +68,19 @@ def test_each_queue_that_was_not_searched_is_named_and_the_others_are_searched(s
     broker.mail_to_targets(1)
     broker.channel.queue_declare("crm", durable=True)
     broker.channel.queue_bind("crm", "org.1.deliver", "*.delta")
-    broker.channel.exchange_bind("amq.topic", "org.1.event", "#")
+    broker.channel.queue_declare("unbound since", durable=True)
+    broker.channel.queue_bind("unbound since", "org.1.deliver", "#")
     broker.publish("org.1.deliver", "petition.delta", signature())
+    broker.channel.queue_unbind("unbound since", "org.1.deliver", "#")
+    broker.channel.queue_declare("", exclusive=True, arguments={"x-queue-type": "classic"})
+    assert "messages unbound since: 1 of this org" in broker.orgpipes("leftovers", "--org", 1, code=1).stdout
     broker.publish("org.1.mtt.fail", "wrk.1.mtt", b'{"contact": {"email": "ada@example.org", "cut sh')
     broker.log_in_as("management", may_read=r"^(?!wrk\.1\.sqs)")
 
     result = erase(broker, "--queue", "crm", "--apply", code=1)
 
-    assert saved_from(site.dir / "file") == ["org.1.mtt.fail", "crm", "cus.1.deliver"]
-    assert {reason.split()[0] for reason in result["unread"]} == {"wrk.1.sqs:", "org.1.event"}
+    assert saved_from(site.dir / "file") == ["org.1.mtt.fail", "crm", "cus.1.deliver", "unbound since"]
+    assert {reason.split()[0] for reason in result["unread"]} == {"wrk.1.sqs:"}
     assert "queue crm: 0 messages" in broker.orgpipes("leftovers", "--org", 1, code=1).stdout
 
 
@@ -98,6 +102,7 @@ def test_the_references_beside_the_address_are_followed_and_printed(site, broker
 def test_a_queue_from_which_a_client_holds_messages_is_named(site, kind, request, monkeypatch):
     monkeypatch.setattr("orgpipes.retries.reader.CONSUMER_SECONDS", 0.3)
     broker, holder, received = request.getfixturevalue(kind), site.channel(), []
+    broker.lift_delivery_limit(".*")
     broker.org(1, "cus.N.deliver", "wrk.N.sqs")
     broker.fail("cus.1.deliver", signature())
     broker.publish("org.1.deliver", "petition.delta", *[signature()] * 5)
@@ -159,7 +164,7 @@ def test_a_queue_that_reads_would_empty_is_named_and_not_read(site, broker):
     broker.channel.queue_bind("crm", "org.1.deliver", "#")
     broker.publish("org.1.deliver", "petition.delta", signature())
 
-    result = broker.retries("save", "file", "--everything", "--contact", "Ref-1", "--queue", "crm", code=1)
+    result = broker.retries("save", "file", "--everything", "--contact", "Ref-1", "--apply", code=1)
 
     assert [reason.partition(",")[0] for reason in result["unread"]] == ["crm has a delivery limit"]
 
@@ -175,3 +180,17 @@ def test_the_printed_command_lifts_the_limit_that_keeps_the_system_queue_from_be
     site.servers.rabbitmq.rabbitmqctl(*shlex.split(unread.partition("rabbitmqctl")[2]))
 
     assert erase(quorum, "--apply")["moved"] == 1
+
+
+def test_a_message_that_the_watcher_parks_during_the_search_is_found(site, broker, monkeypatch):
+    broker.org(1)
+    visit = Command._visit_retry_loops
+
+    def visit_and_park(*arguments):
+        visit(*arguments)
+        broker.channel.queue_declare("org.1.parked", durable=True)
+        broker.put("org.1.parked", signature(reference=None))
+
+    monkeypatch.setattr(Command, "_visit_retry_loops", visit_and_park)
+
+    assert erase(broker, "--apply")["moved"] == 1

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from orgpipes.retries.mover import Mover
+from orgpipes.retries.mover import Mover, clear_fail_queue
 from tests.support.site import eventually
 
 BACKLOG = int(os.environ.get("ORGPIPES_TEST_BACKLOG", 8000))
@@ -136,7 +136,7 @@ def test_a_broken_connection_stops_the_run_and_says_how_many_may_be_doubled(
     assert {*broker.drain(target, moved), *broker.drain("org.1.fail", left)} == set(bodies)
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_finishes_the_batch_in_hand_and_the_true_count_is_logged(site, broker, monkeypatch, number):
     bodies = [str(n) for n in range(2500)]
     broker.org(1)
@@ -149,6 +149,30 @@ def test_a_signal_finishes_the_batch_in_hand_and_the_true_count_is_logged(site, 
     assert "Stopped by a signal" in done.stdout and f"Released {logged:,} messages" in done.stdout
     assert 0 < logged <= 1500
     assert broker.drain("cus.1.deliver", logged) + broker.drain("org.1.fail", 2500 - logged) == bodies
+
+
+def test_a_signal_to_a_deploy_takes_effect_after_the_batch_in_hand(site, broker, monkeypatch, capsys):
+    broker.org(1)
+    broker.plant("cus.1.deliver", *map(str, range(2500)))
+    before_third_batch(monkeypatch, "release", lambda: os.kill(os.getpid(), signal.SIGINT))
+
+    with pytest.raises(KeyboardInterrupt):
+        clear_fail_queue(broker.config().amqp, broker.live(), 1)
+
+    ((*_, logged),) = broker.audit(capsys.readouterr().err)
+    broker.expect("org.1.fail", 2500 - logged)
+    assert site.depth("cus.1.deliver") == logged < 2500
+
+
+def test_a_queue_that_the_user_may_not_park_in_costs_the_other_orgs_nothing(site, broker):
+    for org in (1, 2):
+        broker.org(org)
+        broker.plant(f"cus.{org}.deliver", "a")
+    broker.log_in_as("management", may_read=r"^(?!org\.1\.parked)")
+
+    result = broker.retries("park", "--org", 1, "--org", 2, "--apply", code=1)
+
+    assert result["moved"] == 1 and "twice" not in result["unread"][0]
 
 
 def test_a_move_of_everything_holds_at_most_a_thousand_unacked(site, classic, monkeypatch):

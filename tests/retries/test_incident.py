@@ -107,3 +107,20 @@ def test_a_queue_that_nobody_reads_is_saved_by_its_name(site, broker):
     assert "has no queue system.delivr" in broker.refusal("retries", "show", "--in", "system.delivr")
     assert broker.retries("save", "file", "--in", "system.deliver", "--apply")["moved"] == 2
     assert site.depth("system.deliver") == 0
+
+
+def test_a_park_that_finds_the_fail_queue_empty_names_the_backlog_and_all_can_come_back(site, classic):
+    classic.org(1)
+    classic.channel.queue_declare("crm", durable=True, arguments={"x-dead-letter-exchange": "amq.fanout"})
+    classic.channel.queue_bind("crm", "org.1.deliver", "#")
+    classic.channel.queue_unbind("cus.1.deliver", "org.1.deliver", "#")
+    classic.publish("org.1.deliver", "petition.delta", "a", "b")
+
+    with site.channel() as slow:
+        slow.basic_qos(prefetch_count=1)
+        slow.basic_consume("crm", lambda *_: None)
+        done = classic.orgpipes("retries", "park", "--org", 1, "--apply", code=1)
+    classic.follow(done.stdout)
+
+    assert classic.retries("release", "--parked", "--newer-than", "1h", "--apply")["moved"] == 2
+    assert classic.drain("crm", 2) == ["a", "b"]

@@ -110,7 +110,7 @@ def test_everything_of_an_org_that_is_still_routed_is_saved_and_its_queues_stay(
 
     assert broker.retries("save", "file", "--org", 7, "--everything", "--apply")["moved"] == 5
 
-    assert saved(site.dir / "file") == SEVENS
+    assert sorted(saved(site.dir / "file")) == sorted(SEVENS)
     assert [site.depth(queue) for queue, _ in SEVENS] == [0, 0, 0, 0, 1]
     assert site.bindings() == before
 
@@ -178,7 +178,7 @@ def test_a_file_from_the_second_release_restores_whole(site, broker):
         "x-orgpipes-routing-key": "petition.delta",
         "x-orgpipes-first-failure": datetime(2026, 12, 29, 6, 12, 30, tzinfo=UTC),
     }
-    assert (queued_body, queued.headers) == (b"\xff\0binary", {"x-orgpipes-routing-key": "petition.delta"})
+    assert (queued_body, queued.headers["x-orgpipes-routing-key"]) == (b"\xff\0binary", "petition.delta")
     for stage, body in (("confirm.action", b'{"actionId": 3}'), ("confirm.supporter", b'{"actionId": 2}')):
         method, _, arrived = broker.get(f"cus.7.{stage}")
         assert (method.exchange, method.routing_key, arrived) == (f"org.7.{stage}", "petition.delta", body)
@@ -235,6 +235,8 @@ def test_a_file_is_not_restored_to_the_new_owner_of_an_id(site, broker):
     assert "would park 1" in broker.orgpipes("retries", "restore", "older").stdout
     site.add_org(7, "second")
     before_a_deploy = refusals()
+    (site.dir / "nobody's").write_text(json.dumps(line | {"org": 1, "exchange": "", "owner": None}))
+    assert "does not say whose it is" in broker.refusal("retries", "restore", "nobody's")
     site.sql("DELETE FROM orgs WHERE id = 7")
     record(2, 2025, "second")
 

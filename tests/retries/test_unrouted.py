@@ -82,6 +82,7 @@ def test_a_confirmation_finds_its_exchange_again_after_parking_and_saving(broker
     broker.retries("release", "--parked", "--apply")
 
     method, properties, _ = broker.get("cus.1.confirm.supporter")
+    assert properties.headers.pop("x-orgpipes-first-failure"), "a parked message always has an age"
     assert (method.routing_key, properties.headers) == ("petition.delta", {"trace": "t"})
     assert broker.drain("cus.2.confirm.action", 2) == ["gmo 2", "other 2"]
     assert broker.drain("wrk.1.sqs", 1) == ["retry 1"]
