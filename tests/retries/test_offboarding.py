@@ -281,7 +281,7 @@ def test_the_manuals_examples_offboard_an_org_and_bring_its_messages_back(site, 
 
     site.sql("DELETE FROM orgs WHERE id = 7")
     site.run("sh", "-ec", offboard)
-    site.orgpipes("verify")
+    assert site.api.get(f"policies/{site.vhost}/orgpipes-retry").json()["pattern"] == r"^org\.(1)\.fail$"
     assert site.api.get(f"queues/{site.vhost}/cus.7.deliver").status_code == 404
 
     site.add_org(7, custom_action_deliver=True, custom_action_confirm=True)
