@@ -1,6 +1,7 @@
 """One message: where it belongs, how often and since when it has failed, and its properties as bytes."""
 
 import hashlib
+from collections.abc import Iterable, Iterator
 from copy import copy
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -10,7 +11,6 @@ from pika import data
 from pika.exceptions import InvalidFrameError
 from pika.spec import BasicProperties
 
-from orgpipes.broker import headers
 from orgpipes.topology import names
 from orgpipes.topology.safeguards import UNREJECTED_CAUSES
 
@@ -28,6 +28,11 @@ _DEATH_HEADERS = (
 )
 # CC and BCC would route copies, and hide that the origin is gone. The counts belong to the queue just left.
 _DROPPED_HEADERS = ("CC", "BCC", "x-delivery-count", "x-acquired-count", EXCHANGE_HEADER)
+
+# Headers are taken apart and put together as bytes, as pika would change the types of some.
+# By type, the bytes in a value. Any other type starts with its own length, in four bytes.
+_VALUE_BYTES = {"V": 0, "tbB": 1, "suU": 2, "Iif": 4, "D": 5, "lLdT": 8}
+_VALUE_BYTES_BY_TYPE = {ord(letter): size for letters, size in _VALUE_BYTES.items() for letter in letters}
 
 
 def is_work_queue(name: str) -> bool:
@@ -47,8 +52,8 @@ class ReceivedProperties(BasicProperties):
             super().decode(self.raw)
         except InvalidFrameError:  # left to itself, pika would discard the message
             self.opaque = True
-            readable = [field for _, field in headers.split(self.raw, self) if _is_readable(field)]
-            super().decode(headers.replace(self.raw, self, readable))
+            readable = [field for _, field in _split_headers(self.raw, self) if _is_readable(field)]
+            super().decode(_replace_headers(self.raw, self, readable))
         return self
 
 
@@ -174,9 +179,9 @@ class ForwardedProperties(BasicProperties):
             self.encoded = b"".join(source.encode())
             return
         dropped = {*_DROPPED_HEADERS, *added, *(_DEATH_HEADERS if reset_retries else ())}
-        fields = [field for key, field in headers.split(source.raw, source) if key not in dropped]
-        fields += [headers.encode(key, value) for key, value in added.items()]
-        self.encoded = headers.join(source, fields)
+        fields = [field for key, field in _split_headers(source.raw, source) if key not in dropped]
+        fields += [_encode_header(key, value) for key, value in added.items()]
+        self.encoded = _join_headers(source, fields)
 
     def encode(self) -> list[bytes]:
         return [self.encoded]
@@ -207,3 +212,43 @@ def _is_readable(field: bytes) -> bool:
 
 def _number(value: object) -> int:
     return int(value) if isinstance(value, int) else 0
+
+
+def _split_headers(encoded: bytes, properties: BasicProperties) -> Iterator[tuple[str | bytes, bytes]]:
+    """Yield each header's key and bytes. `properties` is what `encoded` was decoded to."""
+    start, table_end = _table_bounds(encoded, properties)
+    start += 4
+    while start < table_end:
+        key, type_at = data.decode_short_string(encoded, start)
+        size = _VALUE_BYTES_BY_TYPE.get(encoded[type_at])
+        if size is None:
+            size = 4 + int.from_bytes(encoded[type_at + 1 : type_at + 5])
+        end = type_at + 1 + size
+        yield key, encoded[start:end]
+        start = end
+
+
+def _encode_header(key: str, value: object) -> bytes:
+    pieces: list[bytes] = []
+    data.encode_short_string(pieces, key)
+    data.encode_value(pieces, value)
+    return b"".join(pieces)
+
+
+def _join_headers(properties: BasicProperties, fields: Iterable[bytes]) -> bytes:
+    """Encode the properties, with these headers in place of their own."""
+    others = copy(properties)
+    others.headers = {}
+    return _replace_headers(b"".join(others.encode()), others, fields)
+
+
+def _replace_headers(encoded: bytes, properties: BasicProperties, fields: Iterable[bytes]) -> bytes:
+    start, end = _table_bounds(encoded, properties)
+    table = b"".join(fields)
+    return encoded[:start] + len(table).to_bytes(4) + table + encoded[end:]
+
+
+def _table_bounds(encoded: bytes, properties: BasicProperties) -> tuple[int, int]:
+    """Find the headers, which follow these two properties and start with their length."""
+    start = len(b"".join(BasicProperties(properties.content_type, properties.content_encoding).encode()))
+    return start, start + 4 + int.from_bytes(encoded[start : start + 4])

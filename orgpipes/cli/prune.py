@@ -13,7 +13,7 @@ from orgpipes.progress import say
 from orgpipes.text import count, printable
 
 if TYPE_CHECKING:
-    from orgpipes.prune.run import Facts
+    from orgpipes.retries.prune import Facts
     from orgpipes.settings.stack import Config
 
 
@@ -28,8 +28,8 @@ def prune(
     stack: Stack = None,
 ) -> None:
     """Delete idle retired queues and deleted orgs' exchanges. Only reports unless given --apply."""
-    from orgpipes.prune.run import Prune
     from orgpipes.retries.archive import Archive, owners_of_messages
+    from orgpipes.retries.prune import Prune
     from orgpipes.retries.reader import open_reader
     from orgpipes.topology.records import org_titles
 
@@ -89,7 +89,7 @@ def prune(
 def read_facts(config: "Config") -> "Facts":
     from orgpipes.planning.gather import read
     from orgpipes.planning.planner import plan_for
-    from orgpipes.prune.run import Facts
+    from orgpipes.retries.prune import Facts
 
     plan = plan_for(read(config))
     assert plan.snapshot.live and plan.snapshot.database and plan.fleet  # `read` raises rather than omit one
@@ -103,8 +103,8 @@ def leftovers(
 ) -> None:
     """Show all that the broker holds for an org. Exits with 0 only when nothing is left."""
     from orgpipes.broker.survey import survey
-    from orgpipes.prune.run import find_leftovers
     from orgpipes.retries.commands import new_file_name
+    from orgpipes.retries.prune import find_leftovers
     from orgpipes.retries.reader import open_reader
 
     config = topology_config(stack)

@@ -10,7 +10,7 @@ import pytest
 
 from orgpipes.broker.management import Management
 from orgpipes.cli.prune import read_facts
-from orgpipes.prune.run import Prune
+from orgpipes.retries.prune import Prune
 from orgpipes.retries.reader import open_reader
 
 STAGES = ("confirm.supporter", "confirm.action", "deliver", "event", "fail", "retry")

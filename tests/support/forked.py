@@ -14,7 +14,7 @@ _CONTEXT.set_forkserver_preload(
         __name__,
         "orgpipes.cli.app",
         "orgpipes.deploy.run",
-        "orgpipes.prune.run",
+        "orgpipes.retries.prune",
         "orgpipes.report.topology",
         "orgpipes.watch.service",
     ]

@@ -1,1 +1,0 @@
-"""Deletes retired queues and exchanges, once they are shown to be idle."""
