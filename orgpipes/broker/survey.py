@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any
 from urllib.parse import quote
 
-from orgpipes.broker import bodies, history
+from orgpipes.broker import history, management
 from orgpipes.broker.management import DENIED, MANGLED_BY_PROXY, Management, endpoint_form
 from orgpipes.errors import Refusal
 from orgpipes.settings.stack import ManagementSettings
@@ -199,7 +199,7 @@ def _with_bindings(live: Live, rows: list[Row]) -> Live:
             continue
         if source in lines:
             lines[source].add(row["routing_key"])
-        elif binding := bodies.binding_of(row):
+        elif binding := management.binding_of(row):
             bindings.add(binding)
         else:
             other_sources.add(source)

@@ -13,9 +13,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeVar
 
-from orgpipes.broker import bodies
-from orgpipes.broker.bodies import body
-from orgpipes.broker.management import Management
+from orgpipes.broker import management
+from orgpipes.broker.management import Management, body
 from orgpipes.errors import Refusal
 from orgpipes.topology import names
 from orgpipes.topology.names import RECORDS, RECORDS_COPY
@@ -102,7 +101,7 @@ def remove(api: Management, values: Iterable[Removable]) -> None:
     for value in values:
         match value:
             case Binding() if value.is_route:
-                key = bodies.properties_key(value.key)
+                key = management.properties_key(value.key)
                 api.call("DELETE", *_binding_path(api, value), key, allow=(404,))
             case Policy():
                 api.call("DELETE", "policies", api.vhost, value.name, allow=(404,))
@@ -118,7 +117,7 @@ def add_records(api: Management, records: Iterable[str], exchange: str = names.R
     if not api.call("GET", "exchanges", api.vhost, exchange, params={"disable_stats": "true"}, allow=(404,)):
         api.call("PUT", "exchanges", api.vhost, exchange, json=body(Exchange(exchange, "direct")))
     if len(left) >= IMPORT_FROM:
-        _import(api, "bindings", [bodies.record_definition(record, exchange) for record in left])
+        _import(api, "bindings", [management.record_definition(record, exchange) for record in left])
         stored = read_records(api, exchange)
         left = [record for record in left if record not in stored]
     path = _records_path(api, exchange)
@@ -131,7 +130,7 @@ def read_records(api: Management, exchange: str = names.RECORDS) -> set[str]:
 
 def remove_records(api: Management, records: Iterable[str]) -> None:
     for record in records:
-        api.call("DELETE", *_records_path(api), bodies.properties_key(record), allow=(404,))
+        api.call("DELETE", *_records_path(api), management.properties_key(record), allow=(404,))
 
 
 def refuse_if_gone(api: Management) -> None:
@@ -145,10 +144,10 @@ def _create_all(api: Management, values: list[Value]) -> list[NotCreated]:
         return []
     kind = type(values[0])
     if len(values) >= IMPORT_FROM and kind is not Policy:
-        _import(api, _COLLECTIONS[kind], [bodies.definition(value) for value in values])
+        _import(api, _COLLECTIONS[kind], [management.definition(value) for value in values])
         # An import reports success for an object that it skipped, or that exists with other settings.
         listing = api.call("GET", _COLLECTIONS[kind], api.vhost, params={"disable_stats": "true"})
-        present = {bodies.value_of(kind, row) for row in listing}
+        present = {management.value_of(kind, row) for row in listing}
         values = [value for value in values if value not in present]
     if kind in (Policy, Queue):
         # Policies come in an order that leaves no org without its delay. Queues come org by org, so

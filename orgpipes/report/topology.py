@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 
-from orgpipes.broker.bodies import body, definition
+from orgpipes.broker.management import body, definition
 from orgpipes.text import mermaid, printable
 from orgpipes.topology import names
 from orgpipes.topology.fleet import Fleet
