@@ -15,7 +15,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 
-from orgpipes.broker.amqp import AmqpConnection, AmqpError, ChannelClosedError
+from orgpipes.broker.amqp import AmqpConnection, ChannelClosedError, QueueBusyError
 from orgpipes.broker.management import Management
 from orgpipes.broker.message import QueuedMessage
 from orgpipes.checks.finding import Finding
@@ -104,6 +104,7 @@ class FailQueue:
     next_read: float = 0
     consumers: dict[str, ConsumerHealth] = field(default_factory=dict)  # by work queue
     refusal: str = ""  # why the last read could not park all that it should
+    is_busy: bool = False  # that was only because another client had the queue
     first_message: object = None
     first_since: float = 0  # when that message was first seen at the front
 
@@ -114,6 +115,7 @@ class LimitResult:
     down_orgs: frozenset[int] = frozenset()
     # Counting a queue hides from the statistics that it is idle, so only these reads can tell it is blocked.
     blocked_orgs: frozenset[int] = frozenset()
+    is_refused: bool = False  # the broker will not let some org's messages be parked
 
 
 class RetryLimiter:
@@ -151,7 +153,10 @@ class RetryLimiter:
         queues = self._queues.items()
         refusals = [_not_enforced(org, queue.refusal) for org, queue in queues if queue.refusal]
         down = {org for org, queue in queues if any(health.is_down for health in queue.consumers.values())}
-        return LimitResult((*self._quorum_refusals, *refusals), frozenset(down), frozenset(blocked))
+        is_refused = any(queue.refusal and not queue.is_busy for _, queue in queues)
+        return LimitResult(
+            (*self._quorum_refusals, *refusals), frozenset(down), frozenset(blocked), is_refused
+        )
 
     def close(self) -> None:
         self._clients = self._reader = None
@@ -187,13 +192,14 @@ class RetryLimiter:
         for org, queue in self._queues.items():
             if self._clock() < queue.next_read:
                 continue
-            queue.next_read, queue.refusal = self._clock() + min(queue.delay / 2, LONGEST_PAUSE_SECONDS), ""
+            queue.next_read = self._clock() + min(queue.delay / 2, LONGEST_PAUSE_SECONDS)
+            queue.refusal, queue.is_busy = "", False
             try:
                 self._park_over_limit(org, queue, reader, api)
             except Refusal as refusal:  # one org's trouble must not cost the others their limit
-                if isinstance(refusal, AmqpError) and not isinstance(refusal, ChannelClosedError):
-                    raise  # the connection is of no use to any org
-                queue.refusal, self._reader = str(refusal), None  # it may recall a queue that is gone
+                connection.ask("basic_qos")  # raises if the connection is of no use to any org
+                queue.refusal, queue.is_busy = str(refusal), isinstance(refusal, QueueBusyError)
+                self._reader = None  # it may recall a queue that is gone
             if queue.first_message and self._clock() > queue.first_since + queue.delay + LAG_SECONDS:
                 blocked.add(org)
                 queue.first_message = None

@@ -33,9 +33,10 @@ from orgpipes.topology.values import Binding, Exchange, Policy, Queue, Value, Vh
 from orgpipes.watch.stack_config import UNKNOWN_CLIENT_SECRET, StackConfig
 from orgpipes.watch.task import FindingLog, log
 
-PAUSE_PER_CPU_SECOND = 80  # so each kind of look takes about 1% of a core; the broker works harder
-FULL_PAUSE_SECONDS = (30, 120)  # the shortest and the longest
-QUICK_PAUSE_SECONDS = (2, 30)  # after a quick look that had to list the bindings
+# The shortest pause, the longest, and the pause for each second of our own CPU time that a look takes.
+# The broker works several times as hard as we do, and these keep its share to a few percent of a core.
+FULL_PACE = (30, 120, 200)
+QUICK_PACE = (2, 30, 80)  # after a quick look that had to list the bindings
 CHECKSUM_PAUSE_SECONDS = 1
 STOPPED_PAUSE_SECONDS = 5  # before the next full look, after one that found a stop
 ANSWER_SECONDS = 15  # for a quick look, unless those of this fleet take longer
@@ -67,9 +68,9 @@ class Pace:
     """
 
     def __init__(
-        self, shortest: float, longest: float, clock: Callable[[], float] = time.thread_time
+        self, shortest: float, longest: float, factor: float, clock: Callable[[], float] = time.thread_time
     ) -> None:
-        self._shortest, self._longest, self._clock = shortest, longest, clock
+        self._shortest, self._longest, self._factor, self._clock = shortest, longest, factor, clock
         self._recent_seconds: deque[float] = deque(maxlen=5)
 
     @contextmanager
@@ -81,7 +82,7 @@ class Pace:
     @property
     def pause(self) -> float:
         """Go by the cheapest recent look, since one now and then pays for a garbage collection."""
-        wanted = PAUSE_PER_CPU_SECOND * min(self._recent_seconds, default=0)
+        wanted = self._factor * min(self._recent_seconds, default=0)
         return min(max(wanted, self._shortest), self._longest)
 
 
@@ -95,8 +96,8 @@ class Looker:
         """
         self.database, self.slowed = database, frozenset[int]()
         self._stack = stack
-        self._full = Pace(*FULL_PAUSE_SECONDS) if pause is None else Pace(pause, pause)
-        self._quick = Pace(*QUICK_PAUSE_SECONDS)
+        self._full = Pace(*FULL_PACE) if pause is None else Pace(pause, pause, 0)
+        self._quick = Pace(*QUICK_PACE)
         self._claim, self._was_wrong_stack, self._follows_files = "", False, True
         self._is_asked_for = False
         self._last_whole: object = None  # a checksum, and the bindings that were all there at that time

@@ -131,12 +131,16 @@ class BrokerFollower:
             must_finish=True,
         )
         self._parking = Task(Source("retry_limit", "The retry limit"), self._park, retry, must_finish=True)
+        self._parking_writes = Source("parking", "Parking")
         self._counting = Task(Source("parked", "The count of parked messages"), self._count, retry)
         self.tasks = [self._looks]
         if options.apply:
             self.tasks += [self._writes, self._clearing, self._parking]
         if options.metrics:
             self.tasks.append(self._counting)
+        self._sources = [self._statistics, *(task.source for task in self.tasks)]
+        if options.apply:
+            self._sources.append(self._parking_writes)
 
     @property
     def config(self) -> Config:
@@ -161,7 +165,7 @@ class BrokerFollower:
             # The look may be from before this watcher began to apply the limit.
             findings = [finding for finding in findings if finding.code != "retry-limit-unapplied"]
         return metrics.Status(
-            sources=(database, config, self._statistics, *(task.source for task in self.tasks)),
+            sources=(database, config, *self._sources),
             orgs=self._looker.database.orgs,
             live=look.live if broker.is_up else None,
             findings=findings if broker.is_up and database.is_up else None,
@@ -181,10 +185,8 @@ class BrokerFollower:
         return pause
 
     def _check_statistics(self) -> None:
-        if cause := self._looker.latest.live.statistics_off:
-            self._statistics.failed(f"The broker does not show how its queues are doing. {cause}")
-        else:
-            self._statistics.succeeded()
+        cause = self._looker.latest.live.statistics_off
+        self._statistics.report(cause and f"The broker does not show how its queues are doing. {cause}")
 
     def _add(self) -> float:
         try:
@@ -208,6 +210,10 @@ class BrokerFollower:
         self._looker.slowed = self._limit.down_orgs
         self._limit_log.forget_those_gone()
         self._limit_log.add(self._limit.findings)
+        # Not raised: the task would then pause, and so would the limit of every other org.
+        self._parking_writes.report(
+            "The broker refuses to park some messages." if self._limit.is_refused else ""
+        )
         if self._limit.blocked_orgs:
             self._unblocker.note(self._limit.blocked_orgs)
             self._clearing.wake()

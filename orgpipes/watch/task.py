@@ -46,16 +46,17 @@ class Source:
     def is_healthy(self) -> bool:
         return self.failures <= self.failures_allowed
 
-    def succeeded(self) -> None:
-        if self.problem:
-            log(f"{self.title} is back.")
-        self.problem, self.last_success, self.failures = "", time.time(), 0
-
-    def failed(self, problem: str) -> None:
-        if problem != self.problem:
+    def report(self, problem: str) -> None:
+        """Take in how one try went. "" is a success. A problem is logged once, however long it lasts."""
+        if problem and problem != self.problem:
             log(f"{problem.rstrip('.')}. Still trying.", "error")
+        elif self.problem and not problem:
+            log(f"{self.title} is back.")
         self.problem = problem
-        self.failures += 1
+        if problem:
+            self.failures += 1
+        else:
+            self.last_success, self.failures = time.time(), 0
 
 
 class Task:
@@ -97,9 +98,9 @@ class Task:
             try:
                 pause = self._work()
             except Refusal as refusal:
-                self.source.failed(str(refusal))
+                self.source.report(str(refusal))
                 return self._retry_seconds
-            self.source.succeeded()
+            self.source.report("")
             return pause
 
     def wake(self) -> None:

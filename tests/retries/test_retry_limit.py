@@ -88,6 +88,20 @@ def test_each_org_has_its_own_limit_and_one_orgs_trouble_spares_the_others(site,
     ]
 
 
+def test_a_write_that_the_broker_refuses_is_reported_and_spares_the_other_orgs(site, classic, look):
+    classic.policy(r"\.fail$", {"message-ttl": 600_000})
+    for org in (1, 2):
+        classic.org(org)
+        classic.plant(f"cus.{org}.deliver", "a", retries=5)
+    rights = {"configure": ".*", "read": ".*", "write": r"^(?!org\.1\.parked$)"}
+    site.api.put(f"permissions/{site.vhost}/sandbox", json=rights).raise_for_status()
+
+    for result in (look(retryLimit=3), look(1, retryLimit=3)):
+        assert result.is_refused
+        assert [(finding.code, finding.org) for finding in result.findings] == [("retry-limit-refused", 1)]
+    assert [site.depth(f"org.{org}.fail") for org in (1, 2)] == [1, 0]
+
+
 def test_a_quorum_fail_queue_is_refused_and_never_read(quorum, look):
     quorum.org(1)
     quorum.policy(r"\.fail$", {"message-ttl": 600_000})

@@ -25,7 +25,7 @@ SOONER_THAN_A_FULL_LOOK = 20
 
 def test_the_pause_follows_the_cheapest_recent_look_within_its_bounds():
     times, pauses = [], []
-    pace = Pace(2, 30, clock=times.pop)
+    pace = Pace(2, 30, 80, clock=times.pop)
     for seconds in (0.0625, 9, 9, 9, 9, 9, 0.01):
         times += [seconds, 0]
         with pace.timing():

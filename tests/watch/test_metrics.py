@@ -129,12 +129,12 @@ def test_health_fails_once_a_source_has_been_down_for_three_reads():
 
     for _ in range(3):
         assert get("/healthz") == (200, "ok\n")
-        source.failed("Cannot read Postgres at db.internal.")
+        source.report("Cannot read Postgres at db.internal.")
     assert get("/healthz") == (503, "down: database\n")
     paths = ("/", "/metrics", "/metrics?x=1", "/health", "/healthz")
     for method in ("GET", "HEAD"):
         assert [get(path, method)[0] for path in paths] == [200, 200, 200, 404, 503]
-    source.succeeded()
+    source.report("")
     assert get("/healthz") == (200, "ok\n")
 
 

@@ -84,7 +84,7 @@ def make_trouble(site, channel, start_watch):
     """Build four orgs. Give org 2 a blocked fail queue, which `--apply` would clear, and org 4 a conflict."""
     for org, name in enumerate(("one", "two", "three", "four"), 1):
         site.add_org(org, name, custom_action_deliver=True)
-    site.configure(retryDelaySeconds=1, orgs={"1": {"retryDelaySeconds": 600}})
+    site.configure(retryDelaySeconds=1, orgs={org: {"retryDelaySeconds": 600} for org in "13"})
     channel.queue_declare("cus.4.deliver", durable=True)
     builder = start_watch(site, "--apply")
     builder.says("org.1.deliver -> cus.1.deliver")
