@@ -36,7 +36,7 @@ from orgpipes.watch.task import FindingLog, log
 # The shortest pause, the longest, and the pause for each second of our own CPU time that a look takes.
 # The broker works several times as hard as we do, and these keep its share to a few percent of a core.
 FULL_PACE = (30, 120, 200)
-QUICK_PACE = (2, 30, 80)  # after a quick look that had to list the bindings
+LISTING_PACE = (2, 30, 80)  # after a quick look that had to list the bindings
 CHECKSUM_PAUSE_SECONDS = 1
 STOPPED_PAUSE_SECONDS = 5  # before the next full look, after one that found a stop
 ANSWER_SECONDS = 15  # for a quick look, unless those of this fleet take longer
@@ -86,6 +86,41 @@ class Pace:
         return min(max(wanted, self._shortest), self._longest)
 
 
+class QuickLooks:
+    """Tells cheaply whether the broker still holds what is expected."""
+
+    def __init__(self) -> None:
+        self.pause: float = CHECKSUM_PAUSE_SECONDS
+        self._listing = Pace(*LISTING_PACE)
+        self._last_whole: object = None  # a checksum, and the bindings that were all there at that time
+        self._node = ""  # the one to ask for the checksum
+        self._open = ExitStack()
+
+    def follow(self, look: BrokerLook) -> None:
+        """Keep one client until the next full look: its certificates can cost more than a quick one."""
+        self._open.close()
+        self._api = self._open.enter_context(Management(look.config.management))
+        self._node = next((node.name for node in look.live.nodes if node.is_running), "")
+
+    def finds_a_change(self, expected: Live | None) -> bool:
+        """`expected` is None during a write, when the look only shows that the broker answers."""
+        timeout = max(ANSWER_SECONDS, self._listing.pause)
+        checksum = wiring_checksum(self._api, self._node, timeout) if self._node else None
+        if checksum is None:
+            self._node = ""  # the broker logs each refusal, so do not ask again before the next full look
+        elif expected is None or (checksum, expected.bindings) == self._last_whole:
+            self.pause = CHECKSUM_PAUSE_SECONDS
+            return False
+        with self._listing.timing():
+            wiring = survey_wiring(self._api, timeout)
+        self.pause = self._listing.pause
+        if wiring is None or (expected and has_changed(expected, wiring)):
+            return True
+        if expected:
+            self._last_whole = checksum, expected.bindings
+        return False
+
+
 class Looker:
     """Other threads may read `latest`, set `database` and `slowed`, and call `ask_for_a_full_look`."""
 
@@ -97,13 +132,10 @@ class Looker:
         self.database, self.slowed = database, frozenset[int]()
         self._stack = stack
         self._full = Pace(*FULL_PACE) if pause is None else Pace(pause, pause, 0)
-        self._quick = Pace(*QUICK_PACE)
+        self._quick = QuickLooks()
         self._claim, self._was_wrong_stack, self._follows_files = "", False, True
-        self._is_asked_for = False
-        self._last_whole: object = None  # a checksum, and the bindings that were all there at that time
-        self._quick_pause: float = CHECKSUM_PAUSE_SECONDS
-        self._open = ExitStack()
-        self._take_full_look(stack.allow_new_stack)
+        self._is_asked_for, self._full_look_at = False, 0.0
+        self.latest: BrokerLook = self._take_full_look(stack.allow_new_stack)
         if finding := self.latest.wrong_stack:
             raise Refusal(finding.sentence)
 
@@ -117,45 +149,17 @@ class Looker:
         """
         is_due = self._is_asked_for or time.monotonic() >= self._full_look_at
         try:
-            if is_due or (expected and self._has_wiring_changed(expected())):
-                self._take_full_look()
+            if is_due or (expected and self._quick.finds_a_change(expected())):
+                self.latest = self._take_full_look()
         except Refusal:
             self._is_asked_for = True
             raise
         until_full_look = self._full_look_at - time.monotonic()
-        return min(until_full_look, self._quick_pause) if expected else until_full_look
+        return min(until_full_look, self._quick.pause) if expected else until_full_look
 
-    def _has_wiring_changed(self, expected: Live | None) -> bool:
-        """`expected` is None during a write, when the look only shows that the broker answers."""
-        timeout = max(ANSWER_SECONDS, self._quick.pause)
-        checksum = self._checksum(timeout)
-        self._quick_pause = CHECKSUM_PAUSE_SECONDS
-        if checksum and (expected is None or (checksum, expected.bindings) == self._last_whole):
-            return False
-        with self._quick.timing():
-            wiring = survey_wiring(self._api, timeout)
-        self._quick_pause = self._quick.pause
-        if wiring is None or (expected and has_changed(expected, wiring)):
-            return True
-        if expected:
-            self._last_whole = checksum, expected.bindings
-        return False
-
-    def _checksum(self, timeout: float) -> object:
-        """A broker that withholds it is not asked again until the next full look, as it logs each refusal."""
-        nodes = [node.name for node in self.latest.live.nodes if node.is_running]
-        checksum = (
-            wiring_checksum(self._api, nodes[0], timeout) if nodes and self._may_have_checksum else None
-        )
-        self._may_have_checksum = checksum is not None
-        return checksum
-
-    def _take_full_look(self, allow_new_stack: str = "") -> None:
-        self._is_asked_for, self._may_have_checksum = False, True
+    def _take_full_look(self, allow_new_stack: str = "") -> BrokerLook:
+        self._is_asked_for = False
         files, started_at = self._stack.config, time.monotonic()
-        # One client for all quick looks until the next full one: its certificates can cost more than a look.
-        self._open.close()
-        self._api = self._open.enter_context(Management(files.management))
         with self._full.timing():
             live = _without_unknown_passwords(survey(files.management), files)
             config, database = as_deployed(files, live.records), self.database
@@ -176,7 +180,9 @@ class Looker:
             self._claim = look.plan.claim
             self._log_whose_settings(config == files)
         pause = min(self._full.pause, STOPPED_PAUSE_SECONDS) if look.is_stopped else self._full.pause
-        self.latest, self._full_look_at = look, time.monotonic() + pause
+        self._full_look_at = time.monotonic() + pause
+        self._quick.follow(look)
+        return look
 
     def _log_whose_settings(self, follows_files: bool) -> None:
         if self._follows_files and not follows_files:
