@@ -30,7 +30,7 @@ Parts = Mapping[int | None, Topology]  # by org id, with None for the shared obj
 @dataclass(frozen=True)
 class Removals:
     from_state: list[Binding | Login]  # Pulumi removes these. A route may be unbound already.
-    unlisted: list[Removable]  # the state does not list these, because Proca or a watcher made them
+    unlisted: list[Binding | Login]  # the state does not list these, because Proca or a watcher made them
     findings: list[Finding]
 
 

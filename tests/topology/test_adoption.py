@@ -84,7 +84,7 @@ def test_one_fail_queue_that_cannot_be_cleared_holds_up_no_other(site):
     rejected_days_ago(channel, 2, 1, "yesterday's")
     plan = plan_for(read(site.config()))
     executor.add(plan)
-    put_policy(site, "discards", r"^org\.1\.parked$", 1_000_000_000, {"expires": 600_000})
+    put_policy(site, "discards", r"^org\.1\.parked$", 0, {"expires": 600_000}, "operator-policies")
 
     assert executor.unblock(plan).startswith("org.1.fail could not be cleared")
     assert (site.depth("org.1.fail"), drain(channel, "cus.2.deliver")) == (1, [b"yesterday's"])

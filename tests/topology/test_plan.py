@@ -4,7 +4,6 @@ from dataclasses import replace
 import pytest
 
 from orgpipes.deploy.review import plan_as_text
-from orgpipes.engine import last_deploy
 from orgpipes.engine.state import State, parse
 from orgpipes.errors import Refusal
 from orgpipes.planning.runs import pulumi_runs
@@ -160,10 +159,10 @@ def test_a_change_of_config_runs_for_the_orgs_that_it_affects(keys, expected):
     assert [run.orgs if run.scope == "orgs" else "everything" for run in runs_for(plan)] == expected
 
 
-def test_a_new_revision_of_the_program_runs_everything(monkeypatch):
+def test_a_new_revision_of_the_program_runs_everything():
     wanted = fleet(delivering([1, 2]))
     state = settled(wanted)
-    monkeypatch.setattr(last_deploy, "TOPOLOGY_REVISION", last_deploy.TOPOLOGY_REVISION + 1)
+    state.outputs["lastDeploy"]["program"]["topologyRevision"] = "1"
     plan = plan_for(wanted, live_of(wanted), state, config())
     assert scopes(plan) == [("topology", [])]
 
@@ -251,9 +250,9 @@ def test_what_goes_beyond_the_database_is_named(change, cause):
     assert found[1].startswith(cause) if cause else found is None
 
 
-def test_a_new_provider_release_goes_beyond_the_database(monkeypatch):
+def test_a_new_provider_release_goes_beyond_the_database():
     state = settled(fleet(ORGS))
-    monkeypatch.setattr(last_deploy, "version", lambda package: "99.0.0")
+    state.outputs["lastDeploy"]["program"]["pulumi-rabbitmq"] = "3.0.0"
     plan = planned(ORGS, live_of(fleet(ORGS)), state, config())
     assert scopes(plan) == [("topology", [])]
     assert "its RabbitMQ provider" in plan.changes.beyond_the_database[0]
@@ -296,10 +295,10 @@ def test_a_very_large_change_is_one_run():
     assert scopes(plan_for(wanted, live_of(wanted), State(), config())) == [("topology", [])]
 
 
-def test_googles_resources_and_the_users_own_change_only_in_runs_with_checkpoints(monkeypatch):
+def test_googles_resources_and_the_users_own_change_only_in_runs_with_checkpoints():
     wanted, google = fleet(ORGS), config(republisher={"project": "my-project", "region": "europe-west1"})
     state = settled(wanted)
-    monkeypatch.setattr(last_deploy, "version", lambda package: "99.0.0")
+    state.outputs["lastDeploy"]["program"]["pulumi-rabbitmq"] = "3.0.0"
 
     republisher = ("republisher", [f"{PREFIX}orgpipes:index:Republisher**"])
     assert scopes(plan_for(wanted, live_of(wanted), state, google)) == [republisher, ("topology", [])]
