@@ -15,6 +15,7 @@ from orgpipes.topology import names
 from orgpipes.topology.safeguards import UNREJECTED_CAUSES
 
 ID_DIGITS = 12
+OLD_SECONDS = 7 * 86_400  # nothing sends an older message on unless it is asked for by age or id
 
 # Parking publishes a message anew, so a confirmation carries the name of its own exchange in this header.
 EXCHANGE_HEADER = "x-orgpipes-exchange"
@@ -44,14 +45,13 @@ class ReceivedProperties(BasicProperties):
     """Keeps the bytes it was decoded from, because pika would change the types of some headers."""
 
     raw = b"\0\0"
-    opaque = False  # a header is nested too deeply for pika, so it is only in `raw`
 
     def decode(self, encoded: bytes, offset: int = 0) -> Any:
         self.raw = encoded[offset:]
         try:
             super().decode(self.raw)
         except InvalidFrameError:  # left to itself, pika would discard the message
-            self.opaque = True
+            # A header that is nested too deeply for pika is then only in `raw`.
             readable = [field for _, field in _split_headers(self.raw, self) if _is_readable(field)]
             super().decode(_replace_headers(self.raw, self, readable))
         return self
@@ -98,6 +98,11 @@ class QueuedMessage:
         exchange = self.exchange if self.queue == names.UNROUTED else self.headers.get(EXCHANGE_HEADER)
         own = (names.exchange(org, "confirm.supporter"), names.exchange(org, "confirm.action"))
         return exchange if exchange in own else None
+
+    @property
+    def source(self) -> str:
+        """The queue that it failed in or, for an unrouted confirmation, its exchange."""
+        return self.confirm_exchange or str(self.origin)
 
     @property
     def headers(self) -> dict[Any, Any]:
@@ -147,11 +152,14 @@ class QueuedMessage:
         moments = (self.headers.get(FIRST_FAILURE_HEADER), *(death.get("time") for death in self._deaths()))
         return min((moment for moment in moments if isinstance(moment, datetime)), default=None)
 
-    @property
-    def earliest_time(self) -> float | None:
-        """Its first failure or its timestamp property, whichever is earlier."""
+    def age(self, now: float) -> float | None:
+        """Count the seconds since its first failure or its timestamp property, whichever is earlier."""
         failed_at = self.first_failure.timestamp() if self.first_failure else None
-        return min(filter(None, (failed_at, self.properties.timestamp)), default=None)
+        since = min(filter(None, (failed_at, self.properties.timestamp)), default=None)
+        return None if since is None else max(0, now - since)
+
+    def is_old(self, now: float) -> bool:
+        return (self.age(now) or 0) > OLD_SECONDS
 
     @property
     def deliveries(self) -> int:
@@ -197,7 +205,7 @@ def _added_headers(message: QueuedMessage, to_exchange: str, reset_retries: bool
         added[ROUTING_KEY_HEADER] = message.published_key
     if reset_retries and message.first_failure:
         added[FIRST_FAILURE_HEADER] = message.first_failure
-    if to_exchange.endswith(".parked") and message.earliest_time is None:  # or it would never grow old
+    if to_exchange.endswith(".parked") and message.age(0) is None:  # or it would never grow old
         added[FIRST_FAILURE_HEADER] = datetime.now(UTC)
     return added
 

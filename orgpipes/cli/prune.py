@@ -38,24 +38,19 @@ def prune(
     config = topology_config(stack)
     facts = read_facts(config)
     orgs = org_ids(config, org, facts.database)
-    archive = (
-        Archive(save, config.settings.vhost, owners_of_messages(facts.live, facts.database)) if save else None
-    )
+    owners = owners_of_messages(facts.live, facts.database)
+    archive = Archive(save, config.settings.vhost, owners) if save else None
     gone = kept = 0
     titled = set(facts.fleet.orgs)
     with open_reader(config, send_overdue, facts.live) as reader:
         run = Prune(config, reader, facts, orgs)
+        verdicts = run.apply(archive, lambda: read_facts(config)) if apply else run.report(bool(save))
         try:
-            for verdict in (
-                run.apply(archive, lambda: read_facts(config)) if apply else run.report(bool(save))
-            ):
+            for verdict in verdicts:
                 if verdict.org not in titled:
                     titled.add(verdict.org)
-                    print(
-                        printable(
-                            f"{org_titles([verdict.org], facts.database, facts.live.records)[verdict.org]}:"
-                        )
-                    )
+                    title = org_titles([verdict.org], facts.database, facts.live.records)[verdict.org]
+                    print(printable(f"{title}:"))
                 print(printable(verdict.line(apply, bool(save))), flush=True)
                 kept += bool(verdict.kept)
                 gone += not verdict.kept
@@ -66,17 +61,15 @@ def prune(
             raise typer.Exit(1) from None
         finally:
             if archive and archive.count:
-                print(
-                    printable(f"Saved {count(archive.count, 'message')} to {save}. It holds personal data.")
-                )
+                saved = count(archive.count, "message")
+                print(printable(f"Saved {saved} to {save}. It holds personal data."))
     if not gone + kept:
         print("Nothing is retired.")
     elif apply:
         print(f"Deleted {gone:,}, kept {kept:,}.")
     elif leaving := run.leaving_orgs_over_limit():
-        options = "".join(f" --org {id}" for id in orgs) + (
-            f" --save {shlex.quote(str(save))}" if save else ""
-        )
+        options = "".join(f" --org {id}" for id in orgs)
+        options += f" --save {shlex.quote(str(save))}" if save else ""
         print(
             f"Would delete {gone:,} and keep {kept:,}. {len(leaving):,} orgs are not in the database. "
             f"If that is right, run: ORGPIPES_ALLOW_REMOVAL={len(leaving)} orgpipes prune{options} --apply"

@@ -60,10 +60,22 @@ class Choice:
 
     def request(self, action: "Action") -> tuple["Config", "Request"]:
         from orgpipes.retries.commands import Request
-        from orgpipes.retries.selection import Selection
+        from orgpipes.retries.selection import Selection, parse_age, parse_contact, parse_message_id
 
-        by_history = (self.queue, self.older_than, self.newer_than, self.retried_more_than)
-        selection = Selection.typed(*by_history, self.id, self.action, self.campaign, self.contact)
+        older, newer = parse_age(self.older_than), parse_age(self.newer_than)
+        if older is not None and newer is not None and older >= newer:
+            ages = f"older than {self.older_than} and newer than {self.newer_than}"
+            raise Refusal(f"No message is both {ages}. Swap the two.")
+        selection = Selection(
+            origins=tuple(self.queue or ()),
+            older_than=older,
+            newer_than=newer,
+            retried_more_than=self.retried_more_than,
+            ids=tuple(map(parse_message_id, self.id or ())),
+            action_ids=tuple(self.action or ()),
+            campaigns=tuple(name.strip() for name in self.campaign or ()),
+            contacts=frozenset(map(parse_contact, self.contact or ())),
+        )
         places = {
             "parked": self.parked,
             "unrouted": self.unrouted,
@@ -114,8 +126,6 @@ def list_(
     stack: Stack = None,
 ) -> None:
     """Count each org's retrying, parked and unrouted messages."""
-    import time
-
     from orgpipes.retries import report
     from orgpipes.retries.commands import Command, Outcome, Request, depths
     from orgpipes.retries.reader import open_reader
@@ -129,7 +139,7 @@ def list_(
     )
     with open_reader(config, send_overdue) as reader:
         counts, unrouted_unknown = depths(reader, only)
-        request = Request(Selection(time.time(), orgs=tuple(only)), "failed")
+        request = Request(Selection(orgs=tuple(only)), "failed")
         outcome = Command(reader, request, "list").run() if detail else Outcome()
     names = {id: record.name for id, record in latest_records(reader.live.records).items()}
     names |= {known.id: known.name for known in database.orgs}

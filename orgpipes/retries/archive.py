@@ -20,7 +20,6 @@ from orgpipes.broker.message import QueuedMessage, ReceivedProperties
 from orgpipes.errors import Refusal
 from orgpipes.retries.mover import Mover
 from orgpipes.retries.reader import QueueReader
-from orgpipes.retries.selection import is_old
 from orgpipes.routes import Database
 from orgpipes.text import count
 from orgpipes.topology import names
@@ -145,7 +144,7 @@ def restore(path: Path, reader: QueueReader, owners: Mapping[int, Owner], apply:
     orgs, now = set(), time.time()
     for line in _load(path, vhost):
         orgs.add(org := line.message.org)
-        restored.has_old |= is_old(line.message, now)
+        restored.has_old |= line.message.is_old(now)
         if org is not None and org in owners:
             _refuse_another_owner(path, line, org, owners[org])
     if not orgs:

@@ -17,14 +17,7 @@ from orgpipes.retries.archive import Archive
 from orgpipes.retries.counts import UNKNOWN, cause_of
 from orgpipes.retries.mover import OLD, Mover, Send
 from orgpipes.retries.reader import QueueReader
-from orgpipes.retries.selection import (
-    Selection,
-    UnmatchedSelectors,
-    age_of,
-    is_old,
-    references_of,
-    summarise,
-)
+from orgpipes.retries.selection import Selection, UnmatchedSelectors, references_of, summarise
 from orgpipes.text import count
 from orgpipes.topology import names
 from orgpipes.topology.policies import WITHHELD_SECONDS
@@ -316,18 +309,16 @@ class Command:
 
     def _is_too_old(self, message: QueuedMessage) -> bool:
         selection = self._selection
-        return (
-            self._action == "release" and not selection.asks_by_age_or_id and is_old(message, selection.now)
-        )
+        return self._action == "release" and not selection.asks_by_age_or_id and message.is_old(selection.now)
 
     def _counted(self, send: Send) -> Send:
         def send_and_count(messages: Sequence[QueuedMessage]) -> list[str]:
             answers, oldest = send(messages), self._outcome.oldest_seconds
             for message, stays in zip(messages, answers, strict=True):
-                place = (message.org, message.queue, message.confirm_exchange or str(message.origin))
+                place = (message.org, message.queue, message.source)
                 group = Group(*place, stays, message.cause, message.retries, summarise(message.body).campaign)
                 self._outcome.messages[group] += 1
-                if (age := age_of(message, self._selection.now)) is not None:
+                if (age := message.age(self._selection.now)) is not None:
                     oldest[group] = max(oldest.get(group, 0), int(age))
             return answers
 

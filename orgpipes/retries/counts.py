@@ -8,7 +8,6 @@ from typing import NamedTuple
 from orgpipes.broker.amqp import AmqpConnection
 from orgpipes.broker.message import QueuedMessage
 from orgpipes.retries.reader import QueueReader
-from orgpipes.retries.selection import is_old
 from orgpipes.settings.stack import AmqpSettings
 from orgpipes.topology import names
 from orgpipes.topology.live import Live
@@ -47,13 +46,10 @@ class ParkedCounter:
 
     def count(self, settings: AmqpSettings, live: Live) -> Counter[Kind]:
         """Count them all, connecting only if any must be read. Those not read count as recent."""
-        depths = {
-            name: queue.messages for name, queue in live.queues.items() if queue.messages and _place(name)
-        }
-        self._counts = {
-            name: known for name, known in self._counts.items() if known.depth <= depths.get(name, 0)
-        }
-        due = [name for name in depths if self._is_due(name, depths[name])]
+        depths = {name: queue.messages or 0 for name, queue in live.queues.items() if _place(name)}
+        for name in [name for name, known in self._counts.items() if depths.get(name, 0) < known.depth]:
+            del self._counts[name]  # some have left, and nothing tells which
+        due = [name for name in depths if depths[name] and self._is_due(name, depths[name])]
         due.sort(key=lambda name: self._counts[name].read_at if name in self._counts else -1)
         if due:
             with AmqpConnection(settings) as connection:
@@ -70,9 +66,8 @@ class ParkedCounter:
         if (known := self._counts.get(name)) is None:
             return True
         is_whole = known.kinds.total() == min(depth, MOST_MESSAGES_READ) and known.depth == depth
-        return time.monotonic() > known.read_at + (
-            KEPT_SECONDS if is_whole else REST_FACTOR * known.read_seconds
-        )
+        rest = KEPT_SECONDS if is_whole else REST_FACTOR * known.read_seconds
+        return time.monotonic() > known.read_at + rest
 
     def _read(self, reader: QueueReader, name: str, depth: int) -> None:
         began = time.monotonic()
@@ -81,7 +76,7 @@ class ParkedCounter:
 
 
 def _kind(now: float, message: QueuedMessage) -> Kind:
-    return Kind(_place(message.queue), message.org, cause_of(message), is_old(message, now))
+    return Kind(_place(message.queue), message.org, cause_of(message), message.is_old(now))
 
 
 def _place(queue: str) -> str:

@@ -9,22 +9,13 @@ from dataclasses import dataclass
 from functools import cache, partial
 
 from orgpipes.audit import log_change
-from orgpipes.broker.amqp import (
-    ACCESS_REFUSED,
-    LARGE_HEADERS,
-    NO_QUEUE,
-    AlarmError,
-    AmqpConnection,
-    AmqpError,
-    ChannelClosedError,
-    QueueBusyError,
-)
+from orgpipes.broker import amqp
+from orgpipes.broker.amqp import AlarmError, AmqpConnection, AmqpError, ChannelClosedError, QueueBusyError
 from orgpipes.broker.message import QueuedMessage
 from orgpipes.errors import Refusal
 from orgpipes.progress import say
 from orgpipes.retries import rules
 from orgpipes.retries.reader import TWIN_SECONDS, QueueReader, Reading
-from orgpipes.retries.selection import is_old
 from orgpipes.settings.stack import AmqpSettings
 from orgpipes.text import count
 from orgpipes.topology import names
@@ -50,7 +41,7 @@ class Mover:
         self._orgs_with_parking: set[int] = set()
         self._has_route = cache(partial(rules.has_route, reader.live))
         self._retry_exchange = cache(partial(rules.retry_exchange, reader.live))
-        self._knows_of_no_alarm = False
+        self._has_asked_for_alarms = False
 
     @property
     def sent(self) -> int:
@@ -84,7 +75,7 @@ class Mover:
     ) -> list[str]:
         """Send each on to its own queue, `unless` it is too old for that."""
         fresh = [message for message in messages if not unless(message)]
-        answers = iter(self._publish(fresh, self._way_back, NO_QUEUE, reset_retries=True))
+        answers = iter(self._publish(fresh, self._way_back, amqp.NO_QUEUE, reset_retries=True))
         return [OLD if unless(message) else next(answers) for message in messages]
 
     def park(self, messages: Sequence[QueuedMessage]) -> list[str]:
@@ -122,7 +113,7 @@ class Mover:
             return [message for message in batch if message.tag > earlier and message.exchange == retry]
 
         def stale(batch: list[QueuedMessage]) -> list[QueuedMessage]:
-            return [m for m in overdue(batch) if is_old(m, now) or m.cause != "rejected"]
+            return [m for m in overdue(batch) if m.is_old(now) or m.cause != "rejected"]
 
         def chosen(batch: list[QueuedMessage]) -> list[QueuedMessage]:
             # One that nobody rejected may be a twin, or of any age.
@@ -133,7 +124,7 @@ class Mover:
             if parked := self.move(names.UNROUTED, "park", stale, self.park)[""]:
                 say(f"{queue} was blocked. {parked:,} of its overdue messages were old, and are now parked.")
             self.move(
-                names.UNROUTED, "release", overdue, partial(self.release, unless=lambda m: is_old(m, now))
+                names.UNROUTED, "release", overdue, partial(self.release, unless=lambda m: m.is_old(now))
             )
 
     def why_it_would_stay(self, message: QueuedMessage, action: str) -> str:
@@ -143,16 +134,16 @@ class Mover:
         if action == "park":
             self.check_parking(message.org)
         elif self._way_back(message) is None:
-            return NO_QUEUE
-        return "" if self.reader.connection.has_room_for(message.properties.raw) else LARGE_HEADERS
+            return amqp.NO_QUEUE
+        return "" if self.reader.connection.has_room_for(message.properties.raw) else amqp.LARGE_HEADERS
 
     def refuse_under_alarm(self) -> None:
         """Stop before anything is taken: a blocked publish may still arrive later, and double a message."""
         if self.reader.live.alarms:
             raise AlarmError(", ".join(self.reader.live.alarms))
-        if not self._knows_of_no_alarm:
+        if not self._has_asked_for_alarms:
             self.reader.connection.refuse_if_blocked()  # not every user may see alarms in the management API
-            self._knows_of_no_alarm = True
+            self._has_asked_for_alarms = True
 
     def check_parking(self, org: int) -> None:
         name = names.parked(org)
@@ -180,7 +171,7 @@ class Mover:
                 try:
                     sent = self.reader.connection.publish(exchange, [messages[i] for i in own], reset_retries)
                 except ChannelClosedError as error:
-                    if error.code == ACCESS_REFUSED:  # at the first message, so none was taken
+                    if error.code == amqp.ACCESS_REFUSED:  # at the first message, so none was taken
                         self._published -= len(own)
                     raise
                 self._published -= sum(map(bool, sent))
@@ -227,9 +218,8 @@ class Mover:
                 try:
                     self.move(names.fail(org), "park", lambda _: [], self.park)
                 except QueueBusyError as error:
-                    raise QueueBusyError(
-                        f"{queue} has dead letters that may also be retrying, and {error}"
-                    ) from None
+                    doubt = f"{queue} has dead letters that may also be retrying"
+                    raise QueueBusyError(f"{doubt}, and {error}") from None
         return reading
 
     def _unbind_overdue_queue(self, org: int) -> None:
@@ -307,7 +297,7 @@ def clear_fail_queue(settings: AmqpSettings, live: Live, org: int, had_delay: bo
             signals.enter_context(mover.reader.stopped_by_signals(pass_on=True))
 
         def is_stale(message: QueuedMessage) -> bool:
-            return is_old(message, now) or mover.why_it_would_stay(message, "release") == NO_QUEUE
+            return message.is_old(now) or mover.why_it_would_stay(message, "release") == amqp.NO_QUEUE
 
         def stale(batch: list[QueuedMessage]) -> list[QueuedMessage]:
             return list(filter(is_stale, batch))

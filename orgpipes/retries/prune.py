@@ -28,6 +28,8 @@ from orgpipes.topology.live import Live, LiveQueue
 from orgpipes.topology.ownership import queues_by_org
 from orgpipes.topology.values import Binding
 
+_IN_USE = "it came into use just now"
+
 
 class BrokerObject(NamedTuple):
     kind: str  # queue, exchange or policy
@@ -191,9 +193,6 @@ def _needs(live: Live, bindings: Iterable[AnyBinding], routed: Mapping[Binding, 
     return needs
 
 
-_IN_USE = "it came into use just now"
-
-
 @dataclass(frozen=True)
 class Facts:
     """The broker and the database at one moment. The broker is read first, so a new org is never missed."""
@@ -220,11 +219,8 @@ class Prune:
         self._mover = Mover(reader)
         self._deleted = 0
         # Only for an org that was named does a run look into other people's queues.
-        self._shared = [
-            queue
-            for queue in reader.queues_of_no_org()
-            if orgs or queue in (names.SYSTEM_QUEUE, names.UNROUTED)
-        ]
+        of_all_orgs = (names.SYSTEM_QUEUE, names.UNROUTED)
+        self._shared = [queue for queue in reader.queues_of_no_org() if orgs or queue in of_all_orgs]
         self._without_delay: set[int] = set()
         self._plan_from(facts)
 
@@ -234,19 +230,16 @@ class Prune:
 
     def leaving_orgs_over_limit(self) -> list[int]:
         """List the deleted orgs that would lose objects, if they are more than `massRemoval` allows."""
-        leaving = {
-            verdict.org for verdict in self._verdicts({}) if not verdict.kept
-        } - self._facts.fleet.orgs.keys()
-        return sorted(leaving) if too_many(leaving, self._facts.fleet, self._config) else []
+        fleet = self._facts.fleet
+        leaving = {verdict.org for verdict in self._verdicts({}) if not verdict.kept} - fleet.orgs.keys()
+        return sorted(leaving) if too_many(leaving, fleet, self._config) else []
 
     def report(self, would_save: bool) -> Iterator[Verdict]:
         """Yield the verdict that each retired object would get."""
         busy = self._in_use()
         shared = self._in_shared_queues()
         if would_save:
-            yield from (
-                verdict if verdict.kind == "unknown" else replace(verdict, kept="") for verdict in shared
-            )
+            yield from (v if v.kind == "unknown" else replace(v, kept="") for v in shared)
             yield from self._verdicts(busy)
         else:
             yield from shared
@@ -288,11 +281,7 @@ class Prune:
 
     def _verdicts(self, busy: Mapping[str, str], shared: Collection[Verdict] = ()) -> list[Verdict]:
         """A deleted org's objects stay while a shared queue holds its messages, which may need them."""
-        held = {
-            verdict.org: f"messages {verdict.name} are kept"
-            for verdict in shared
-            if verdict.kind == "messages"
-        }
+        held = {v.org: f"messages {v.name} are kept" for v in shared if v.kind == "messages"}
         return [
             replace(verdict, kept=self._facts.doubt or verdict.kept or held.get(verdict.org, ""))
             for verdict in self._plan.verdicts(busy)
@@ -308,26 +297,26 @@ class Prune:
         is_gone = org not in self._facts.fleet.orgs and org not in self._plan.still_routed
         return is_chosen and is_gone and not self._facts.doubt
 
-    def _failed_queues(self, org: int) -> list[str]:
-        """The fail queues come first, as reading one can send overdue messages on to the others."""
-        return [*self._reader.queues[org].retrying, *self._reader.parking_queues(org)]
+    def _failed_queues(self, orgs: Iterable[int]) -> dict[str, int]:
+        """Map these orgs' fail and parking queues to their orgs."""
+        reader = self._reader
+        by_org = {org: (*reader.queues[org].retrying, *reader.parking_queues(org)) for org in sorted(orgs)}
+        return {queue: org for org, queues in by_org.items() for queue in queues}
 
     def _in_use(self) -> dict[str, str]:
-        return {
-            queue: why for queue in self._deletable_queues({}) if (why := _why_in_use(self._reader, queue))
-        }
+        reasons = {queue: _why_in_use(self._reader, queue) for queue in self._deletable_queues({})}
+        return {queue: why for queue, why in reasons.items() if why}
 
     def _with_messages(self, busy: Mapping[str, str]) -> dict[str, str]:
         """Find the queues that hold messages, or that a failed or unrouted message would return to."""
         queues, found = self._deletable_queues(busy), dict[str, str]()
-        sources = {place: org for org in sorted(set(queues.values())) for place in self._failed_queues(org)}
+        sources = self._failed_queues(queues.values())
         for place in [*sources, names.UNROUTED] if queues else ():
             origins, unread = self._reader.count_by(lambda message: message.origin, place)
             for queue, org in queues.items():
                 if origins[queue]:
-                    found[queue] = (
-                        f"{place} holds {count(origins[queue], 'message')} for it. {_how_to_save(org)}"
-                    )
+                    held = count(origins[queue], "message")
+                    found[queue] = f"{place} holds {held} for it. {_how_to_save(org)}"
                 elif unread and sources.get(place, org) == org:
                     found[queue] = f"messages may be held for it, and {unread}"
         for queue, org in queues.items():
@@ -357,12 +346,11 @@ class Prune:
             org = queues.get(message.queue, queues.get(message.origin))
             return org is not None and message.org in (org, None)
 
-        sources = [place for org in sorted(set(queues.values())) for place in self._failed_queues(org)]
         unread = {}
-        for queue in dict.fromkeys([*sources, *queues, *self._shared]):
+        for queue in dict.fromkeys([*self._failed_queues(queues.values()), *queues, *self._shared]):
             try:
                 self._mover.move(queue, "save", lambda batch: list(filter(is_retired, batch)), archive.save)
-            except QueueBusyError as error:
+            except (QueueBusyError, ChannelClosedError) as error:
                 unread[queue] = str(error)
         return unread
 
@@ -457,9 +445,8 @@ def find_leftovers(reader: QueueReader, org: int) -> Iterator[Leftover]:
         with suppress(ChannelClosedError):  # the AMQP user may have no rights to a hand-made queue
             ready, consumers = reader.connection.count(name)
             messages = max(ready, messages) if consumers or reader.unacked(name) else ready
-        yield Leftover(
-            "queue", name, f"{count(messages, 'message')}, {count(consumers, 'consumer')}", messages
-        )
+        detail = f"{count(messages, 'message')}, {count(consumers, 'consumer')}"
+        yield Leftover("queue", name, detail, messages)
     for name in sorted({*queues.shared, *reader.queues_of_no_org()}):
         counts, unread = reader.count_by(lambda message: message.org, name)
         if counts[org]:

@@ -13,19 +13,12 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
-from functools import cached_property
 from math import inf
 from typing import Self, TypeVar
 
 from orgpipes.audit import log_change
-from orgpipes.broker.amqp import (
-    BATCH,
-    LARGEST_PREFETCH,
-    AmqpConnection,
-    AmqpError,
-    ChannelClosedError,
-    QueueBusyError,
-)
+from orgpipes.broker import amqp
+from orgpipes.broker.amqp import AmqpConnection, AmqpError, ChannelClosedError, QueueBusyError
 from orgpipes.broker.management import Management
 from orgpipes.broker.message import QueuedMessage, is_work_queue
 from orgpipes.broker.survey import survey
@@ -45,7 +38,7 @@ CONSUMER_SECONDS = 10  # how long to wait for a work queue's consumer to let go 
 PROGRESS_SECONDS = 5
 REPLICA_LAG_SECONDS = 10
 TWIN_SECONDS = 0.3  # RabbitMQ fills org.N.fail and org.N.dead one after the other
-MOVING_PREFETCH = 2 * BATCH  # CloudAMQP's shared plans allow 1,000 unacked messages
+MOVING_PREFETCH = 2 * amqp.BATCH  # CloudAMQP's shared plans allow 1,000 unacked messages
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 Key = TypeVar("Key")
@@ -66,32 +59,25 @@ class QueueReader:
         api: Management | None = None,
     ) -> None:
         self.settings, self.live, self.connection = settings, live, connection
+        self._send_overdue, self.api = send_overdue, api
         self.queues = queues_by_org(live)
+        self.owners = {queue: org for org, queues in self.queues.items() for queue in queues.own}
+        self.without_overdue: set[str] = set()  # fail queues that may be read however blocked they look
         self.began = time.monotonic()  # a sample counts only if it was taken after this
         self._signal: int | None = None
-        self.without_overdue: set[str] = set()  # fail queues that may be read however blocked they look
-        self._send_overdue, self.api = send_overdue, api
-
-    @cached_property
-    def owners(self) -> dict[str, int]:
-        """By queue, its org. A queue that orgs share has none."""
-        return {queue: org for org, queues in self.queues.items() for queue in queues.own}
 
     def parking_queues(self, org: int) -> list[str]:
         return rules.parking_queues(self.live, org, self.queues[org])
 
     def queues_of_no_org(self) -> list[str]:
         """List the rest of the vhost. Any of it may hold an org's messages, however it is wired today."""
-
-        def may_hold_any(name: str, queue: LiveQueue) -> bool:  # only its owner can look in an exclusive one
-            return name not in self.owners and bool(
-                queue.messages or ("exclusive", "true") not in queue.traits
-            )
-
-        found = (name for name, queue in self.live.queues.items() if may_hold_any(name, queue))
-        return sorted(
-            found, key=lambda name: (name == names.UNROUTED, name)
-        )  # reading others can add to that
+        found = [
+            name
+            for name, queue in self.live.queues.items()
+            if queue.messages or ("exclusive", "true") not in queue.traits  # nobody else can look into those
+            if name not in self.owners
+        ]
+        return sorted(found, key=lambda name: (name == names.UNROUTED, name))  # the others can add to that
 
     def look_for_parking_queue(self, org: int) -> None:
         """Take note of org.N.parked if it was made since the survey, by us or by the watcher."""
@@ -102,6 +88,7 @@ class QueueReader:
                 made = LiveQueue(pairs(arguments), type=str(arguments["x-queue-type"]))
                 self.live = replace(self.live, queues=self.live.queues | {name: made})
                 self.queues[org].parked.append(name)
+                self.owners[name] = org
 
     def depth(self, queue: str) -> int:
         """Count a queue's messages, with those that its consumers hold."""
@@ -239,7 +226,7 @@ class Reading:
         self.queue, self.depth, self.held = queue, depth, held
         self._reader, self._moving, self._most = reader, moving, most
         self._open = ExitStack()
-        self._link: AmqpConnection | None = None  # opened for the first message
+        self._connection: AmqpConnection | None = None  # opened for the first message
         self._read_at = reader.began
         self._copies: Reading | None = None
         self._unmatched_copies: Counter[bytes] = Counter()
@@ -275,22 +262,21 @@ class Reading:
             raise QueueBusyError(f"{self.queue} has dead letters that may also be parked, and {self._doubt}")
 
     def ack(self, messages: Sequence[QueuedMessage]) -> None:
-        assert self._moving and self._link
-        self._link.ack(messages)
+        assert self._moving and self._connection
+        self._connection.ack(messages)
 
     def _batches(self, number: int) -> Iterator[list[QueuedMessage]]:
         if not number:
             return
         reader, queue = self._reader, self.queue
-        if self._link is None:
+        if self._connection is None:
             reader.refuse_delivery_limit(queue, self._moving)
-            self._link = self._open.enter_context(AmqpConnection(reader.settings, heartbeat=True))
+            self._connection = self._open.enter_context(AmqpConnection(reader.settings, heartbeat=True))
         is_replicated = len(reader.live.nodes) > 1 and reader.live.queues[queue].type == "quorum"
         lag = REPLICA_LAG_SECONDS if is_replicated and not self._other_consumers() else 0
         owner = reader.owners.get(queue)
-        for batch in self._link.batches(
-            queue, number, lag, MOVING_PREFETCH if self._moving else LARGEST_PREFETCH
-        ):
+        prefetch = MOVING_PREFETCH if self._moving else amqp.LARGEST_PREFETCH
+        for batch in self._connection.batches(queue, number, lag, prefetch):
             reader.raise_if_stopped()
             # Ask the broker: our own connection would learn of it only after thousands of buffered messages.
             if not reader.connection.count(queue)[1]:
@@ -302,11 +288,13 @@ class Reading:
 
     def _new_batches(self) -> Iterator[list[QueuedMessage]]:
         """Yield the messages that have come since the last batch."""
-        ready, _ = (self._link or self._reader.connection).count(self.queue)
-        return self._batches(ready + len(self._link.inbox if self._link else ()))
+        ready, _ = (self._connection or self._reader.connection).count(self.queue)
+        return self._batches(ready + len(self._connection.inbox if self._connection else ()))
 
     def _other_consumers(self) -> int:
-        return self._reader.connection.count(self.queue)[1] - (self._link.consumers if self._link else 0)
+        return self._reader.connection.count(self.queue)[1] - (
+            self._connection.consumers if self._connection else 0
+        )
 
     def _has_only_expired(self) -> bool:
         has_delay = delay_seconds(self.queue, self._reader.live) is not None
@@ -326,13 +314,13 @@ class Reading:
             yield from self._new_batches()
 
     def _unseen(self) -> int:
-        reader, link = self._reader, self._link
+        reader, own = self._reader, self._connection
         if reader.live.queues[self.queue].type != "classic":
             if not self._other_consumers():
-                waiting = (link or reader.connection).count(self.queue)[0] + len(link.inbox if link else ())
-                return waiting if link else waiting + reader.unacked(self.queue)
+                waiting = (own or reader.connection).count(self.queue)[0] + len(own.inbox if own else ())
+                return waiting if own else waiting + reader.unacked(self.queue)
             time.sleep(max(self._read_at + LAG_SECONDS + 1 - time.monotonic(), 0))
-        return max(reader.total(self.queue) - (link.unacked if link else 0), 0)
+        return max(reader.total(self.queue) - (own.unacked if own else 0), 0)
 
     def _held_by_a_client(self, number: int) -> QueueBusyError:
         return self._reader.busy(

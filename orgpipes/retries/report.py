@@ -8,20 +8,12 @@ from dataclasses import asdict
 from itertools import groupby
 from typing import Any
 
-from orgpipes.broker.amqp import (
-    INVALID,
-    LARGE_BODY,
-    LARGE_HEADERS,
-    NO_QUEUE,
-    NO_TOPIC_PERMISSION,
-    OTHER_USER,
-    REFUSED,
-)
+from orgpipes.broker import amqp
 from orgpipes.broker.message import QueuedMessage
 from orgpipes.retries.archive import Restored, body_as_json
 from orgpipes.retries.commands import Depth, Group, Outcome
 from orgpipes.retries.mover import NO_ORG, OLD
-from orgpipes.retries.selection import UNITS, age_of, summarise
+from orgpipes.retries.selection import UNITS, summarise
 from orgpipes.terminal import table
 from orgpipes.text import count, printable
 from orgpipes.topology import names
@@ -31,18 +23,16 @@ LONGEST_BODY = 10_000  # characters, on a terminal
 
 _DONE = {"release": "Released", "park": "Parked", "save": "Saved"}
 _REMEDIES = {
-    NO_QUEUE: "Run orgpipes deploy, or park them: they cannot go back when their delay ends.",
-    REFUSED: "It is full or has no leader. Run again later.",
-    OTHER_USER: "Run as that user, or give the AMQP user the impersonator tag.",
-    LARGE_HEADERS: "With RabbitMQ's x-death they exceed its frame size. Take them out with retries save.",
-    LARGE_BODY: "Raise the broker's max_message_size, or take them out with retries save.",
-    NO_TOPIC_PERMISSION: "Give the AMQP user a topic permission for it.",
-    INVALID: "The broker's log says which. Take them out with retries save.",
+    amqp.NO_QUEUE: "Run orgpipes deploy, or park them: they cannot go back when their delay ends.",
+    amqp.REFUSED: "It is full or has no leader. Run again later.",
+    amqp.OTHER_USER: "Run as that user, or give the AMQP user the impersonator tag.",
+    amqp.LARGE_HEADERS: "With RabbitMQ's x-death they exceed a frame. Take them out with retries save.",
+    amqp.LARGE_BODY: "Raise the broker's max_message_size, or take them out with retries save.",
+    amqp.NO_TOPIC_PERMISSION: "Give the AMQP user a topic permission for it.",
+    amqp.INVALID: "The broker's log says which. Take them out with retries save.",
     NO_ORG: "Something else sends to this queue. Take them out with retries save.",
 }
 _CAUSES = {"delivery_limit": "delivery limit", "maxlen": "max-length"}
-_PARKED_WITH_NO_QUEUE = "Those that are parked are safe. Turn their flag on, and run orgpipes deploy."
-_UNROUTED_WITH_NO_QUEUE = "They are safe here. Turn on the flag that gives them a route; run orgpipes deploy."
 
 
 def listing(
@@ -69,11 +59,8 @@ def listing(
         "parked by RabbitMQ": [_causes(depth.dead_letters) for depth in listed],
     }
     shown = {head: cells for head, cells in columns.items() if head in counts or any(cells)}
-    lines = [
-        *_table(list(shown), list(zip(*shown.values(), strict=True))),
-        *_campaigns(outcome),
-        *_detail(outcome),
-    ]
+    lines = _table(list(shown), list(zip(*shown.values(), strict=True)))
+    lines += [*_campaigns(outcome), *_detail(outcome)]
     *totals, last = (f"{sum(cells):,} {kind}" for kind, cells in counts.items())
     lines.append(f"{', '.join(totals)} and {last}, in {len(listed):,} of {count(len(depths), 'org')}.")
     if unrouted_unknown:
@@ -148,12 +135,12 @@ def examples(outcome: Outcome, most: int, with_bodies: bool, format: str) -> str
 
 
 def _describe(message: QueuedMessage) -> dict[str, Any]:
-    age = age_of(message, time.time())
+    age = message.age(time.time())
     return {
         "id": message.id,
         "org": message.org,
         "queue": message.queue,
-        "origin": message.confirm_exchange or str(message.origin),
+        "origin": message.source,
         "routing_key": message.routing_key,
         "published_key": message.published_key,
         "cause": message.cause,
@@ -197,9 +184,7 @@ def _remarks(outcome: Outcome) -> dict[str, object]:
 
 
 def _in_order(outcome: Outcome) -> list[Group]:
-    return sorted(
-        outcome.messages, key=lambda group: group._replace(org=group.org or 0, campaign=group.campaign or "")
-    )
+    return sorted(outcome.messages, key=lambda g: g._replace(org=g.org or 0, campaign=g.campaign or ""))
 
 
 def _detail(outcome: Outcome) -> Iterator[str]:
@@ -228,10 +213,10 @@ def _row_key(group: Group) -> tuple[str, str, str, str, int]:
 
 
 def _remedy(group: Group) -> str:
-    if group.stays == NO_QUEUE and group.queue == names.UNROUTED:
-        return _UNROUTED_WITH_NO_QUEUE
-    if group.stays == NO_QUEUE and not names.is_fail_queue(group.queue):
-        return _PARKED_WITH_NO_QUEUE
+    if group.stays == amqp.NO_QUEUE and group.queue == names.UNROUTED:
+        return "They are safe here. Turn on the flag that gives them a route; run orgpipes deploy."
+    if group.stays == amqp.NO_QUEUE and not names.is_fail_queue(group.queue):
+        return "Those that are parked are safe. Turn their flag on, and run orgpipes deploy."
     return _REMEDIES[group.stays]
 
 

@@ -7,14 +7,13 @@ import time
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from difflib import get_close_matches
-from typing import Any, Self
+from typing import Any
 
 from orgpipes.broker.message import ID_DIGITS, QueuedMessage, is_work_queue
 from orgpipes.errors import Refusal
 from orgpipes.topology import names
 
 UNITS = {"y": 365 * 86_400, "w": 7 * 86_400, "d": 86_400, "h": 3600, "m": 60, "s": 1}
-OLD_SECONDS = 7 * UNITS["d"]  # nothing sends an older message on unless it is asked for by age or id
 
 # In an action or an event about a user; in an event about a supporter; in an invitation and for its sender.
 _PEOPLE = (("contact",), ("supporter", "contact"), ("confirm",), ("confirm", "creator"))
@@ -23,7 +22,7 @@ _REFERENCE = r"[\w+/=-]+"
 
 @dataclass(frozen=True)
 class Selection:
-    now: float
+    now: float = field(default_factory=time.time)
     origins: tuple[str, ...] = ()
     older_than: int | None = None
     newer_than: int | None = None
@@ -33,34 +32,6 @@ class Selection:
     orgs: tuple[int, ...] = ()
     campaigns: tuple[str, ...] = ()
     contacts: frozenset[str] = field(default=frozenset(), repr=False)  # personal data: never print it
-
-    @classmethod
-    def typed(
-        cls,
-        origins: list[str] | None,
-        older: str | None,
-        newer: str | None,
-        retried: int | None,
-        ids: list[str] | None = None,
-        action_ids: list[int] | None = None,
-        campaigns: list[str] | None = None,
-        contacts: list[str] | None = None,
-    ) -> Self:
-        """Build it from the command line's values."""
-        older_than, newer_than = seconds(older), seconds(newer)
-        if older_than is not None and newer_than is not None and older_than >= newer_than:
-            raise Refusal(f"No message is both older than {older} and newer than {newer}. Swap the two.")
-        return cls(
-            time.time(),
-            tuple(origins or ()),
-            older_than,
-            newer_than,
-            retried,
-            ids=tuple(map(_message_id, ids or ())),
-            action_ids=tuple(action_ids or ()),
-            campaigns=tuple(name.strip() for name in campaigns or ()),
-            contacts=frozenset(map(_contact, contacts or ())),
-        )
 
     @property
     def takes_all(self) -> bool:
@@ -73,22 +44,18 @@ class Selection:
 
     @property
     def options(self) -> str:
-        """Spell it as a command's options, each after a space. The contacts are left out."""
+        """Spell it as a command's options, each after a space. Ages, ids and contacts are left out."""
         given = (
             *(("--org", org) for org in self.orgs),
             *(("--queue", origin) for origin in self.origins),
             *(("--campaign", campaign) for campaign in self.campaigns),
-            *(("--id", id) for id in self.ids),
-            *(("--action", id) for id in self.action_ids),
-            ("--older-than", None if self.older_than is None else spelled_age(self.older_than)),
-            ("--newer-than", None if self.newer_than is None else spelled_age(self.newer_than)),
             ("--retried-more-than", self.retried_more_than),
         )
         return "".join(f" {option} {shlex.quote(str(value))}" for option, value in given if value is not None)
 
     def __contains__(self, message: QueuedMessage) -> bool:
         """A message of unknown age is neither older nor newer than anything."""
-        age = age_of(message, self.now)
+        age = message.age(self.now)
         return (
             (not self.orgs or message.org in self.orgs)
             and (not self.origins or message.origin in self.origins)
@@ -154,21 +121,7 @@ class UnmatchedSelectors:
         return ""
 
 
-def age_of(message: QueuedMessage, now: float) -> float | None:
-    since = message.earliest_time
-    return None if since is None else max(0, now - since)
-
-
-def is_old(message: QueuedMessage, now: float) -> bool:
-    return (age_of(message, now) or 0) > OLD_SECONDS
-
-
-def spelled_age(seconds: int) -> str:
-    unit = next(unit for unit in "dhms" if seconds % UNITS[unit] == 0)
-    return f"{seconds // UNITS[unit]}{unit}"
-
-
-def seconds(text: str | None) -> int | None:
+def parse_age(text: str | None) -> int | None:
     if text is None:
         return None
     if not (match := re.fullmatch(r"([0-9]{1,12}) ?([ywdhms])", text.strip())):
@@ -176,7 +129,7 @@ def seconds(text: str | None) -> int | None:
     return int(match[1]) * UNITS[match[2]]
 
 
-def _contact(text: str) -> str:
+def parse_contact(text: str) -> str:
     """Refuse what could match nothing, since that would pass for a person with no messages."""
     contact = _normalised(text)
     is_address = re.fullmatch(r"[^\s@<>,;:\"]+@[^\s@<>,;:\"']+", contact) and contact.isprintable()
@@ -188,7 +141,7 @@ def _contact(text: str) -> str:
     return contact
 
 
-def _message_id(text: str) -> str:
+def parse_message_id(text: str) -> str:
     id = text.strip().lower()
     if not re.fullmatch(f"[0-9a-f]{{{ID_DIGITS}}}", id):
         raise Refusal(

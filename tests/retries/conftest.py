@@ -43,6 +43,13 @@ class Broker:
         for body in bodies:
             self.channel.basic_publish("", queue, body, pika.BasicProperties(delivery_mode=2, **properties))
 
+    def flood(self, queue, bodies):
+        """Fills an empty queue, without waiting for each confirm."""
+        with self.channel.connection.channel() as unconfirmed:
+            for body in bodies:
+                unconfirmed.basic_publish("", queue, body, pika.BasicProperties(delivery_mode=2))
+        self.expect(queue, len(bodies))
+
     def reject(self, queue, number=1):
         """Rejects the first messages, and waits until the fail queue has them."""
         fail = f"org.{queue.split('.')[1]}.fail"

@@ -122,10 +122,7 @@ def test_a_queue_from_which_a_client_holds_messages_is_named(site, kind, request
 
 def test_a_consumer_that_comes_back_during_the_read_leaves_none_behind(site, classic, monkeypatch):
     classic.org(1)
-    unconfirmed = classic.channel.connection.channel()
-    for _ in range(1500):  # more than the read takes at once
-        unconfirmed.basic_publish("", "cus.1.deliver", signature())
-    classic.expect("cus.1.deliver", 1500)
+    classic.flood("cus.1.deliver", [signature()] * 1500)  # more than the read takes at once
     choose, rejected = Command._choose, []
 
     with ExitStack() as consumer:

@@ -13,13 +13,6 @@ def actions(campaign, number):
     return [json.dumps({"actionId": n, "campaign": {"name": campaign}}) for n in range(number)]
 
 
-def flood(broker, queue, bodies):
-    with broker.channel.connection.channel() as unconfirmed:
-        for body in bodies:
-            unconfirmed.basic_publish("", queue, body)
-    broker.expect(queue, len(bodies))
-
-
 def slowly_reject(_):
     time.sleep(0.03)
 
@@ -27,7 +20,7 @@ def slowly_reject(_):
 def test_the_runbook_sets_an_incident_aside_and_releases_one_campaign(site, classic):
     classic.org(7, "cus.N.deliver", "wrk.N.sqs")
     classic.delay(7, 3000)
-    flood(classic, "cus.7.deliver", actions("no_to_gmo", 100) + actions("lunch", 2900))
+    classic.flood("cus.7.deliver", actions("no_to_gmo", 100) + actions("lunch", 2900))
     classic.put("wrk.7.sqs", "of a consumer that works")
     section = (ROOT / "docs/runbook.md").read_text().partition("## Set an incident aside")[2]
     park, look, release = (shlex.split(line)[1:] for line in re.findall("(?m)^orgpipes .*", section)[:3])
@@ -51,7 +44,7 @@ def test_the_runbook_sets_an_incident_aside_and_releases_one_campaign(site, clas
 
 def test_a_park_that_leaves_the_consumer_failing_says_so_and_its_remedy_ends_it(site, classic):
     classic.org(1)
-    flood(classic, "cus.1.deliver", actions("a b", 1000) + actions("other", 5))
+    classic.flood("cus.1.deliver", actions("a b", 1000) + actions("other", 5))
 
     with classic.consumer("cus.1.deliver", slowly_reject):
         eventually(lambda: site.depth("org.1.fail"))

@@ -6,7 +6,7 @@ from orgpipes.broker.amqp_parameters import parameters_for
 from orgpipes.broker.message import QueuedMessage, ReceivedProperties
 from orgpipes.errors import Refusal
 from orgpipes.retries.rules import has_route, is_near_delivery_limit, parking_queues
-from orgpipes.retries.selection import is_about, people_in, references_of, seconds, summarise
+from orgpipes.retries.selection import is_about, parse_age, people_in, references_of, summarise
 from orgpipes.settings.stack import Settings
 from orgpipes.topology.live import Live, LiveQueue
 from orgpipes.topology.ownership import queues_by_org
@@ -54,7 +54,7 @@ def test_an_option_that_cannot_be_used_is_named_and_the_password_is_not_blamed(o
 
 
 def test_ages():
-    assert [seconds(text) for text in ("45s", "90m", "2h", "7d", " 7 d", "2w", "1y")] == [
+    assert [parse_age(text) for text in ("45s", "90m", "2h", "7d", " 7 d", "2w", "1y")] == [
         *(45, 5400, 7200, 604_800, 604_800, 1_209_600, 31_536_000)
     ]
 
@@ -62,7 +62,7 @@ def test_ages():
 @pytest.mark.parametrize("text", ["", "7", "-1d", "1.5h", "6M", "1d2h"])
 def test_an_ambiguous_age_is_refused(text):
     with pytest.raises(Refusal, match="is not an age"):
-        seconds(text)
+        parse_age(text)
 
 
 @pytest.mark.parametrize(

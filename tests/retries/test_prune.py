@@ -5,7 +5,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pika
 import pytest
 
 from orgpipes.broker.management import Management
@@ -203,6 +202,19 @@ def test_without_a_count_of_unacked_messages_nothing_is_deleted(classic, monkeyp
     assert "cus.1.deliver" in classic.names("queues")
 
 
+def test_the_queue_for_dead_letters_stays_while_its_org_cannot_leave_the_retry_policy(site, broker):
+    site.add_org(1)
+    retire(broker, 2, in_database=False)
+    broker.keep_dead_letters(2)
+    broker.policy(r"^org\.(1|2)\.fail$", {"message-ttl": 30_000}, name="orgpipes-retry")
+    broker.log_in_as("management")
+
+    done = broker.orgpipes("prune", "--apply", code=1)
+
+    assert "orgpipes-retry" in done.stdout + done.stderr
+    assert broker.names("queues") == {"org.2.dead"}
+
+
 def test_an_org_is_offboarded_to_a_file_and_its_messages_can_come_back(site, broker):
     site.add_org(1)
     retire(broker, 2, "cus.N.deliver", "wrk.N.sqs", in_database=False)
@@ -270,10 +282,7 @@ def test_saving_takes_only_the_retired_queues_messages_and_syncs_before_it_acks(
 def test_a_file_that_exists_or_cannot_grow_costs_no_message(site, broker):
     retire(broker, 1)
     bodies = [f"{n:2000}" for n in range(1200)]
-    unconfirmed = broker.channel.connection.channel()
-    for body in bodies:
-        unconfirmed.basic_publish("", "cus.1.deliver", body, pika.BasicProperties(delivery_mode=2))
-    broker.expect("cus.1.deliver", 1200)
+    broker.flood("cus.1.deliver", bodies)
     command = [Path(sys.executable).with_name("orgpipes"), "prune", "--org", "1", "--save", "out", "--apply"]
 
     full = subprocess.run(
