@@ -115,7 +115,7 @@ class Mover:
         def stale(batch: list[QueuedMessage]) -> list[QueuedMessage]:
             return [m for m in overdue(batch) if m.is_old(now) or m.cause != "rejected"]
 
-        def chosen(batch: list[QueuedMessage]) -> list[QueuedMessage]:
+        def chosen(batch: list[QueuedMessage]) -> Sequence[QueuedMessage]:
             # One that nobody rejected may be a twin, or of any age.
             return choose([m for m in overdue(batch) if action != "release" or m.cause == "rejected"])
 
