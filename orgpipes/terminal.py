@@ -1,4 +1,4 @@
-"""Tables and colour on a terminal, and plain text in a pipe or under NO_COLOR.
+"""Progress, tables and colour on a terminal, and plain text in a pipe or under NO_COLOR.
 
 rich is imported only for a terminal. It gets each text as a `Text`, in which it reads no markup.
 """
@@ -120,3 +120,8 @@ def _widths(columns: list[list[str]], room: int) -> Sequence[int | None]:
         spare = room - sum(widths)
         widths[place] = min(max(map(cell_len, texts)), widths[place] + spare)
     return widths
+
+
+def say(text: str) -> None:
+    """Tell of progress on stderr, so that stdout holds only a command's result."""
+    print(text, file=sys.stderr, flush=True)

@@ -10,7 +10,7 @@ import typer
 
 from orgpipes import process
 from orgpipes.errors import Refusal
-from orgpipes.progress import say
+from orgpipes.terminal import say
 
 if TYPE_CHECKING:
     from orgpipes.planning.steps import Plan

@@ -7,7 +7,7 @@ import typer
 
 from orgpipes.cli.options import OnlyOrgs, Stack, org_ids, read_plan, reported_orgs
 from orgpipes.errors import Refusal
-from orgpipes.progress import say
+from orgpipes.terminal import say
 
 
 def status(

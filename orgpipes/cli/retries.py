@@ -9,7 +9,7 @@ import typer
 
 from orgpipes.cli.options import OnlyOrgs, Stack, org_ids, topology_config
 from orgpipes.errors import Refusal
-from orgpipes.progress import say
+from orgpipes.terminal import say
 from orgpipes.text import count, printable
 
 if TYPE_CHECKING:

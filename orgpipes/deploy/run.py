@@ -16,9 +16,9 @@ from orgpipes.planning.gather import read, routes_to_keep_now
 from orgpipes.planning.planner import plan_for
 from orgpipes.planning.runs import Run, pulumi_runs
 from orgpipes.planning.steps import Add, Plan, why_not_the_reviewed_plan
-from orgpipes.progress import say
 from orgpipes.report.findings import lines
 from orgpipes.settings.stack import Config
+from orgpipes.terminal import say
 from orgpipes.text import count, printable, some
 from orgpipes.topology.values import describe
 

@@ -14,7 +14,7 @@ from orgpipes.engine.last_deploy import NOT_SET, SECRET_NAME, as_text
 from orgpipes.engine.state import ORG, REPUBLISHER, SHARED, TOKENS
 from orgpipes.errors import Refusal
 from orgpipes.planning.runs import Run
-from orgpipes.progress import say
+from orgpipes.terminal import say
 from orgpipes.text import count, some
 from orgpipes.topology.values import Policy
 

@@ -13,10 +13,10 @@ from orgpipes.broker import amqp
 from orgpipes.broker.amqp import AlarmError, AmqpConnection, AmqpError, ChannelClosedError, QueueBusyError
 from orgpipes.broker.message import QueuedMessage
 from orgpipes.errors import Refusal
-from orgpipes.progress import say
 from orgpipes.retries import rules
 from orgpipes.retries.reader import TWIN_SECONDS, QueueReader, Reading
 from orgpipes.settings.stack import AmqpSettings
+from orgpipes.terminal import say
 from orgpipes.text import count
 from orgpipes.topology import names
 from orgpipes.topology.live import Live

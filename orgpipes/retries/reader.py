@@ -24,9 +24,9 @@ from orgpipes.broker.message import QueuedMessage, is_work_queue
 from orgpipes.broker.survey import survey
 from orgpipes.checks.health import delay_seconds, is_blocked
 from orgpipes.errors import Refusal
-from orgpipes.progress import say
 from orgpipes.retries import rules
 from orgpipes.settings.stack import AmqpSettings, Config
+from orgpipes.terminal import say
 from orgpipes.text import count, some
 from orgpipes.topology import names
 from orgpipes.topology.live import LAG_SECONDS, Live, LiveQueue

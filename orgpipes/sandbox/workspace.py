@@ -12,9 +12,9 @@ from pathlib import Path
 import yaml
 
 from orgpipes.errors import Refusal
-from orgpipes.progress import say
 from orgpipes.sandbox import engine, proca, pubsub, servers
 from orgpipes.sandbox.processes import FOLDER_PREFIX, Processes
+from orgpipes.terminal import say
 
 SERVER_KEYS = ("databaseUrl", "amqpUrl", "rabbitmq:endpoint", "rabbitmq:proxy")
 

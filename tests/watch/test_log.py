@@ -3,7 +3,7 @@ import re
 import sys
 
 from orgpipes.audit import log_change
-from orgpipes.progress import say
+from orgpipes.terminal import say
 from orgpipes.watch.task import in_one_format, log
 
 
