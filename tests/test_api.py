@@ -9,7 +9,8 @@ from tests.support.site import ROOT
 
 
 def test_every_name_loads_and_the_manual_lists_exactly_those():
-    documented = re.findall(r"^\| `(\w+)", (ROOT / "docs/api.md").read_text(), re.MULTILINE)
+    section = (ROOT / "docs/api.md").read_text().partition("## The names")[2].partition("\n## ")[0]
+    documented = re.findall(r"^\| `(\w+)", section, re.MULTILINE)
     assert sorted(documented) == sorted(api.__all__) == sorted(api._HOMES)
     assert all(callable(getattr(api, name)) for name in api.__all__)
 

@@ -13,14 +13,16 @@ from orgpipes.routes import ROUTES
 from orgpipes.settings import stack as config_module
 from orgpipes.settings.stack import OrgSettings, Settings
 from tests.support import proca as procas
-from tests.support.site import ROOT
+from tests.support.site import ROOT, eventually
 from tests.topology.support import config, publish, reject
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+DOCS = ROOT / "docs"
+MANUAL = sorted(DOCS.rglob("*.md"))
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *MANUAL]
 
 
 def page(name):
-    return (ROOT / "docs" / f"{name}.md").read_text()
+    return (DOCS / f"{name}.md").read_text()
 
 
 def table(name, header):
@@ -30,6 +32,16 @@ def table(name, header):
 
 def blocks(name, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page(name), re.DOTALL | re.MULTILINE)
+
+
+def follow(site, name):
+    """Run a page's `sh` examples, each of which must succeed."""
+    for line in "".join(blocks(name, "sh")).splitlines():
+        program, *arguments = shlex.split(line, comments=True)
+        if program == "orgpipes":
+            site.orgpipes(*arguments)
+        else:
+            site.run("sh", "-ec", " ".join(f'"{word}"' for word in (program, *arguments)))
 
 
 def test_the_route_table():
@@ -65,7 +77,7 @@ def test_the_variables_table_and_the_grants():
 
 def test_the_sandbox_options_table():
     source = "".join(path.read_text() for path in (ROOT / "orgpipes").rglob("*.py"))
-    documented = {row[1] for row in table("sandbox", "Option of `up` | Variable")}
+    documented = {row[1] for row in table("develop/testing", "Option of `up` | Variable")}
     assert documented == set(re.findall(r"ORGPIPES_SANDBOX_[A-Z_]+", source))
 
 
@@ -80,8 +92,8 @@ def test_every_link_leads_somewhere(path):
 
 
 def test_the_readme_lists_every_page():
-    listed = re.findall(r"\(docs/(.*?)\)", PAGES[0].read_text().partition("## Manual")[2])
-    assert sorted(listed) == [path.name for path in PAGES[1:]]
+    listed = re.findall(r"\(docs/(.*?)\)", (ROOT / "README.md").read_text().partition("## Manual")[2])
+    assert sorted(DOCS / name for name in listed) == MANUAL
 
 
 def test_the_examples_run_on_a_broker_that_proca_built(site):
@@ -91,20 +103,16 @@ def test_the_examples_run_on_a_broker_that_proca_built(site):
     procas.declare(channel, 2, procas.DELIVER)
     publish(channel, "org.2.deliver", "signature")
     reject(channel, "cus.2.deliver")
-    names = ("adoption", "topology", "deploy", "findings")
+    names = ("adoption", "config", "topology", "every-day", "findings")
     for name in names:
         for example in blocks(name, "yaml"):
             site.configure(yaml.safe_load(example)["config"])
 
-    with channel.connection.channel() as consumer:
-        for example in (example for name in names for example in blocks(name, "sh")):
-            for words in filter(None, (shlex.split(line, comments=True) for line in example.splitlines())):
-                if words[0] == "orgpipes":
-                    site.orgpipes(*words[1:])
-                else:
-                    site.run("sh", "-ec", " ".join(f'"{word}"' for word in words))
-            if "retries release" in example:
-                assert consumer.basic_get("cus.2.deliver", auto_ack=True)[2] == b"signature"
+    follow(site, "adoption")
+    assert channel.basic_get("cus.2.deliver", auto_ack=True)[2] == b"signature"  # the deploy retried it
+    eventually(lambda: site.orgpipes("verify", check=False).returncode == 0)
+    for name in names[1:]:
+        follow(site, name)
 
     assert site.routes() == {
         ("org.2.deliver", "cus.2.deliver"),

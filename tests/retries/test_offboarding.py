@@ -277,7 +277,7 @@ def test_the_manuals_examples_offboard_an_org_and_bring_its_messages_back(site, 
     broker.publish("org.7.deliver", "petition.delta", "signature")
     broker.publish("org.7.confirm.action", "petition.delta", "confirmation")
     page = (ROOT / "docs/offboarding.md").read_text()
-    offboard, _, bring_back = re.findall(r"^```sh\n(.*?)^```", page, re.DOTALL | re.MULTILINE)
+    _, offboard, bring_back = re.findall(r"^```sh\n(.*?)^```", page, re.DOTALL | re.MULTILINE)
 
     site.sql("DELETE FROM orgs WHERE id = 7")
     site.run("sh", "-ec", offboard)
