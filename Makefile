@@ -21,7 +21,7 @@ quick: lint
 cluster: $(INSTALLED)
 	$(BIN)/pytest -m cluster
 
-# Random histories on real servers. SEEDS, STEPS and JOBS are described in docs/soak.md.
+# Random histories on real servers. SEEDS, STEPS and JOBS are described in docs/develop/testing.md.
 soak: $(INSTALLED)
 	SEEDS='$(SEEDS)' STEPS='$(STEPS)' JOBS='$(JOBS)' $(BIN)/pytest -m soak --capture=no --quiet tests/soak
 

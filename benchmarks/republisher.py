@@ -1,6 +1,6 @@
 """The job's speed and memory on the emulator, beside baselines from the same run. Exit 1 on a missed target.
 
-Run it as `python -m benchmarks.republisher [PART...]`; docs/republisher-benchmark.md explains the method.
+Run it as `python -m benchmarks.republisher [PART...]`; docs/develop/figures.md explains the method.
 """
 
 import json

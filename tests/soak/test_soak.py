@@ -1,4 +1,4 @@
-"""Histories on real servers. See docs/soak.md."""
+"""Histories on real servers. See docs/develop/testing.md."""
 
 import logging
 import os
