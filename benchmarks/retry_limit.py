@@ -14,11 +14,11 @@ import pika
 import psutil
 
 from orgpipes.broker.survey import survey
-from orgpipes.retries.reader import open_reader
-from orgpipes.retries.retry_limit import LONGEST_PAUSE_SECONDS, RetryLimiter
+from orgpipes.config.stack import parse
+from orgpipes.messages.reader import open_reader
+from orgpipes.messages.retry_limit import LONGEST_PAUSE_SECONDS, RetryLimiter
 from orgpipes.sandbox import rabbitmq
 from orgpipes.sandbox.processes import Processes
-from orgpipes.settings.stack import parse
 
 BODY = b"x" * 2000  # about the size of one of Proca's actions
 ROUNDS = 7

@@ -20,13 +20,13 @@ from pathlib import Path
 import pika
 
 from benchmarks.topology_site import KINDS, ORGPIPES, Site, timed
-from orgpipes import executor
-from orgpipes.engine.state import parse as parse_state
-from orgpipes.planning.gather import read
-from orgpipes.planning.planner import plan_for
-from orgpipes.sandbox import engine, proca, servers
+from orgpipes.config.stack import parse
+from orgpipes.plan import executor
+from orgpipes.plan.gather import read
+from orgpipes.plan.planner import plan_for
+from orgpipes.sandbox import engine, postgres, servers
 from orgpipes.sandbox.processes import exit_on_signals
-from orgpipes.settings.stack import parse
+from orgpipes.stack.state import parse as parse_state
 
 RUNS = 3
 COMMANDS = (("status",), ("status", "--org", "org-5"), ("verify",))
@@ -43,7 +43,7 @@ def grow(site: Site, orgs: int) -> None:
     others = range(site.orgs + 1, orgs + 1)
     with site.servers.postgres.connect(site.name) as database:
         for org in others:
-            proca.add_org(database, org, **KINDS[org % len(KINDS)])
+            postgres.add_org(database, org, **KINDS[org % len(KINDS)])
     executor.add(plan_for(read(parse("orgpipes", {"orgpipes:vhost": site.name}, site.env))))
     _copy_in_state(site, others)
 

@@ -14,12 +14,12 @@ from typing import Any
 
 import psutil
 
-from orgpipes.sandbox import engine, proca
+from orgpipes.sandbox import engine, postgres
 from orgpipes.sandbox.processes import end
 from orgpipes.sandbox.servers import Servers
 
 ORGPIPES = str(Path(sys.executable).with_name("orgpipes"))
-KINDS = list(proca.SAMPLE_ORGS.values())  # four kinds of org in turn, with 15 objects each on average
+KINDS = list(postgres.SAMPLE_ORGS.values())  # four kinds of org in turn, with 15 objects each on average
 KEEP_EVERY_WRITE = {"PULUMI_DIY_BACKEND_RETAIN_CHECKPOINTS": "true"}
 IMPORT_SIZE = 5000  # the API limits a request's size
 
@@ -97,10 +97,10 @@ class Site:
         self.tools = tools
         self._api = servers.rabbitmq.api()
         self._orgs_to_flag = (org for org in range(orgs, 0, -1) if "custom_action_confirm" not in _kind(org))
-        proca.create_database(servers.postgres, self.name)
+        postgres.create_database(servers.postgres, self.name)
         with servers.postgres.connect(self.name) as database:
             for org in range(1, orgs + 1):
-                proca.add_org(database, org, **_kind(org))
+                postgres.add_org(database, org, **_kind(org))
         servers.rabbitmq.create_vhost(self.name)
         self.env = os.environ | tools.env(folder / ".sandbox") | servers.env(self.name, self.name)
         self.run(ORGPIPES, "init", ".")
@@ -127,7 +127,7 @@ class Site:
         """Ask for a new queue for one more org. Returns a function that tells whether its route is live."""
         org = next(self._orgs_to_flag)
         with self.servers.postgres.connect(self.name) as database:
-            proca.set_org(database, org, custom_action_confirm=True)
+            postgres.set_org(database, org, custom_action_confirm=True)
         return lambda: self._is_bound(f"org.{org}.confirm.action", f"cus.{org}.confirm.action")
 
     def has_every_binding(self) -> bool:

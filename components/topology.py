@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 import pulumi
 import pulumi_rabbitmq as rabbitmq
 
-from orgpipes.engine import state
 from orgpipes.errors import Refusal
+from orgpipes.stack import state
 from orgpipes.topology import names
 from orgpipes.topology.live import NOTHING
 from orgpipes.topology.values import Binding, Exchange, Login, Policy, Queue, Topology, Value, is_safeguard

@@ -9,19 +9,19 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from components.republisher import Republisher
     from components.topology import OrgArgs, OrgTopology, SharedArgs, SharedTopology
+    from orgpipes.config.republisher import RepublisherSettings
+    from orgpipes.config.stack import DatabaseSettings, Settings
     from orgpipes.errors import Refusal
     from orgpipes.proca import read as read_database
     from orgpipes.program import run
     from orgpipes.routes import Database, Org
-    from orgpipes.settings.republisher import RepublisherSettings
-    from orgpipes.settings.stack import DatabaseSettings, Settings
     from orgpipes.topology.fleet import Fleet, fleet_for, password_of
     from orgpipes.topology.live import Live
     from orgpipes.topology.values import Login, Topology
 
 _HOMES = {
     "Database": "orgpipes.routes",
-    "DatabaseSettings": "orgpipes.settings.stack",
+    "DatabaseSettings": "orgpipes.config.stack",
     "Fleet": "orgpipes.topology.fleet",
     "Live": "orgpipes.topology.live",
     "Login": "orgpipes.topology.values",
@@ -30,8 +30,8 @@ _HOMES = {
     "OrgTopology": "components.topology",
     "Refusal": "orgpipes.errors",
     "Republisher": "components.republisher",
-    "RepublisherSettings": "orgpipes.settings.republisher",
-    "Settings": "orgpipes.settings.stack",
+    "RepublisherSettings": "orgpipes.config.republisher",
+    "Settings": "orgpipes.config.stack",
     "SharedArgs": "components.topology",
     "SharedTopology": "components.topology",
     "Topology": "orgpipes.topology.values",
@@ -67,7 +67,7 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     if _HOMES[name].startswith("components."):
-        from orgpipes.engine.user_program import share_folder_name
+        from orgpipes.stack.user_program import share_folder_name
 
         share_folder_name("components")
     return getattr(import_module(_HOMES[name]), "read" if name == "read_database" else name)

@@ -16,9 +16,9 @@ from psycopg.conninfo import conninfo_to_dict
 from psycopg.rows import DictRow, dict_row, tuple_row
 from pydantic import ValidationError
 
+from orgpipes.config.stack import DatabaseSettings
 from orgpipes.errors import Refusal
 from orgpipes.routes import Database, Org
-from orgpipes.settings.stack import DatabaseSettings
 
 CONNECT_SECONDS = 10
 READ_SECONDS = 20

@@ -2,8 +2,8 @@
 
 import pulumi
 
-from orgpipes.engine.user_program import share_folder_name
 from orgpipes.errors import Refusal
+from orgpipes.stack.user_program import share_folder_name
 
 
 def run() -> None:

@@ -8,13 +8,13 @@ from typing import Any
 import pulumi
 
 from orgpipes.checks.removal import routes_to_keep
-from orgpipes.engine.command import Declaration
-from orgpipes.engine.last_deploy import LAST_DEPLOY, amended
-from orgpipes.engine.state import PASSWORDS, REPUBLISHER_OUTPUT, TOKENS, component_name, resource_name
+from orgpipes.config.stack import Config
 from orgpipes.errors import Refusal
 from orgpipes.pulumi_private import engine_has_hooks, no_stack_traces
 from orgpipes.routes import Database
-from orgpipes.settings.stack import Config
+from orgpipes.stack.command import Declaration
+from orgpipes.stack.last_deploy import LAST_DEPLOY, amended
+from orgpipes.stack.state import PASSWORDS, REPUBLISHER_OUTPUT, TOKENS, component_name, resource_name
 from orgpipes.text import some, without_colour_markup
 from orgpipes.topology.fleet import password_of
 from orgpipes.topology.values import Binding

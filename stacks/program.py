@@ -8,17 +8,17 @@ import pulumi
 
 from orgpipes import process
 from orgpipes.checks.finding import Finding
-from orgpipes.engine.command import Declaration, Engine, EngineProcess, WholeFleet, find_engine, read_handover
-from orgpipes.engine.last_deploy import last_deploy_outputs
-from orgpipes.engine.state import State
-from orgpipes.engine.state import parse as parse_state
-from orgpipes.engine.user_program import share_folder_name
+from orgpipes.config.stack import Config, parse
 from orgpipes.errors import Refusal
-from orgpipes.planning.runs import copies_of_records, kept_outputs, org_outputs
-from orgpipes.planning.steps import Plan, why_not_the_reviewed_plan
+from orgpipes.plan.runs import copies_of_records, kept_outputs, org_outputs
+from orgpipes.plan.steps import Plan, why_not_the_reviewed_plan
 from orgpipes.pulumi_private import all_config, encrypted_keys
 from orgpipes.report.findings import lines
-from orgpipes.settings.stack import Config, parse
+from orgpipes.stack.command import Declaration, Engine, EngineProcess, WholeFleet, find_engine, read_handover
+from orgpipes.stack.last_deploy import last_deploy_outputs
+from orgpipes.stack.state import State
+from orgpipes.stack.state import parse as parse_state
+from orgpipes.stack.user_program import share_folder_name
 from orgpipes.text import printable, some
 from orgpipes.topology.values import describe
 from stacks.declare import declare, fail_for_routes_to_keep, refusals_fail_the_run
@@ -41,9 +41,11 @@ def run() -> None:
 
 def run_whole_fleet(config: Config, handover: WholeFleet | None = None) -> None:
     """Read, plan, and carry the plan out around the declaration."""
-    from orgpipes import executor  # these are slow to import, and most of a deploy's runs need none of them
-    from orgpipes.planning.gather import read
-    from orgpipes.planning.planner import plan_for
+    from orgpipes.plan import (
+        executor,  # these are slow to import, and most of a deploy's runs need none of them
+    )
+    from orgpipes.plan.gather import read
+    from orgpipes.plan.planner import plan_for
 
     engine = find_engine()
     is_update, is_whole = not pulumi.runtime.is_dry_run(), handover is not None or not engine.is_partial

@@ -9,9 +9,9 @@ import yaml
 
 from orgpipes import proca
 from orgpipes.checks.finding import LEVELS
+from orgpipes.config import stack as config_module
+from orgpipes.config.stack import OrgSettings, Settings
 from orgpipes.routes import ROUTES
-from orgpipes.settings import stack as config_module
-from orgpipes.settings.stack import OrgSettings, Settings
 from tests.support import proca as procas
 from tests.support.site import ROOT, eventually
 from tests.topology.support import config, publish, reject
@@ -67,7 +67,7 @@ def test_the_config_table_and_pulumi_yaml():
 
 
 def test_the_variables_table_and_the_grants():
-    source = (ROOT / "orgpipes/settings/stack.py").read_text()
+    source = (ROOT / "orgpipes/config/stack.py").read_text()
     documented = {variable: key for variable, key, _ in table("config", "Variable | Config key")}
     assert documented.keys() == set(re.findall(r'"([A-Z]+_[A-Z_]+)"', source))
     for key, variable in config_module._PROVIDER_VARIABLES.items():

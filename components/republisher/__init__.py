@@ -1,6 +1,6 @@
 """The republisher's Google Cloud resources."""
 
 from components.republisher.component import Republisher
-from orgpipes.settings.republisher import RepublisherSettings
+from orgpipes.config.republisher import RepublisherSettings
 
 __all__ = ["Republisher", "RepublisherSettings"]

@@ -6,8 +6,8 @@ from pulumi import ResourceOptions
 
 from components.republisher.grants import declare_bucket_grants, declare_job_grants, declare_pubsub_grants
 from components.republisher.retained import declare_ledger, declare_pubsub, declare_repository
-from orgpipes.engine import state
-from orgpipes.settings.republisher import RepublisherSettings
+from orgpipes.config.republisher import RepublisherSettings
+from orgpipes.stack import state
 from republisher_job.settings import MEMORY_LIMIT_MIB
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import pulumi_gcp as gcp
 from pulumi import Input, Resource, ResourceOptions
 
-from orgpipes.settings.republisher import RepublisherSettings
+from orgpipes.config.republisher import RepublisherSettings
 
 JOB = "job"  # the job's service account
 JOB_AS_VIEWER = "job as viewer"  # the same account, in the names of its second grant on a resource

@@ -7,7 +7,7 @@ topic and subscription is named after its Pub/Sub name, so a rename adds a new o
 import pulumi_gcp as gcp
 from pulumi import Resource, ResourceOptions
 
-from orgpipes.settings.republisher import (
+from orgpipes.config.republisher import (
     ACK_DEADLINE_SECONDS,
     LEDGER_PREFIX,
     MAX_BACKOFF_SECONDS,

@@ -15,8 +15,8 @@ import pika
 
 from orgpipes.broker.amqp_parameters import parameters_for
 from orgpipes.broker.message import ForwardedProperties, QueuedMessage, ReceivedProperties
+from orgpipes.config.stack import AmqpSettings
 from orgpipes.errors import Refusal
-from orgpipes.settings.stack import AmqpSettings
 
 ANSWER_SECONDS = 60
 BATCH = 500

@@ -7,8 +7,8 @@ from urllib.parse import parse_qs, urlsplit
 
 import pika
 
+from orgpipes.config.stack import AmqpSettings
 from orgpipes.errors import Refusal
-from orgpipes.settings.stack import AmqpSettings
 
 # Options of Proca's and its clients' libraries that only tune a connection, or ask for what we do anyway.
 _OTHER_CLIENTS = re.compile(

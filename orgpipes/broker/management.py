@@ -7,8 +7,8 @@ from urllib.parse import quote
 
 import httpx
 
+from orgpipes.config.stack import ManagementSettings
 from orgpipes.errors import Refusal
-from orgpipes.settings.stack import ManagementSettings
 from orgpipes.text import printable
 from orgpipes.topology import names
 from orgpipes.topology.live import NOTHING

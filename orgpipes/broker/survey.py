@@ -15,8 +15,8 @@ from urllib.parse import quote
 
 from orgpipes.broker import history, management
 from orgpipes.broker.management import DENIED, MANGLED_BY_PROXY, Management, endpoint_form
+from orgpipes.config.stack import ManagementSettings
 from orgpipes.errors import Refusal
-from orgpipes.settings.stack import ManagementSettings
 from orgpipes.topology.live import Live, LiveExchange, LiveNode, LiveQueue, LiveUser
 from orgpipes.topology.names import LOGIN_TAG, RECORDS, RECORDS_COPY
 from orgpipes.topology.records import with_copies

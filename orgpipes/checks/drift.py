@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator
 
 from orgpipes.checks.finding import Finding, contents
-from orgpipes.settings.stack import Settings
+from orgpipes.config.stack import Settings
 from orgpipes.topology import names
 from orgpipes.topology.fleet import Fleet, password_of
 from orgpipes.topology.live import Live

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 
 from orgpipes.checks.finding import Finding
-from orgpipes.settings.stack import Settings
+from orgpipes.config.stack import Settings
 from orgpipes.text import count, some
 from orgpipes.topology import names, records
 from orgpipes.topology.fleet import Fleet

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 
 from orgpipes.checks.finding import Finding
-from orgpipes.settings.stack import Settings
+from orgpipes.config.stack import Settings
 from orgpipes.text import some
 from orgpipes.topology import names
 from orgpipes.topology.fleet import Fleet

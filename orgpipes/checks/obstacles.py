@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from orgpipes.checks.finding import Finding
-from orgpipes.settings.stack import DISCARDING_KEYS, Settings
+from orgpipes.config.stack import DISCARDING_KEYS, Settings
 from orgpipes.text import count, some
 from orgpipes.topology import names
 from orgpipes.topology.fleet import Fleet

@@ -3,8 +3,8 @@
 from collections.abc import Collection, Iterable, Iterator
 
 from orgpipes.checks.finding import Finding
+from orgpipes.config.stack import Config, Settings
 from orgpipes.routes import Database, Org
-from orgpipes.settings.stack import Config, Settings
 from orgpipes.text import count, some
 from orgpipes.topology import names, safeguards
 from orgpipes.topology.fleet import Fleet

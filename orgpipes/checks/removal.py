@@ -15,8 +15,8 @@ from dataclasses import dataclass, replace
 from orgpipes.checks.drift import FIRST_RESOLVE
 from orgpipes.checks.finding import Finding, contents
 from orgpipes.checks.owners import who_uses
+from orgpipes.config.stack import Config, Settings
 from orgpipes.routes import Database
-from orgpipes.settings.stack import Config, Settings
 from orgpipes.text import count, some
 from orgpipes.topology import names
 from orgpipes.topology.fleet import Fleet, routes_wanted, system_route

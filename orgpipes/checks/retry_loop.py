@@ -11,8 +11,8 @@ from collections.abc import Iterable, Iterator
 from orgpipes.checks.finding import Finding
 from orgpipes.checks.health import how_to_release
 from orgpipes.checks.obstacles import conflicts, queue_limit
+from orgpipes.config.stack import Settings
 from orgpipes.routes import table_queues
-from orgpipes.settings.stack import Settings
 from orgpipes.text import count, some
 from orgpipes.topology import names, safeguards
 from orgpipes.topology.fleet import Fleet

@@ -2,7 +2,7 @@
 
 from orgpipes.checks import health, mistakes, obstacles, owners, retry_loop
 from orgpipes.checks.finding import Finding
-from orgpipes.settings.stack import Config
+from orgpipes.config.stack import Config
 from orgpipes.topology.fleet import Fleet
 from orgpipes.topology.live import Live
 

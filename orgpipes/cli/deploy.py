@@ -26,7 +26,7 @@ def deploy(
 ) -> None:
     """Put new routes on the broker at once, then run Pulumi for just the orgs that differ."""
     started = time.monotonic()
-    from orgpipes.engine.command import Engine
+    from orgpipes.stack.command import Engine
 
     process.collect_garbage_rarely()
     engine = Engine(stack)
@@ -34,7 +34,7 @@ def deploy(
         # Both wait for Pulumi, so they start before the heavy imports.
         export, config = pool.submit(engine.export), pool.submit(engine.config)
         from orgpipes.deploy import run
-        from orgpipes.engine.state import parse
+        from orgpipes.stack.state import parse
 
         state = pool.submit(lambda: parse(export.result()))  # while the broker answers
         options = run.DeployOptions(preview, format == "markdown", unreviewed, wait, started)

@@ -13,9 +13,9 @@ from orgpipes.errors import Refusal
 from orgpipes.terminal import say
 
 if TYPE_CHECKING:
-    from orgpipes.planning.steps import Plan
+    from orgpipes.config.stack import Config
+    from orgpipes.plan.steps import Plan
     from orgpipes.routes import Database
-    from orgpipes.settings.stack import Config
 
 Stack = Annotated[
     str | None, typer.Option("--stack", "-s", metavar="NAME", help="The stack. Default: the selected one.")
@@ -27,8 +27,8 @@ OnlyOrgs = Annotated[
 
 def topology_config(stack: str | None) -> "Config":
     """Read the config for a command that works on the vhost, and refuse another stack's vhost."""
-    from orgpipes.engine.command import Engine
-    from orgpipes.planning.gather import refuse_wrong_stack
+    from orgpipes.plan.gather import refuse_wrong_stack
+    from orgpipes.stack.command import Engine
 
     engine = Engine(stack)
     config = _with_topology(engine.config())
@@ -38,14 +38,14 @@ def topology_config(stack: str | None) -> "Config":
 
 def read_plan(stack: str | None) -> "Plan":
     """Read everything and plan, for a command that only reports. It can do without the state."""
-    from orgpipes.engine.command import Engine
+    from orgpipes.stack.command import Engine
 
     process.never_collect_garbage()
     engine = Engine(stack)
     with ThreadPoolExecutor() as pool:
         config = pool.submit(engine.config)  # it waits for Pulumi, so it starts before the heavy imports
-        from orgpipes.planning.gather import read, state_if_readable
-        from orgpipes.planning.planner import plan_for
+        from orgpipes.plan.gather import read, state_if_readable
+        from orgpipes.plan.planner import plan_for
 
         state = pool.submit(state_if_readable, engine)
         snapshot = read(_with_topology(config.result()), state.result)

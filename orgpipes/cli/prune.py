@@ -13,8 +13,8 @@ from orgpipes.terminal import say
 from orgpipes.text import count, printable
 
 if TYPE_CHECKING:
-    from orgpipes.retries.prune import Facts
-    from orgpipes.settings.stack import Config
+    from orgpipes.config.stack import Config
+    from orgpipes.messages.prune import Facts
 
 
 def prune(
@@ -28,9 +28,9 @@ def prune(
     stack: Stack = None,
 ) -> None:
     """Delete idle retired queues and deleted orgs' exchanges. Only reports unless given --apply."""
-    from orgpipes.retries.archive import Archive, owners_of_messages
-    from orgpipes.retries.prune import Prune
-    from orgpipes.retries.reader import open_reader
+    from orgpipes.messages.archive import Archive, owners_of_messages
+    from orgpipes.messages.prune import Prune
+    from orgpipes.messages.reader import open_reader
     from orgpipes.topology.records import org_titles
 
     if save and not org:
@@ -80,9 +80,9 @@ def prune(
 
 
 def read_facts(config: "Config") -> "Facts":
-    from orgpipes.planning.gather import read
-    from orgpipes.planning.planner import plan_for
-    from orgpipes.retries.prune import Facts
+    from orgpipes.messages.prune import Facts
+    from orgpipes.plan.gather import read
+    from orgpipes.plan.planner import plan_for
 
     plan = plan_for(read(config))
     assert plan.snapshot.live and plan.snapshot.database and plan.fleet  # `read` raises rather than omit one
@@ -96,9 +96,9 @@ def leftovers(
 ) -> None:
     """Show all that the broker holds for an org. Exits with 0 only when nothing is left."""
     from orgpipes.broker.survey import survey
-    from orgpipes.retries.commands import new_file_name
-    from orgpipes.retries.prune import find_leftovers
-    from orgpipes.retries.reader import open_reader
+    from orgpipes.messages.commands import new_file_name
+    from orgpipes.messages.prune import find_leftovers
+    from orgpipes.messages.reader import open_reader
 
     config = topology_config(stack)
     (id,) = org_ids(config, [org])

@@ -84,8 +84,8 @@ def show(
 ) -> None:
     """Print the wanted topology, and the flag behind each route. Needs no broker."""
     from orgpipes import proca
-    from orgpipes.engine.command import Engine
     from orgpipes.report import topology
+    from orgpipes.stack.command import Engine
     from orgpipes.topology.fleet import fleet_for
 
     config = Engine(stack).config()
@@ -110,8 +110,8 @@ def doctor(
     stack: Stack = None,
 ) -> None:
     """Try everything that a deploy needs, and give each fix. Changes nothing. Exits with 1 on a fault."""
-    from orgpipes.doctor.doctor import diagnose
-    from orgpipes.engine.command import Engine
+    from orgpipes.report.doctor import diagnose
+    from orgpipes.stack.command import Engine
 
     if not Path("Pulumi.yaml").exists():
         raise Refusal("There is no Pulumi.yaml here. Go to the project's folder, or run: orgpipes init DIR")

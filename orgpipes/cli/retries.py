@@ -13,9 +13,9 @@ from orgpipes.terminal import say
 from orgpipes.text import count, printable
 
 if TYPE_CHECKING:
-    from orgpipes.retries.commands import Action, Request
+    from orgpipes.config.stack import Config
+    from orgpipes.messages.commands import Action, Request
     from orgpipes.routes import Database
-    from orgpipes.settings.stack import Config
 
 app = typer.Typer(help="Failed and unrouted messages: see, release, park or save them.", no_args_is_help=True)
 
@@ -59,8 +59,8 @@ class Choice:
     stack: Stack = None
 
     def request(self, action: "Action") -> tuple["Config", "Request"]:
-        from orgpipes.retries.commands import Request
-        from orgpipes.retries.selection import Selection, parse_age, parse_contact, parse_message_id
+        from orgpipes.messages.commands import Request
+        from orgpipes.messages.selection import Selection, parse_age, parse_contact, parse_message_id
 
         older, newer = parse_age(self.older_than), parse_age(self.newer_than)
         if older is not None and newer is not None and older >= newer:
@@ -126,10 +126,10 @@ def list_(
     stack: Stack = None,
 ) -> None:
     """Count each org's retrying, parked and unrouted messages."""
-    from orgpipes.retries import report
-    from orgpipes.retries.commands import Command, Outcome, Request, depths
-    from orgpipes.retries.reader import open_reader
-    from orgpipes.retries.selection import Selection
+    from orgpipes.messages import report
+    from orgpipes.messages.commands import Command, Outcome, Request, depths
+    from orgpipes.messages.reader import open_reader
+    from orgpipes.messages.selection import Selection
     from orgpipes.topology.records import latest_records
 
     config = topology_config(stack)
@@ -154,9 +154,9 @@ def show(
     body: Annotated[bool, typer.Option("--body", help="With their bodies, which are personal data.")] = False,
 ) -> None:
     """Print a few retrying messages: each one's id, action, campaign and headers."""
-    from orgpipes.retries import report
-    from orgpipes.retries.commands import Command
-    from orgpipes.retries.reader import open_reader
+    from orgpipes.messages import report
+    from orgpipes.messages.commands import Command
+    from orgpipes.messages.reader import open_reader
 
     config, request = choice.request("show")
     with open_reader(config, choice.send_overdue) as reader:
@@ -196,8 +196,8 @@ def restore(
     stack: Stack = None,
 ) -> None:
     """Put saved messages in their orgs' parking queues. Only reports unless given --apply."""
-    from orgpipes.retries import archive, report
-    from orgpipes.retries.reader import open_reader
+    from orgpipes.messages import archive, report
+    from orgpipes.messages.reader import open_reader
 
     config = topology_config(stack)
     database = database_if_readable(config, "Only the broker's records say whom each id stands for.")
@@ -221,10 +221,10 @@ def database_if_readable(config: "Config", otherwise: str) -> "Database":
 
 
 def _move(choice: Choice, action: "Action", apply: bool, file: Path | None = None) -> None:
-    from orgpipes.retries import report
-    from orgpipes.retries.archive import Archive, owners_of_messages
-    from orgpipes.retries.commands import Command
-    from orgpipes.retries.reader import open_reader
+    from orgpipes.messages import report
+    from orgpipes.messages.archive import Archive, owners_of_messages
+    from orgpipes.messages.commands import Command
+    from orgpipes.messages.reader import open_reader
 
     config, request = choice.request(action)
     with open_reader(config, choice.send_overdue) as reader:

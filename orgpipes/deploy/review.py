@@ -6,12 +6,12 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from orgpipes.checks.finding import Finding, contents
-from orgpipes.engine.last_deploy import NOT_SET, top_level_key
-from orgpipes.planning.runs import NOTHING, Run
-from orgpipes.planning.steps import WHAT_A_RUN_WILL_DO, Add, DropPolicy, MigrateRecords, Plan, digest_of
+from orgpipes.config.stack import OrgSettings
+from orgpipes.plan.runs import NOTHING, Run
+from orgpipes.plan.steps import WHAT_A_RUN_WILL_DO, Add, DropPolicy, MigrateRecords, Plan, digest_of
 from orgpipes.report import findings
 from orgpipes.routes import Database
-from orgpipes.settings.stack import OrgSettings
+from orgpipes.stack.last_deploy import NOT_SET, top_level_key
 from orgpipes.terminal import labelled
 from orgpipes.text import count, markdown, printable, some
 from orgpipes.topology import names

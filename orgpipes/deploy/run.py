@@ -5,19 +5,20 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from orgpipes import executor, terminal
+from orgpipes import terminal
 from orgpipes.checks.finding import Finding
+from orgpipes.config.stack import Config
 from orgpipes.deploy import review
 from orgpipes.deploy.runner import further_steps, run_pulumi
-from orgpipes.engine.command import Engine, StackLockedError
-from orgpipes.engine.state import State, parse
 from orgpipes.errors import Refusal
-from orgpipes.planning.gather import read, routes_to_keep_now
-from orgpipes.planning.planner import plan_for
-from orgpipes.planning.runs import Run, pulumi_runs
-from orgpipes.planning.steps import Add, Plan, why_not_the_reviewed_plan
+from orgpipes.plan import executor
+from orgpipes.plan.gather import read, routes_to_keep_now
+from orgpipes.plan.planner import plan_for
+from orgpipes.plan.runs import Run, pulumi_runs
+from orgpipes.plan.steps import Add, Plan, why_not_the_reviewed_plan
 from orgpipes.report.findings import lines
-from orgpipes.settings.stack import Config
+from orgpipes.stack.command import Engine, StackLockedError
+from orgpipes.stack.state import State, parse
 from orgpipes.terminal import say
 from orgpipes.text import count, printable, some
 from orgpipes.topology.values import describe

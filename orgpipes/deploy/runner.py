@@ -9,11 +9,11 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from orgpipes.engine.command import Engine, StackLockedError, hand_over
-from orgpipes.engine.last_deploy import NOT_SET, SECRET_NAME, as_text
-from orgpipes.engine.state import ORG, REPUBLISHER, SHARED, TOKENS
 from orgpipes.errors import Refusal
-from orgpipes.planning.runs import Run
+from orgpipes.plan.runs import Run
+from orgpipes.stack.command import Engine, StackLockedError, hand_over
+from orgpipes.stack.last_deploy import NOT_SET, SECRET_NAME, as_text
+from orgpipes.stack.state import ORG, REPUBLISHER, SHARED, TOKENS
 from orgpipes.terminal import say
 from orgpipes.text import count, some
 from orgpipes.topology.values import Policy

@@ -1,1 +1,1 @@
-"""Values to text, JSON, Markdown and Mermaid. Pure, and names from outside stay text."""
+"""What the read-only commands print: findings, status, the topology and the doctor's diagnosis."""

@@ -17,7 +17,7 @@ import psycopg
 from pika.adapters.blocking_connection import BlockingChannel
 
 from orgpipes.errors import Refusal
-from orgpipes.sandbox import engine, proca, pubsub
+from orgpipes.sandbox import engine, postgres, pubsub
 from orgpipes.sandbox.pubsub import PROJECT
 from orgpipes.sandbox.workspace import Sandbox
 from orgpipes.templates import scaffold
@@ -73,7 +73,7 @@ def run() -> None:
             step("Start local servers, with a few orgs in Postgres")
             sandbox.up()
             tour = Tour(sandbox.project, os.environ | sandbox.env())
-            for id, (name, flags) in enumerate(proca.SAMPLE_ORGS.items(), start=1):
+            for id, (name, flags) in enumerate(postgres.SAMPLE_ORGS.items(), start=1):
                 print(f"org {id} {name}:", ", ".join(f"{flag}={value}" for flag, value in flags.items()))
 
             step("Preview the topology, then create it")

@@ -12,7 +12,7 @@ from pathlib import Path
 import yaml
 
 from orgpipes.errors import Refusal
-from orgpipes.sandbox import engine, proca, pubsub, servers
+from orgpipes.sandbox import engine, postgres, pubsub, servers
 from orgpipes.sandbox.processes import FOLDER_PREFIX, Processes
 from orgpipes.terminal import say
 
@@ -71,12 +71,12 @@ class Sandbox:
 
         say("Starting Postgres and RabbitMQ")
         started = servers.start(processes, rabbitmq, queue_type)
-        proca.create_database(started.postgres, "proca")
+        postgres.create_database(started.postgres, "proca")
         with started.postgres.connect("proca") as database:
-            proca.seed(database)
+            postgres.seed(database)
         started.rabbitmq.create_vhost("proca")
         env = started.env("proca", "proca")
-        say(f"Postgres on 127.0.0.1:{started.postgres.port}, with {len(proca.SAMPLE_ORGS)} orgs.")
+        say(f"Postgres on 127.0.0.1:{started.postgres.port}, with {len(postgres.SAMPLE_ORGS)} orgs.")
         say(f"RabbitMQ {started.rabbitmq.version()} at {env['RABBITMQ_ENDPOINT']}, with the vhost proca.")
 
         try:

@@ -15,8 +15,8 @@ from dataclasses import dataclass, replace
 
 from pydantic import ValidationError
 
+from orgpipes.config.stack import Config, OrgSettings, Settings
 from orgpipes.errors import Refusal
-from orgpipes.settings.stack import Config, OrgSettings, Settings
 from orgpipes.topology.records import managing_stack
 
 # What the watcher acts on. It never changes a login.

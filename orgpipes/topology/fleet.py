@@ -8,8 +8,8 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
 from itertools import product
 
+from orgpipes.config.stack import OrgSettings, Settings
 from orgpipes.routes import ROUTES, Database, Org
-from orgpipes.settings.stack import OrgSettings, Settings
 from orgpipes.topology import names, safeguards
 from orgpipes.topology.history import MINUTE
 from orgpipes.topology.live import Live

@@ -13,7 +13,7 @@ from dataclasses import replace
 from functools import cache
 from itertools import count
 
-from orgpipes.settings.stack import RetryPolicy, Tier
+from orgpipes.config.stack import RetryPolicy, Tier
 from orgpipes.topology import names
 from orgpipes.topology.live import Live, LiveQueue
 from orgpipes.topology.values import Policy, pairs

@@ -11,9 +11,9 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from functools import cache
 
+from orgpipes.config.stack import OrgSettings
 from orgpipes.errors import Refusal
 from orgpipes.routes import Database, Org
-from orgpipes.settings.stack import OrgSettings
 from orgpipes.text import printable
 from orgpipes.topology.values import EVERYTHING, Binding, is_table_route
 

@@ -13,7 +13,7 @@ An alternate exchange keeps the confirmations and retries that have no route. It
 
 import re
 
-from orgpipes.settings.stack import RetryPolicy
+from orgpipes.config.stack import RetryPolicy
 from orgpipes.topology import names
 from orgpipes.topology.live import Live
 from orgpipes.topology.policies import NO_DELIVERY_LIMIT, covers, strongest_for_exchange

@@ -11,18 +11,18 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 
-from orgpipes import executor
 from orgpipes.audit import log_change
 from orgpipes.broker import writer
 from orgpipes.broker.management import Management
 from orgpipes.broker.survey import survey, survey_wiring, wiring_checksum
 from orgpipes.checks.finding import Finding
+from orgpipes.config.stack import Config
 from orgpipes.errors import Refusal
-from orgpipes.planning.gather import state_if_readable
-from orgpipes.planning.planner import plan_for
-from orgpipes.planning.steps import Add, DropOldExchange, DropPolicy, Plan, Snapshot, Step, StoreLine, Unblock
+from orgpipes.plan import executor
+from orgpipes.plan.gather import state_if_readable
+from orgpipes.plan.planner import plan_for
+from orgpipes.plan.steps import Add, DropOldExchange, DropPolicy, Plan, Snapshot, Step, StoreLine, Unblock
 from orgpipes.routes import Database
-from orgpipes.settings.stack import Config
 from orgpipes.topology import names
 from orgpipes.topology.deployed_settings import as_deployed, settings_lines
 from orgpipes.topology.fleet import routes_wanted

@@ -13,11 +13,11 @@ from concurrent.futures import FIRST_COMPLETED, wait
 from dataclasses import dataclass, replace
 
 from orgpipes import proca, process
+from orgpipes.config.stack import Config, Settings
 from orgpipes.errors import Refusal
-from orgpipes.retries.counts import Kind, ParkedCounter
-from orgpipes.retries.retry_limit import LimitResult, RetryLimiter
+from orgpipes.messages.counts import Kind, ParkedCounter
+from orgpipes.messages.retry_limit import LimitResult, RetryLimiter
 from orgpipes.routes import Database, Org
-from orgpipes.settings.stack import Config, Settings
 from orgpipes.topology.fleet import wanted_for
 from orgpipes.watch import metrics
 from orgpipes.watch.broker import Adder, Looker, Unblocker

@@ -16,9 +16,9 @@ from typing import Any
 
 import yaml
 
-from orgpipes.engine.command import Engine
+from orgpipes.config.stack import Config, parse
 from orgpipes.errors import Refusal
-from orgpipes.settings.stack import Config, parse
+from orgpipes.stack.command import Engine
 from orgpipes.watch.task import log
 
 PROJECT_FILE = Path("Pulumi.yaml")

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 from orgpipes.broker.survey import survey
+from orgpipes.config.stack import parse
 from orgpipes.errors import Refusal
-from orgpipes.settings.stack import parse
 from tests.broker.proxy import Proxy
 
 

@@ -7,8 +7,8 @@ import pytest
 
 from orgpipes.broker.management import Management
 from orgpipes.broker.survey import survey
+from orgpipes.config.stack import ManagementSettings
 from orgpipes.errors import Refusal
-from orgpipes.settings.stack import ManagementSettings
 from orgpipes.topology.values import Binding
 from tests.broker.proxy import answering, decoding, editing, merging_slashes, omitting, todays_limits
 from tests.broker.support import add_user, proxy_for, read, refusal, settings_of

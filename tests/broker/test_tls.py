@@ -11,11 +11,11 @@ import pytest
 from orgpipes import proca
 from orgpipes.broker.amqp import AmqpConnection
 from orgpipes.broker.survey import survey
+from orgpipes.config.stack import parse
 from orgpipes.sandbox import postgres, rabbitmq
 from orgpipes.sandbox.processes import Processes, free_port
 from orgpipes.sandbox.programs import install
 from orgpipes.sandbox.servers import Servers
-from orgpipes.settings.stack import parse
 from tests.broker.support import refusal
 from tests.support.site import eventually
 

@@ -1,8 +1,8 @@
 """The whole topology through a proxy that refuses what newer brokers than the sandbox's refuse."""
 
-from orgpipes import executor
-from orgpipes.planning.gather import read
-from orgpipes.planning.planner import plan_for
+from orgpipes.plan import executor
+from orgpipes.plan.gather import read
+from orgpipes.plan.planner import plan_for
 from tests.broker.proxy import omitting, todays_limits
 from tests.broker.support import proxy_for
 from tests.topology.support import SECRET

@@ -10,9 +10,9 @@ import typer
 from typer.testing import CliRunner
 
 from orgpipes.cli.reports import doctor as command
-from orgpipes.doctor.doctor import Diagnosis, check_engine, check_pins, check_servers
-from orgpipes.engine.command import Engine
 from orgpipes.errors import Refusal
+from orgpipes.report.doctor import Diagnosis, check_engine, check_pins, check_servers
+from orgpipes.stack.command import Engine
 from tests.support.proca import declare
 from tests.topology.support import counted, publish
 

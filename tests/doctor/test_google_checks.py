@@ -8,8 +8,8 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from orgpipes.doctor import google_cloud
-from orgpipes.settings.republisher import RepublisherSettings
+from orgpipes.config.republisher import RepublisherSettings
+from orgpipes.report import doctor_google_cloud as google_cloud
 from tests.support.site import ROOT
 
 REPOSITORY = "europe-west1-docker.pkg.dev/my-project/republisher"

@@ -9,7 +9,7 @@ from google.protobuf.json_format import MessageToDict
 from pulumi.runtime.mocks import MockMonitor
 
 from components.republisher import Republisher
-from orgpipes.settings.republisher import RepublisherSettings
+from orgpipes.config.republisher import RepublisherSettings
 
 BASE = {"project": "my-project", "region": "europe-west1"}
 IMAGE = "europe-west1-docker.pkg.dev/my-project/republisher/job:1"

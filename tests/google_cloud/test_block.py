@@ -3,7 +3,7 @@
 import pytest
 from pydantic import ValidationError
 
-from orgpipes.settings.republisher import RepublisherSettings
+from orgpipes.config.republisher import RepublisherSettings
 from tests.google_cloud.declared import BASE
 
 

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from components.republisher import Republisher
-from orgpipes.settings.republisher import RepublisherSettings
+from orgpipes.config.republisher import RepublisherSettings
 from tests.google_cloud.declared import FULL, declare, key, record
 
 EUROPE = RepublisherSettings(**FULL)

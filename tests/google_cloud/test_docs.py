@@ -8,8 +8,8 @@ import pytest
 import yaml
 
 from components.republisher.component import outputs_for
-from orgpipes.settings.republisher import JOB_KEYS, RepublisherSettings
-from orgpipes.settings.stack import Settings
+from orgpipes.config.republisher import JOB_KEYS, RepublisherSettings
+from orgpipes.config.stack import Settings
 from tests.google_cloud.declared import BASE, FULL, declare
 
 PAGE = (Path(__file__).parents[2] / "docs/google-cloud.md").read_text()

@@ -3,7 +3,7 @@
 import pytest
 
 from components.republisher.component import outputs_for
-from orgpipes.settings.republisher import RepublisherSettings
+from orgpipes.config.republisher import RepublisherSettings
 from tests.google_cloud.declared import BASE, FULL, IMAGE, declare
 
 KEPT = {"retainOnDelete": True}

@@ -1,4 +1,4 @@
-"""The ways of docs/develop/message-loss.md that orgpipes could cause or catch, on a real broker with no watcher.
+"""The ways to lose a message that orgpipes could cause or catch, on a real broker with no watcher.
 
 Each case is one org, and all share a deploy. An org's work queue holds three messages that nobody has
 rejected, and three more are rejected once, just after the case's mistake is made.

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 import yaml
 
-from orgpipes.engine.last_deploy import changes_since_last_deploy
-from orgpipes.engine.state import parse
 from orgpipes.routes import Org
+from orgpipes.stack.last_deploy import changes_since_last_deploy
+from orgpipes.stack.state import parse
 from tests.google_cloud.stored import create_stored_pubsub
 from tests.topology.mocked import register
 from tests.topology.support import SECRET, changes, config, drain, publish

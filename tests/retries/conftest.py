@@ -16,9 +16,9 @@ from orgpipes.broker import writer
 from orgpipes.broker.management import Management
 from orgpipes.broker.survey import survey
 from orgpipes.cli.app import app
-from orgpipes.engine.command import Engine
+from orgpipes.config.stack import parse
 from orgpipes.errors import Refusal
-from orgpipes.settings.stack import parse
+from orgpipes.stack.command import Engine
 from orgpipes.topology import safeguards
 from tests.support.proca import declare
 from tests.support.site import eventually
@@ -232,7 +232,7 @@ class Broker:
 
 @pytest.fixture
 def broker(site, monkeypatch):
-    monkeypatch.setattr("orgpipes.retries.reader.BUSY_SECONDS", 0.3)
+    monkeypatch.setattr("orgpipes.messages.reader.BUSY_SECONDS", 0.3)
     broker = Broker(site)
     if site.api.get(f"vhosts/{site.vhost}").json().get("default_queue_type") == "quorum":
         broker.lift_delivery_limit(".*")

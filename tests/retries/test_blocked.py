@@ -6,7 +6,7 @@ import pytest
 
 from orgpipes.broker.survey import survey
 from orgpipes.checks.health import is_blocked
-from orgpipes.retries.mover import Cleared, clear_fail_queue
+from orgpipes.messages.mover import Cleared, clear_fail_queue
 from tests.support.site import eventually
 
 
@@ -28,7 +28,7 @@ def blocked_for_long(monkeypatch):
         queue = replace(live.queues["org.1.fail"], messages=2, idle_seconds=600)
         return replace(live, queues=live.queues | {"org.1.fail": queue})
 
-    monkeypatch.setattr("orgpipes.retries.reader.survey", aged)
+    monkeypatch.setattr("orgpipes.messages.reader.survey", aged)
 
 
 def test_a_report_leaves_a_blocked_queue_unread_unless_allowed(site, broker):

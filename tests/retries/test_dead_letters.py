@@ -6,10 +6,10 @@ from itertools import permutations
 
 import pytest
 
-from orgpipes.retries import counts
-from orgpipes.retries.counts import Kind, ParkedCounter
-from orgpipes.retries.mover import Mover
-from orgpipes.retries.retry_limit import RetryLimiter
+from orgpipes.messages import counts
+from orgpipes.messages.counts import Kind, ParkedCounter
+from orgpipes.messages.mover import Mover
+from orgpipes.messages.retry_limit import RetryLimiter
 from orgpipes.topology.safeguards import has_dead_letter_objects
 from tests.support.site import eventually
 
@@ -17,7 +17,7 @@ from tests.support.site import eventually
 @pytest.fixture(autouse=True)
 def no_pause(monkeypatch):
     for module in ("reader", "mover"):
-        monkeypatch.setattr(f"orgpipes.retries.{module}.TWIN_SECONDS", 0.02)
+        monkeypatch.setattr(f"orgpipes.messages.{module}.TWIN_SECONDS", 0.02)
 
 
 def depths(broker, *queues):

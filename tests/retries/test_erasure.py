@@ -8,7 +8,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from orgpipes.retries.commands import Command
+from orgpipes.messages.commands import Command
 from tests.support.site import ROOT, eventually
 
 
@@ -100,7 +100,7 @@ def test_the_references_beside_the_address_are_followed_and_printed(site, broker
 
 @pytest.mark.parametrize("kind", ["classic", "quorum"])
 def test_a_queue_from_which_a_client_holds_messages_is_named(site, kind, request, monkeypatch):
-    monkeypatch.setattr("orgpipes.retries.reader.CONSUMER_SECONDS", 0.3)
+    monkeypatch.setattr("orgpipes.messages.reader.CONSUMER_SECONDS", 0.3)
     broker, holder, received = request.getfixturevalue(kind), site.channel(), []
     broker.lift_delivery_limit(".*")
     broker.org(1, "cus.N.deliver", "wrk.N.sqs")

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from orgpipes.retries.mover import Mover, clear_fail_queue
+from orgpipes.messages.mover import Mover, clear_fail_queue
 from tests.support.site import eventually
 
 BACKLOG = int(os.environ.get("ORGPIPES_TEST_BACKLOG", 8000))
@@ -208,7 +208,7 @@ def test_under_an_alarm_nothing_is_taken_or_sent(site, broker, monkeypatch):
         midway = broker.orgpipes("retries", "release", "--org", 2, "--apply", code=1).stdout
         seen = [broker.refusal(*command, "--apply") for command in commands]
         hidden = replace(broker.live(), alarms=())  # as for a user who may not see them
-        for module in ("orgpipes.retries.reader", "orgpipes.planning.gather"):
+        for module in ("orgpipes.messages.reader", "orgpipes.plan.gather"):
             monkeypatch.setattr(f"{module}.survey", lambda _: hidden)
         unseen = [broker.refusal(*command, "--apply") for command in commands]
         assert broker.retries("list")["orgs"][0]["waiting"] == 5

@@ -1,8 +1,8 @@
 from dataclasses import replace
 
 from orgpipes.checks import health
+from orgpipes.config.stack import Settings
 from orgpipes.routes import Database, Org
-from orgpipes.settings.stack import Settings
 from orgpipes.topology.fleet import fleet_for
 from orgpipes.topology.live import Live, LiveQueue
 from tests.topology.support import config, delivering, fleet, live_of, verified

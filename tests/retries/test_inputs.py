@@ -4,10 +4,10 @@ import pytest
 
 from orgpipes.broker.amqp_parameters import parameters_for
 from orgpipes.broker.message import QueuedMessage, ReceivedProperties
+from orgpipes.config.stack import Settings
 from orgpipes.errors import Refusal
-from orgpipes.retries.rules import has_route, is_near_delivery_limit, parking_queues
-from orgpipes.retries.selection import is_about, parse_age, people_in, references_of, summarise
-from orgpipes.settings.stack import Settings
+from orgpipes.messages.rules import has_route, is_near_delivery_limit, parking_queues
+from orgpipes.messages.selection import is_about, parse_age, people_in, references_of, summarise
 from orgpipes.topology.live import Live, LiveQueue
 from orgpipes.topology.ownership import queues_by_org
 from orgpipes.topology.values import Binding

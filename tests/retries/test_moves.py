@@ -61,7 +61,7 @@ def test_a_queue_that_goes_during_a_release_costs_no_message(site, broker, monke
     broker.org(1)
     broker.fail("cus.1.deliver", "a")
     monkeypatch.setattr(
-        "orgpipes.retries.reader.survey",
+        "orgpipes.messages.reader.survey",
         lambda config: (survey(config), broker.channel.queue_delete("cus.1.deliver"))[0],
     )
 

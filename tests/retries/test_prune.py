@@ -9,8 +9,8 @@ import pytest
 
 from orgpipes.broker.management import Management
 from orgpipes.cli.prune import read_facts
-from orgpipes.retries.prune import Prune
-from orgpipes.retries.reader import open_reader
+from orgpipes.messages.prune import Prune
+from orgpipes.messages.reader import open_reader
 
 STAGES = ("confirm.supporter", "confirm.action", "deliver", "event", "fail", "retry")
 

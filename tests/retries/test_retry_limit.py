@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from orgpipes.retries import retry_limit
-from orgpipes.retries.retry_limit import ConsumerHealth
+from orgpipes.messages import retry_limit
+from orgpipes.messages.retry_limit import ConsumerHealth
 from tests.support.site import eventually
 
 

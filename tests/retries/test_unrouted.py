@@ -1,7 +1,7 @@
 """The messages in orgpipes.unrouted."""
 
-from orgpipes.retries import counts
-from orgpipes.retries.counts import Kind, ParkedCounter
+from orgpipes.messages import counts
+from orgpipes.messages.counts import Kind, ParkedCounter
 from tests.support.site import eventually
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from orgpipes import terminal
 from orgpipes.checks.finding import Finding
-from orgpipes.doctor.doctor import Diagnosis
+from orgpipes.report.doctor import Diagnosis
 from orgpipes.report.findings import as_coloured_text
 from orgpipes.terminal import Cell
 

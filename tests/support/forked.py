@@ -14,7 +14,7 @@ _CONTEXT.set_forkserver_preload(
         __name__,
         "orgpipes.cli.app",
         "orgpipes.deploy.run",
-        "orgpipes.retries.prune",
+        "orgpipes.messages.prune",
         "orgpipes.report.topology",
         "orgpipes.watch.service",
     ]
@@ -50,7 +50,7 @@ def _main(arguments, folder, env, config, stdout, stderr):
 
 
 def _answer_for_pulumi(config):
-    from orgpipes.engine.command import Engine
+    from orgpipes.stack.command import Engine
 
     keys = json.dumps({key: {"value": value} for key, value in config.items()})
     answers, ask = {("config", "--json", "--show-secrets"): keys, ("stack", "--show-name"): "dev"}, Engine.ask

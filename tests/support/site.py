@@ -14,8 +14,8 @@ from pathlib import Path
 import pika
 import yaml
 
-from orgpipes.sandbox import engine, proca
-from orgpipes.settings.stack import parse
+from orgpipes.config.stack import parse
+from orgpipes.sandbox import engine, postgres
 from tests.support.forked import run_orgpipes
 
 ROOT = Path(__file__).parents[2]
@@ -127,7 +127,7 @@ class Site(Project):
         super().__init__(folder, tools, prepared)
         self.vhost = self.database = f"site_{uuid.uuid4().hex[:12]}"
         self.servers = servers
-        proca.create_database(servers.postgres, self.database, schema)
+        postgres.create_database(servers.postgres, self.database, schema)
         servers.rabbitmq.create_vhost(self.vhost)
         self.env |= servers.env(self.database, self.vhost)
         self.configure(vhost=self.vhost)
@@ -148,11 +148,11 @@ class Site(Project):
 
     def add_org(self, id, name=None, **values):
         with self.servers.postgres.connect(self.database) as database:
-            proca.add_org(database, id, name, **values)
+            postgres.add_org(database, id, name, **values)
 
     def set_org(self, id, **values):
         with self.servers.postgres.connect(self.database) as database:
-            proca.set_org(database, id, **values)
+            postgres.set_org(database, id, **values)
 
     def _connect(self):
         # No heartbeats: nothing answers them while a test waits for Pulumi.

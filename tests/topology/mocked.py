@@ -12,9 +12,9 @@ from pulumi.runtime import mocks, settings
 from pulumi.runtime.stack import run_pulumi_func
 
 from orgpipes import proca
-from orgpipes.engine.command import Engine
-from orgpipes.planning import gather
+from orgpipes.plan import gather
 from orgpipes.routes import Database
+from orgpipes.stack.command import Engine
 from orgpipes.topology.live import Live
 from tests.support.site import ROOT
 

@@ -5,13 +5,13 @@ import re
 
 import pika
 
-from orgpipes import executor
-from orgpipes.engine.state import State, urns
-from orgpipes.planning.gather import read
-from orgpipes.planning.planner import plan_fleet, plan_for
-from orgpipes.planning.steps import Add, Snapshot, StoreLine
+from orgpipes.config.stack import parse
+from orgpipes.plan import executor
+from orgpipes.plan.gather import read
+from orgpipes.plan.planner import plan_fleet, plan_for
+from orgpipes.plan.steps import Add, Snapshot, StoreLine
 from orgpipes.routes import Database, Org
-from orgpipes.settings.stack import parse
+from orgpipes.stack.state import State, urns
 from orgpipes.topology.fleet import fleet_for
 from orgpipes.topology.live import Live, LiveExchange, LiveQueue
 from orgpipes.topology.values import Binding, Exchange, Policy, Queue

@@ -7,12 +7,12 @@ from dataclasses import replace
 import pika
 import pytest
 
-from orgpipes import executor
 from orgpipes.deploy.review import plan_as_text
-from orgpipes.engine.state import State
-from orgpipes.planning.gather import read
-from orgpipes.planning.planner import plan_for
-from orgpipes.planning.steps import Unblock, digest_of
+from orgpipes.plan import executor
+from orgpipes.plan.gather import read
+from orgpipes.plan.planner import plan_for
+from orgpipes.plan.steps import Unblock, digest_of
+from orgpipes.stack.state import State
 from orgpipes.topology.records import blocked_fail_queues
 from orgpipes.topology.values import Policy
 from tests.support import proca

@@ -7,11 +7,11 @@ from itertools import count
 import httpx
 import pytest
 
-from orgpipes import executor
 from orgpipes.broker.management import Management
 from orgpipes.broker.survey import survey
 from orgpipes.broker.writer import migrate_records
 from orgpipes.errors import Refusal
+from orgpipes.plan import executor
 from orgpipes.topology.values import Binding
 from tests.broker.support import proxy_for
 from tests.topology.support import build, findings, text

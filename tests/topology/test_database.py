@@ -5,11 +5,11 @@ from urllib.parse import urlsplit
 import pytest
 
 from orgpipes import proca
+from orgpipes.config.stack import DatabaseSettings
 from orgpipes.errors import Refusal
-from orgpipes.planning.gather import routes_to_keep_now
+from orgpipes.plan.gather import routes_to_keep_now
 from orgpipes.routes import Org
-from orgpipes.sandbox.proca import SINCE_2023
-from orgpipes.settings.stack import DatabaseSettings
+from orgpipes.sandbox.postgres import SINCE_2023
 from orgpipes.topology.values import Binding
 from tests.topology.support import config
 

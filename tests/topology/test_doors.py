@@ -13,19 +13,19 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from pydantic import TypeAdapter
 
-from orgpipes import executor, proca
+from orgpipes import proca
 from orgpipes.checks.finding import PHASES
 from orgpipes.cli.reports import verify
 from orgpipes.deploy import run as deploying
-from orgpipes.doctor.doctor import check_plan
-from orgpipes.engine.command import Declaration, Engine, EngineProcess, Handover
-from orgpipes.engine.state import State
 from orgpipes.errors import Refusal
-from orgpipes.planning import gather
-from orgpipes.planning.planner import plan_for
-from orgpipes.planning.steps import Add, Remove, RunPulumi, Snapshot
+from orgpipes.plan import executor, gather
+from orgpipes.plan.planner import plan_for
+from orgpipes.plan.steps import Add, Remove, RunPulumi, Snapshot
+from orgpipes.report.doctor import check_plan
 from orgpipes.report.findings import as_dict, lines
 from orgpipes.routes import Database, Org
+from orgpipes.stack.command import Declaration, Engine, EngineProcess, Handover
+from orgpipes.stack.state import State
 from orgpipes.topology import names
 from orgpipes.topology.records import StackRecord
 from orgpipes.topology.values import Binding, Policy, org_of_value

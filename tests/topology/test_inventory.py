@@ -10,9 +10,9 @@ import pytest
 from google.protobuf.json_format import MessageToDict
 
 from orgpipes import proca
-from orgpipes.engine import last_deploy
 from orgpipes.errors import Refusal
 from orgpipes.routes import Database, Org
+from orgpipes.stack import last_deploy
 from orgpipes.topology.live import Live
 from stacks.declare import before_delete_hook
 from tests.google_cloud.declared import FULL
@@ -109,7 +109,7 @@ def digest_of(requests):
 
 
 def test_the_revisions_rise_with_what_is_declared():
-    """When this fails, raise that half's revision in engine/last_deploy.py, and put both new values here."""
+    """When this fails, raise that half's revision in stack/last_deploy.py, and put both new values here."""
     extra = [{"name": "cus.7.one", "exchanges": ["deliver"], "keys": ["*.one"], "retry": False}]
     orgs = {"7": {"retryDelaySeconds": 60, "client": True, "clientLogins": [1, 2], "extraQueues": extra}}
     topology = register(delivering([7]), NO_VHOST, manageVhost=True, orgs=orgs, clientSecret=SECRET)

@@ -4,7 +4,7 @@ import json
 from concurrent.futures import ThreadPoolExecutor, wait
 
 from orgpipes.broker.survey import survey
-from orgpipes.settings.stack import parse
+from orgpipes.config.stack import parse
 from orgpipes.topology.policies import strongest
 from tests.support import proca
 from tests.support.site import eventually

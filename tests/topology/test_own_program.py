@@ -6,8 +6,8 @@ import re
 import pytest
 
 from orgpipes.api import Org, OrgArgs, Refusal
-from orgpipes.engine.command import EngineProcess
-from orgpipes.engine.user_program import code_digest
+from orgpipes.stack.command import EngineProcess
+from orgpipes.stack.user_program import code_digest
 from tests.support.site import ROOT
 from tests.topology.support import SECRET, config, fleet, text
 

@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import pytest
 
-from orgpipes import executor
-from orgpipes.engine.state import State
 from orgpipes.errors import Refusal
-from orgpipes.planning.steps import Add, DropPolicy, Remove
+from orgpipes.plan import executor
+from orgpipes.plan.steps import Add, DropPolicy, Remove
 from orgpipes.routes import Database, Org
+from orgpipes.stack.state import State
 from orgpipes.topology.fleet import password_of
 from orgpipes.topology.live import Live, LiveQueue, LiveUser
 from orgpipes.topology.records import latest_records

@@ -4,11 +4,11 @@ from dataclasses import replace
 import pytest
 
 from orgpipes.deploy.review import plan_as_text
-from orgpipes.engine.state import State, parse
 from orgpipes.errors import Refusal
-from orgpipes.planning.runs import pulumi_runs
-from orgpipes.planning.steps import DropLine, digest_of
+from orgpipes.plan.runs import pulumi_runs
+from orgpipes.plan.steps import DropLine, digest_of
 from orgpipes.routes import Org
+from orgpipes.stack.state import State, parse
 from orgpipes.topology.live import Live, LiveUser
 from tests.topology.support import (
     PREFIX,

@@ -7,11 +7,11 @@ import pytest
 
 from orgpipes.deploy.review import plan_as_markdown, plan_as_text
 from orgpipes.deploy.runner import describe_steps
-from orgpipes.engine.last_deploy import DeployInputs
-from orgpipes.engine.state import State
-from orgpipes.planning.runs import pulumi_runs
-from orgpipes.planning.steps import StoreLine
+from orgpipes.plan.runs import pulumi_runs
+from orgpipes.plan.steps import StoreLine
 from orgpipes.routes import Org
+from orgpipes.stack.last_deploy import DeployInputs
+from orgpipes.stack.state import State
 from orgpipes.topology.live import Live, LiveExchange, LiveQueue
 from orgpipes.topology.values import Binding
 from tests.topology.support import PREFIX, SECRET, config, fleet, live_of, planned, state_of, text

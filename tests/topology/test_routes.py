@@ -1,7 +1,7 @@
 from itertools import product
 
+from orgpipes.config.stack import Settings
 from orgpipes.routes import Org
-from orgpipes.settings.stack import Settings
 from orgpipes.topology.fleet import wanted_for
 from orgpipes.topology.names import is_table_queue
 from orgpipes.topology.values import Binding, is_table_route

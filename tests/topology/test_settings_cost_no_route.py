@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import pytest
 
-from orgpipes.engine.state import State
-from orgpipes.planning.steps import Remove
+from orgpipes.plan.steps import Remove
 from orgpipes.routes import Org
+from orgpipes.stack.state import State
 from orgpipes.topology.live import Live, LiveQueue, LiveUser
 from orgpipes.topology.values import Binding, Exchange, Policy, Queue
 from tests.topology.support import SECRET, added, config, delivering, fleet, live_of, planned, state_of

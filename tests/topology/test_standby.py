@@ -10,10 +10,10 @@ import psycopg
 import pytest
 
 from orgpipes import proca
+from orgpipes.config.stack import DatabaseSettings
 from orgpipes.sandbox.postgres import SETTINGS
 from orgpipes.sandbox.processes import Processes, free_port
 from orgpipes.sandbox.programs import install
-from orgpipes.settings.stack import DatabaseSettings
 from tests.support.site import eventually
 from tests.topology.support import text
 

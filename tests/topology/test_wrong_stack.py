@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from orgpipes.engine.state import State
+from orgpipes.stack.state import State
 from orgpipes.topology.live import Live
 from tests.topology.support import config, delivering, fleet, live_of, planned, policies, stored_lines, text
 

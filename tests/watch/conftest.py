@@ -9,8 +9,8 @@ import httpx
 import pytest
 
 from orgpipes.broker.management import Management
+from orgpipes.config.stack import ManagementSettings
 from orgpipes.sandbox.processes import free_port
-from orgpipes.settings.stack import ManagementSettings
 from tests.support.site import eventually
 
 

@@ -6,8 +6,8 @@ import time
 import pytest
 
 from orgpipes.broker.survey import survey
-from orgpipes.planning.planner import plan_for
-from orgpipes.planning.steps import Snapshot
+from orgpipes.plan.planner import plan_for
+from orgpipes.plan.steps import Snapshot
 from orgpipes.routes import Database, Org
 from orgpipes.watch.broker import Adder, BrokerLook
 from orgpipes.watch.task import Source, Task

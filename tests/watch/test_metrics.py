@@ -9,7 +9,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from orgpipes.checks.finding import Finding
 from orgpipes.errors import Refusal
-from orgpipes.retries.counts import Kind
+from orgpipes.messages.counts import Kind
 from orgpipes.routes import Org
 from orgpipes.sandbox.processes import free_port
 from orgpipes.topology.live import Live, LiveExchange, LiveQueue

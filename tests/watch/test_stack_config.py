@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from orgpipes.engine.command import Engine
 from orgpipes.errors import Refusal
+from orgpipes.stack.command import Engine
 from orgpipes.watch.stack_config import UNKNOWN_CLIENT_SECRET, StackConfig
 from tests.support.site import ROOT
 from tests.topology.support import SECRET

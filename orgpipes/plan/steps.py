@@ -11,10 +11,10 @@ from functools import cached_property
 from typing import TypeVar
 
 from orgpipes.checks.finding import PHASES, Finding, Phase
-from orgpipes.engine.last_deploy import Changes, changes_since_last_deploy
-from orgpipes.engine.state import CLAIMED_AS, State
+from orgpipes.config.stack import Config
 from orgpipes.routes import Database
-from orgpipes.settings.stack import Config
+from orgpipes.stack.last_deploy import Changes, changes_since_last_deploy
+from orgpipes.stack.state import CLAIMED_AS, State
 from orgpipes.text import count, printable, some
 from orgpipes.topology import names
 from orgpipes.topology.fleet import Fleet

@@ -7,10 +7,9 @@ from dataclasses import replace
 from orgpipes.checks import drift, owners, removal, retry_loop
 from orgpipes.checks.finding import PHASES, Finding, gravest_first
 from orgpipes.checks.suite import check
-from orgpipes.engine.last_deploy import changes_since_last_deploy
-from orgpipes.engine.state import State, component_name
-from orgpipes.planning import wanted
-from orgpipes.planning.steps import (
+from orgpipes.config.stack import Config, Settings
+from orgpipes.plan import wanted
+from orgpipes.plan.steps import (
     Add,
     DropLine,
     DropOldExchange,
@@ -26,7 +25,8 @@ from orgpipes.planning.steps import (
     blocked_by,
 )
 from orgpipes.routes import Database
-from orgpipes.settings.stack import Config, Settings
+from orgpipes.stack.last_deploy import changes_since_last_deploy
+from orgpipes.stack.state import State, component_name
 from orgpipes.text import count, some
 from orgpipes.topology import names
 from orgpipes.topology.deployed_settings import lines_after_deploy, settings_lines

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from orgpipes.broker.amqp import AmqpConnection
 from orgpipes.broker.message import QueuedMessage
-from orgpipes.retries.reader import QueueReader
-from orgpipes.settings.stack import AmqpSettings
+from orgpipes.config.stack import AmqpSettings
+from orgpipes.messages.reader import QueueReader
 from orgpipes.topology import names
 from orgpipes.topology.live import Live
 from orgpipes.topology.safeguards import UNREJECTED_CAUSES

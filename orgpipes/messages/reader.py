@@ -23,9 +23,9 @@ from orgpipes.broker.management import Management
 from orgpipes.broker.message import QueuedMessage, is_work_queue
 from orgpipes.broker.survey import survey
 from orgpipes.checks.health import delay_seconds, is_blocked
+from orgpipes.config.stack import AmqpSettings, Config
 from orgpipes.errors import Refusal
-from orgpipes.retries import rules
-from orgpipes.settings.stack import AmqpSettings, Config
+from orgpipes.messages import rules
 from orgpipes.terminal import say
 from orgpipes.text import count, some
 from orgpipes.topology import names

@@ -13,10 +13,10 @@ from urllib.parse import unquote
 from pydantic import Field, SecretStr, ValidationError, field_validator, model_validator
 from pydantic_core import ErrorDetails
 
+from orgpipes.config.model import Block
+from orgpipes.config.republisher import RepublisherSettings
 from orgpipes.errors import Refusal
 from orgpipes.routes import table_queues
-from orgpipes.settings.model import Block
-from orgpipes.settings.republisher import RepublisherSettings
 
 # What each connection needs, and nothing else
 

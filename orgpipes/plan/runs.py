@@ -6,9 +6,10 @@ from dataclasses import dataclass, field, replace
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any, Literal
 
-from orgpipes.engine.command import Declaration, Handover, WholeFleet
-from orgpipes.engine.last_deploy import amended, last_deploy_outputs
-from orgpipes.engine.state import (
+from orgpipes.plan.steps import Plan, RunPulumi
+from orgpipes.stack.command import Declaration, Handover, WholeFleet
+from orgpipes.stack.last_deploy import amended, last_deploy_outputs
+from orgpipes.stack.state import (
     CLAIMED_AS,
     CLIENT_RECORDS,
     ORG,
@@ -20,7 +21,6 @@ from orgpipes.engine.state import (
     urns,
     value_urns,
 )
-from orgpipes.planning.steps import Plan, RunPulumi
 from orgpipes.text import printable
 from orgpipes.topology import names
 from orgpipes.topology.records import latest_records

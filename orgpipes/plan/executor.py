@@ -21,10 +21,12 @@ from orgpipes.broker.survey import survey
 from orgpipes.broker.writer import migrate_records
 from orgpipes.checks.finding import Finding
 from orgpipes.checks.health import delay_seconds, is_blocked
+from orgpipes.config.stack import Config
 from orgpipes.errors import Refusal
-from orgpipes.planning.gather import routes_to_keep_now
-from orgpipes.planning.planner import plan_for
-from orgpipes.planning.steps import (
+from orgpipes.messages.mover import clear_fail_queue
+from orgpipes.plan.gather import routes_to_keep_now
+from orgpipes.plan.planner import plan_for
+from orgpipes.plan.steps import (
     Add,
     DropLine,
     DropOldExchange,
@@ -35,8 +37,6 @@ from orgpipes.planning.steps import (
     StoreLine,
     Unblock,
 )
-from orgpipes.retries.mover import clear_fail_queue
-from orgpipes.settings.stack import Config
 from orgpipes.text import some
 from orgpipes.topology import names
 from orgpipes.topology.fleet import password_of, routes_wanted

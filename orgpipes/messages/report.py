@@ -10,10 +10,10 @@ from typing import Any
 
 from orgpipes.broker import amqp
 from orgpipes.broker.message import QueuedMessage
-from orgpipes.retries.archive import Restored, body_as_json
-from orgpipes.retries.commands import Depth, Group, Outcome
-from orgpipes.retries.mover import NO_ORG, OLD
-from orgpipes.retries.selection import UNITS, summarise
+from orgpipes.messages.archive import Restored, body_as_json
+from orgpipes.messages.commands import Depth, Group, Outcome
+from orgpipes.messages.mover import NO_ORG, OLD
+from orgpipes.messages.selection import UNITS, summarise
 from orgpipes.terminal import table
 from orgpipes.text import count, printable
 from orgpipes.topology import names

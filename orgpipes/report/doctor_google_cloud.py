@@ -11,9 +11,9 @@ import httpx
 from google.auth.exceptions import GoogleAuthError
 from google.auth.transport.requests import Request
 
-from orgpipes.doctor.doctor import Diagnosis
+from orgpipes.config.republisher import RepublisherSettings
 from orgpipes.errors import Refusal
-from orgpipes.settings.republisher import RepublisherSettings
+from orgpipes.report.doctor import Diagnosis
 
 API_URL = "https://{service}.googleapis.com/v1/{path}"
 # The provider needs these in order to enable the others.

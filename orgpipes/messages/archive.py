@@ -18,8 +18,8 @@ from orgpipes.audit import log_change
 from orgpipes.broker.amqp import BATCH
 from orgpipes.broker.message import QueuedMessage, ReceivedProperties
 from orgpipes.errors import Refusal
-from orgpipes.retries.mover import Mover
-from orgpipes.retries.reader import QueueReader
+from orgpipes.messages.mover import Mover
+from orgpipes.messages.reader import QueueReader
 from orgpipes.routes import Database
 from orgpipes.text import count
 from orgpipes.topology import names

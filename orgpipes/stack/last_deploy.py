@@ -17,9 +17,9 @@ from typing import Any, Self
 from pydantic import SecretStr
 from pydantic.alias_generators import to_camel, to_snake
 
-from orgpipes.engine.state import REPUBLISHER_OUTPUT, State
-from orgpipes.settings.republisher import IDLE_SECONDS, LedgerBucket, RepublisherSettings
-from orgpipes.settings.stack import Config, OrgSettings, Settings
+from orgpipes.config.republisher import IDLE_SECONDS, LedgerBucket, RepublisherSettings
+from orgpipes.config.stack import Config, OrgSettings, Settings
+from orgpipes.stack.state import REPUBLISHER_OUTPUT, State
 from orgpipes.topology import names
 from republisher_job.settings import JobSettings
 

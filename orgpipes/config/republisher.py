@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Field, ValidationError, field_validator, model_validator
 from pydantic.alias_generators import to_camel
 
-from orgpipes.settings.model import Block
+from orgpipes.config.model import Block
 from republisher_job.settings import (
     DEFAULT_LEDGER_DAYS,
     LEDGER_OFF,

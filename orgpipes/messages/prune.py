@@ -14,13 +14,13 @@ from orgpipes.broker.message import QueuedMessage, is_work_queue
 from orgpipes.checks.finding import Finding
 from orgpipes.checks.removal import too_many, unbind_command, unwanted
 from orgpipes.checks.retry_loop import is_somebody_elses
+from orgpipes.config.stack import Config
 from orgpipes.errors import Refusal
-from orgpipes.retries.archive import Archive
-from orgpipes.retries.commands import new_file_name
-from orgpipes.retries.mover import Mover
-from orgpipes.retries.reader import QueueReader
+from orgpipes.messages.archive import Archive
+from orgpipes.messages.commands import new_file_name
+from orgpipes.messages.mover import Mover
+from orgpipes.messages.reader import QueueReader
 from orgpipes.routes import Database, table_queues
-from orgpipes.settings.stack import Config
 from orgpipes.text import count, some
 from orgpipes.topology import names, policies
 from orgpipes.topology.fleet import Fleet, exchanges_of

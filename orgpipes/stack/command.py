@@ -18,8 +18,8 @@ import psutil
 import yaml
 from pydantic import TypeAdapter
 
+from orgpipes.config.stack import Config, parse
 from orgpipes.errors import Refusal
-from orgpipes.settings.stack import Config, parse
 from orgpipes.topology.values import Binding, Login, Topology
 
 

@@ -7,11 +7,11 @@ from orgpipes.checks import owners
 from orgpipes.checks.finding import Finding
 from orgpipes.checks.obstacles import share_out
 from orgpipes.checks.retry_loop import is_somebody_elses, withheld_delays
-from orgpipes.engine.last_deploy import has_recorded_owners
-from orgpipes.engine.state import State, component_name
-from orgpipes.planning.steps import blocked_by
+from orgpipes.config.stack import Config, Settings
+from orgpipes.plan.steps import blocked_by
 from orgpipes.routes import Database, Org
-from orgpipes.settings.stack import Config, Settings
+from orgpipes.stack.last_deploy import has_recorded_owners
+from orgpipes.stack.state import State, component_name
 from orgpipes.text import printable
 from orgpipes.topology import names
 from orgpipes.topology.fleet import Fleet, delays_for, fleet_for, wanted_for

@@ -20,16 +20,7 @@ from orgpipes.broker.amqp import AmqpConnection
 from orgpipes.broker.management import Management, endpoint_form
 from orgpipes.broker.survey import survey
 from orgpipes.checks.finding import PHASES
-from orgpipes.engine.command import Engine
-from orgpipes.engine.state import State
-from orgpipes.engine.state import parse as parse_state
-from orgpipes.errors import Refusal
-from orgpipes.planning.gather import records_before_unbinding_all, state_if_readable
-from orgpipes.planning.planner import plan_for
-from orgpipes.planning.steps import Snapshot
-from orgpipes.report import findings
-from orgpipes.routes import Database
-from orgpipes.settings.stack import (
+from orgpipes.config.stack import (
     AmqpSettings,
     Config,
     DatabaseSettings,
@@ -37,6 +28,15 @@ from orgpipes.settings.stack import (
     Settings,
     parse,
 )
+from orgpipes.errors import Refusal
+from orgpipes.plan.gather import records_before_unbinding_all, state_if_readable
+from orgpipes.plan.planner import plan_for
+from orgpipes.plan.steps import Snapshot
+from orgpipes.report import findings
+from orgpipes.routes import Database
+from orgpipes.stack.command import Engine
+from orgpipes.stack.state import State
+from orgpipes.stack.state import parse as parse_state
 from orgpipes.templates.scaffold import CONSTRAINTS_FILE, ENGINE_FILE
 from orgpipes.terminal import coloured
 from orgpipes.text import count, printable, some
@@ -94,7 +94,7 @@ def diagnose(engine: Engine, *, read_only: bool = False) -> Iterator[Diagnosis]:
     yield check_plugins(engine, config.settings)
     yield from check_servers(config, state_if_readable(engine), read_only=read_only)
     if config.settings.republisher and not read_only:
-        from orgpipes.doctor.google_cloud import check_google_cloud  # slow to import
+        from orgpipes.report.doctor_google_cloud import check_google_cloud  # slow to import
 
         yield from check_google_cloud(config.settings.republisher, config.foreign)
 

@@ -13,11 +13,11 @@ from orgpipes.broker.amqp import ChannelClosedError, QueueBusyError
 from orgpipes.broker.message import QueuedMessage, is_work_queue
 from orgpipes.checks.health import delay_seconds
 from orgpipes.errors import Refusal
-from orgpipes.retries.archive import Archive
-from orgpipes.retries.counts import UNKNOWN, cause_of
-from orgpipes.retries.mover import OLD, Mover, Send
-from orgpipes.retries.reader import QueueReader
-from orgpipes.retries.selection import Selection, UnmatchedSelectors, references_of, summarise
+from orgpipes.messages.archive import Archive
+from orgpipes.messages.counts import UNKNOWN, cause_of
+from orgpipes.messages.mover import OLD, Mover, Send
+from orgpipes.messages.reader import QueueReader
+from orgpipes.messages.selection import Selection, UnmatchedSelectors, references_of, summarise
 from orgpipes.text import count
 from orgpipes.topology import names
 from orgpipes.topology.policies import WITHHELD_SECONDS

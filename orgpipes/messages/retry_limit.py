@@ -20,10 +20,10 @@ from orgpipes.broker.management import Management
 from orgpipes.broker.message import QueuedMessage
 from orgpipes.checks.finding import Finding
 from orgpipes.checks.health import delay_seconds, is_outage, quorum_refusal
+from orgpipes.config.stack import Config
 from orgpipes.errors import Refusal
-from orgpipes.retries.mover import Mover
-from orgpipes.retries.reader import QueueReader
-from orgpipes.settings.stack import Config
+from orgpipes.messages.mover import Mover
+from orgpipes.messages.reader import QueueReader
 from orgpipes.topology import names
 from orgpipes.topology.live import LAG_SECONDS, MANY, Live
 

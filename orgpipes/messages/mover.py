@@ -12,10 +12,10 @@ from orgpipes.audit import log_change
 from orgpipes.broker import amqp
 from orgpipes.broker.amqp import AlarmError, AmqpConnection, AmqpError, ChannelClosedError, QueueBusyError
 from orgpipes.broker.message import QueuedMessage
+from orgpipes.config.stack import AmqpSettings
 from orgpipes.errors import Refusal
-from orgpipes.retries import rules
-from orgpipes.retries.reader import TWIN_SECONDS, QueueReader, Reading
-from orgpipes.settings.stack import AmqpSettings
+from orgpipes.messages import rules
+from orgpipes.messages.reader import TWIN_SECONDS, QueueReader, Reading
 from orgpipes.terminal import say
 from orgpipes.text import count
 from orgpipes.topology import names

@@ -11,12 +11,12 @@ from orgpipes.broker.management import Management
 from orgpipes.broker.survey import survey
 from orgpipes.checks.owners import wrong_stack
 from orgpipes.checks.removal import routes_to_keep
-from orgpipes.engine.command import Engine
-from orgpipes.engine.state import State, parse
-from orgpipes.engine.user_program import code_digest
+from orgpipes.config.stack import Config, ManagementSettings
 from orgpipes.errors import Refusal
-from orgpipes.planning.steps import Snapshot
-from orgpipes.settings.stack import Config, ManagementSettings
+from orgpipes.plan.steps import Snapshot
+from orgpipes.stack.command import Engine
+from orgpipes.stack.state import State, parse
+from orgpipes.stack.user_program import code_digest
 from orgpipes.topology.live import Live
 from orgpipes.topology.names import RECORDS_COPY
 from orgpipes.topology.records import managing_stack

@@ -1,1 +1,0 @@
-"""Tries everything that a deploy needs, and changes nothing."""

@@ -1,1 +1,0 @@
-"""Pulumi: its command, its state and its URNs."""

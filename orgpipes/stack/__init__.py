@@ -1,0 +1,1 @@
+"""Pulumi: its command, its state, and what the last deploy left in it."""
