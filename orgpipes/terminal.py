@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from orgpipes.text import printable
+from orgpipes.text import printable, with_stack
 
 _WIDE = 100  # a narrower terminal gets one space between columns, not two
 
@@ -124,4 +124,4 @@ def _widths(columns: list[list[str]], room: int) -> Sequence[int | None]:
 
 def say(text: str) -> None:
     """Tell of progress on stderr, so that stdout holds only a command's result."""
-    print(text, file=sys.stderr, flush=True)
+    print(with_stack(text), file=sys.stderr, flush=True)

@@ -1,7 +1,29 @@
 """Numbers and names as text. A name from the database or the broker must not act as anything else."""
 
 import re
+import shlex
 from collections.abc import Iterable
+
+_COMMAND = re.compile(
+    r"\borgpipes (deploy|doctor|leftovers|prune|show|status|verify|retries (list|show|release|park|save))\b"
+    r"(?! --stack)"
+)
+_given_stack: str | None = None
+
+
+def remember_stack(stack: str | None) -> str | None:
+    """Note the value of --stack, for `with_stack`."""
+    global _given_stack
+    _given_stack = stack
+    return stack
+
+
+def with_stack(advice: str) -> str:
+    """Repeat the user's --stack in each command that we advise, or it would act on the selected stack."""
+    if not _given_stack:
+        return advice
+    option = f" --stack {shlex.quote(_given_stack)}"
+    return _COMMAND.sub(lambda command: command[0] + option, advice)
 
 
 def count(number: int | None, noun: str) -> str:

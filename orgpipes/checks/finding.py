@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
-from orgpipes.text import count, printable
+from orgpipes.text import count, printable, with_stack
 from orgpipes.topology.live import LiveQueue
 
 # stop: nothing is deployed. error: the run fails, or verify does. warning: verify fails. note: nothing fails.
@@ -99,7 +99,7 @@ class Finding:
 
     @property
     def sentence(self) -> str:
-        return printable(f"[{self.code}] {self.object} {self.fact} {self.remedy}")
+        return printable(f"[{self.code}] {self.object} {self.fact} {with_stack(self.remedy)}")
 
     @property
     def is_stop(self) -> bool:

@@ -9,6 +9,7 @@ from typer.core import TyperArgument, TyperCommand
 from orgpipes import process
 from orgpipes.cli import deploy, prune, reports, retries, sandbox, watch
 from orgpipes.errors import Refusal
+from orgpipes.terminal import say
 
 
 class PlainHelpCommand(TyperCommand):
@@ -92,5 +93,5 @@ def main() -> None:
     try:
         app()
     except Refusal as refusal:
-        print(f"error: {refusal}", file=sys.stderr)
+        say(f"error: {refusal}")
         sys.exit(2)

@@ -1,4 +1,3 @@
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -8,6 +7,7 @@ import typer
 
 from orgpipes import process
 from orgpipes.cli.options import Stack
+from orgpipes.terminal import say
 
 
 def deploy(
@@ -42,5 +42,5 @@ def deploy(
             reviewed = replace(config.result(), expect=expect.strip() or config.result().expect)
             run.deploy(reviewed, engine, state.result, options)
         except run.DeployFailedError as failure:
-            print(f"error: {failure}", file=sys.stderr)
+            say(f"error: {failure}")
             raise typer.Exit(1) from None

@@ -11,6 +11,7 @@ import typer
 from orgpipes import process
 from orgpipes.errors import Refusal
 from orgpipes.terminal import say
+from orgpipes.text import remember_stack
 
 if TYPE_CHECKING:
     from orgpipes.config.stack import Config
@@ -18,7 +19,10 @@ if TYPE_CHECKING:
     from orgpipes.routes import Database
 
 Stack = Annotated[
-    str | None, typer.Option("--stack", "-s", metavar="NAME", help="The stack. Default: the selected one.")
+    str | None,
+    typer.Option(
+        "--stack", "-s", metavar="NAME", help="The stack. Default: the selected one.", callback=remember_stack
+    ),
 ]
 OnlyOrgs = Annotated[
     list[str] | None, typer.Option(metavar="ID|NAME", help="Only this org. May be repeated.")

@@ -10,7 +10,7 @@ from orgpipes.cli.options import OnlyOrgs, Stack, org_ids, topology_config
 from orgpipes.cli.retries import Apply, Format, Overdue
 from orgpipes.errors import Refusal
 from orgpipes.terminal import say
-from orgpipes.text import count, printable
+from orgpipes.text import count, printable, with_stack
 
 if TYPE_CHECKING:
     from orgpipes.config.stack import Config
@@ -51,7 +51,7 @@ def prune(
                     titled.add(verdict.org)
                     title = org_titles([verdict.org], facts.database, facts.live.records)[verdict.org]
                     print(printable(f"{title}:"))
-                print(printable(verdict.line(apply, bool(save))), flush=True)
+                print(printable(with_stack(verdict.line(apply, bool(save)))), flush=True)
                 kept += bool(verdict.kept)
                 gone += not verdict.kept
         except Refusal as refusal:
@@ -70,9 +70,10 @@ def prune(
     elif leaving := run.leaving_orgs_over_limit():
         options = "".join(f" --org {id}" for id in orgs)
         options += f" --save {shlex.quote(str(save))}" if save else ""
+        command = with_stack(f"ORGPIPES_ALLOW_REMOVAL={len(leaving)} orgpipes prune{options} --apply")
         print(
             f"Would delete {gone:,} and keep {kept:,}. {len(leaving):,} orgs are not in the database. "
-            f"If that is right, run: ORGPIPES_ALLOW_REMOVAL={len(leaving)} orgpipes prune{options} --apply"
+            f"If that is right, run: {command}"
         )
     else:
         print(f"Would delete {gone:,} and keep {kept:,}.{' Add --apply to do it.' if gone else ''}")
@@ -112,8 +113,8 @@ def leftovers(
     else:
         for leftover in found:
             print(printable(f"{leftover.kind} {leftover.name}: {leftover.detail}".removesuffix(": ")))
+        prune = f"orgpipes prune --org {id} --save {new_file_name(f'org-{id}')} --apply"
         print(
-            f"{len(found):,} left. If the org is deleted, run orgpipes deploy, and then: "
-            f"orgpipes prune --org {id} --save {new_file_name(f'org-{id}')} --apply"
+            with_stack(f"{len(found):,} left. If the org is deleted, run orgpipes deploy, and then: {prune}")
         )
     raise typer.Exit(1 if found else 0)

@@ -13,7 +13,7 @@ from orgpipes.report import findings
 from orgpipes.routes import Database
 from orgpipes.stack.last_deploy import NOT_SET, top_level_key
 from orgpipes.terminal import labelled
-from orgpipes.text import count, markdown, printable, some
+from orgpipes.text import count, markdown, printable, some, with_stack
 from orgpipes.topology import names
 from orgpipes.topology.live import Live, LiveQueue
 from orgpipes.topology.policies import strongest
@@ -66,7 +66,7 @@ def plan_as_text(plan: Plan, runs: list[Run], steps: Sequence[str] = (), *, is_p
     in_view, standing = _split_findings(plan) if is_preview else (plan.findings_for(), [])
     lines += [labelled(level, line) for level, line in findings.lines(in_view)]
     if standing:
-        lines.append(f"{_standing_summary(standing)} `orgpipes verify` lists them.")
+        lines.append(with_stack(f"{_standing_summary(standing)} `orgpipes verify` lists them."))
     lines.append(findings.tally(plan.findings_for()))
     return _without_secret_names("\n".join(lines), plan) + f"\nPlan digest: {digest_of(plan)}"
 

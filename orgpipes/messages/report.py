@@ -15,7 +15,7 @@ from orgpipes.messages.commands import Depth, Group, Outcome
 from orgpipes.messages.mover import NO_ORG, OLD
 from orgpipes.messages.selection import UNITS, summarise
 from orgpipes.terminal import table
-from orgpipes.text import count, printable
+from orgpipes.text import count, printable, with_stack
 from orgpipes.topology import names
 from orgpipes.topology.safeguards import UNREJECTED_CAUSES
 
@@ -112,7 +112,9 @@ def restored(result: Restored, apply: bool) -> str:
     if not apply:
         lines.append("Nothing was changed; add --apply to do it.")
     elif orgs:
-        release = "orgpipes retries release " + " ".join(f"--in {names.parked(org)}" for org in orgs)
+        release = with_stack("orgpipes retries release ") + " ".join(
+            f"--in {names.parked(org)}" for org in orgs
+        )
         if result.has_old:
             lines.append(f"Some {OLD}. Only this sends those: {release} --older-than 7d")
         lines.append(f"Once their queues are deployed, run: {release}")
@@ -180,7 +182,8 @@ def _as_json(outcome: Outcome) -> dict[str, object]:
 
 
 def _remarks(outcome: Outcome) -> dict[str, object]:
-    return {"unread": list(outcome.unread.values()), "left": outcome.left, "notes": outcome.notes}
+    remarks = {"unread": list(outcome.unread.values()), "left": outcome.left, "notes": outcome.notes}
+    return {kind: list(map(with_stack, lines)) for kind, lines in remarks.items()}
 
 
 def _in_order(outcome: Outcome) -> list[Group]:
@@ -201,9 +204,9 @@ def _detail(outcome: Outcome) -> Iterator[str]:
     yield from _table(("in", "from", "retries", "messages", "oldest", ""), rows)
     staying = (group for group in outcome.messages if group.stays not in ("", OLD))  # OLD has a note
     for stays, remedy in sorted({(group.stays, _remedy(group)) for group in staying}):
-        yield f"{stays[0].upper()}{stays[1:]}: they stay put. {remedy}"
-    yield from (printable(f"Not read: {reason}") for reason in outcome.unread.values())
-    yield from map(printable, (*outcome.notes, *outcome.left))
+        yield f"{stays[0].upper()}{stays[1:]}: they stay put. {with_stack(remedy)}"
+    unread = (f"Not read: {reason}" for reason in outcome.unread.values())
+    yield from (printable(with_stack(line)) for line in (*unread, *outcome.notes, *outcome.left))
 
 
 def _row_key(group: Group) -> tuple[str, str, str, str, int]:

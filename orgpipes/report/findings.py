@@ -7,7 +7,7 @@ from itertools import groupby
 
 from orgpipes.checks.finding import Finding, Level
 from orgpipes.terminal import labelled
-from orgpipes.text import markdown, printable, some
+from orgpipes.text import markdown, printable, some, with_stack
 
 SHOWN = 5  # of each code
 _LEVELS: tuple[Level, ...] = ("stop", "error", "warning", "note")
@@ -59,7 +59,8 @@ def as_json(findings: Sequence[Finding], orgs: int) -> str:
 
 
 def as_dict(finding: Finding) -> dict[str, object]:
-    return {key: getattr(finding, key) for key in ("level", "code", "object", "fact", "remedy", "org")}
+    described = {key: getattr(finding, key) for key in ("level", "code", "object", "fact")}
+    return described | {"remedy": with_stack(finding.remedy), "org": finding.org}
 
 
 def all_clear(findings: Sequence[Finding]) -> bool:

@@ -9,7 +9,7 @@ from orgpipes import terminal
 from orgpipes.checks.finding import Finding, Level
 from orgpipes.report import findings as report
 from orgpipes.terminal import Cell
-from orgpipes.text import count, printable
+from orgpipes.text import count, printable, with_stack
 from orgpipes.topology import names
 from orgpipes.topology.fleet import Fleet, system_route
 from orgpipes.topology.history import MINUTE, History, Series
@@ -124,7 +124,7 @@ def fleet_as_text(orgs: Sequence[OrgStatus], findings: Sequence[Finding]) -> str
     parts += report.coloured_lines([finding for finding in findings if finding.org is None])
     parts.append(report.tally(findings))
     if unhealthy:
-        parts.append(f"For an org's queues and remedies: orgpipes status --org {unhealthy[0].id}")
+        parts.append(with_stack(f"For an org's queues and remedies: orgpipes status --org {unhealthy[0].id}"))
     return "\n".join(parts)
 
 

@@ -78,3 +78,21 @@ def test_the_remedies_for_unread_and_unrouted_messages_leave_the_other_queues_al
     assert drain(channel, "cus.1.confirm.action") == [b"recent"]
     saved = {file.name: file.read_text().count('"body') for file in site.dir.glob("*.jsonl")}
     assert saved == {"cus.1.crm.jsonl": 50, "system.deliver.jsonl": 1000, "unrouted.jsonl": 1}
+
+
+def test_a_remedy_repeats_the_stack_that_was_named(site):
+    site.add_org(1, custom_action_deliver=True)
+    build(site)
+    channel = site.channel()
+    publish(channel, "org.1.deliver", "signature")
+    reject(channel, "cus.1.deliver")
+    site.orgpipes("retries", "park", "--org", 1, "--apply")
+    counted(site, "org.1.parked", 1)
+    site.pulumi("stack", "init", "other")  # which selects it
+
+    report = site.orgpipes("verify", "--stack", "dev", check=False).stdout
+    (command,) = re.findall(r"orgpipes (retries release .*? --apply)", report)
+
+    assert command == "retries release --stack dev --in org.1.parked --apply"
+    site.orgpipes(*shlex.split(command))
+    assert drain(channel, "cus.1.deliver") == [b"signature"]
