@@ -11,8 +11,7 @@ from typing import Any
 
 from orgpipes.broker.management import Management
 from orgpipes.errors import Refusal
-from orgpipes.topology.history import HISTORY_SECONDS, STEP_SECONDS, History, Series
-from orgpipes.topology.live import MANY, Live
+from orgpipes.topology.live import HISTORY_SECONDS, MANY, STEP_SECONDS, History, Live, Series
 from orgpipes.topology.ownership import dead_letter_exchange, queues_by_org
 
 Row = dict[str, Any]

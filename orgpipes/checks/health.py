@@ -13,8 +13,7 @@ from orgpipes.config.stack import Settings
 from orgpipes.text import count, some
 from orgpipes.topology import names, records
 from orgpipes.topology.fleet import Fleet
-from orgpipes.topology.history import MINUTE, STEP_SECONDS, History
-from orgpipes.topology.live import LAG_SECONDS, MANY, Live, LiveQueue
+from orgpipes.topology.live import LAG_SECONDS, MANY, MINUTE, STEP_SECONDS, History, Live, LiveQueue
 from orgpipes.topology.ownership import dead_letter_exchange, queues_by_org
 from orgpipes.topology.policies import imposed_keys
 

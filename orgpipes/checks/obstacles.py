@@ -1,6 +1,6 @@
 """What the broker already has that stands in a deploy's way.
 
-That is an object that has a wanted name and is something else, a limit on queues, or somebody else's policy.
+That is its version, a wanted name that something else has, a limit on queues, or somebody else's policy.
 """
 
 import shlex
@@ -18,8 +18,17 @@ from orgpipes.topology.policies import depth, is_within_reach, strongest, unsupp
 from orgpipes.topology.values import Pairs, Policy, Queue
 
 QUEUES_OF_ONE_ORG = 8  # the most that Proca declares for one
+_DROPS_RETRIES = ("3.13.0", "3.13.1", "3.13.2")
 _SET = "pulumi config set --path"
 _REDO = "delete it and run again"
+
+
+def broker_version(live: Live, allowed: str) -> Iterator[Finding]:
+    version = live.version.partition("+")[0].partition("-")[0]
+    if version in _DROPS_RETRIES and version != allowed:
+        fact = "drops messages that go round a retry loop."
+        remedy = f"Upgrade to 3.13.3 or later, or accept that with ORGPIPES_ALLOW_BROKER_VERSION={version}"
+        yield Finding("broker-version", f"RabbitMQ {version}", fact, remedy)
 
 
 def conflicts(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Finding]:

@@ -4,6 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from orgpipes.checks.finding import Finding, contents
 from orgpipes.config.stack import OrgSettings
@@ -11,7 +12,8 @@ from orgpipes.plan.runs import NOTHING, Run
 from orgpipes.plan.steps import WHAT_A_RUN_WILL_DO, Add, DropPolicy, MigrateRecords, Plan, digest_of
 from orgpipes.report import findings
 from orgpipes.routes import Database
-from orgpipes.stack.last_deploy import NOT_SET, top_level_key
+from orgpipes.stack.last_deploy import NOT_SET, SECRET_NAME, as_text, top_level_key
+from orgpipes.stack.state import ORG, REPUBLISHER, SHARED, TOKENS
 from orgpipes.terminal import labelled
 from orgpipes.text import count, markdown, printable, some, with_stack
 from orgpipes.topology import names
@@ -325,3 +327,83 @@ def _differences(old: Policy, new: Policy, secret_keys: Collection[str]) -> list
     if old.pattern != new.pattern and not is_retry_policy:
         differences.append("the queues or exchanges that it covers change")
     return differences
+
+
+# The steps of Pulumi's own preview
+
+PulumiStep = dict[str, Any]
+
+_NO_CHANGE = ("same", "read", "refresh", "create-replacement", "delete-replaced")
+_WORST_FIRST = ("delete", "replace", "update")
+_SECRET = "[secret]"  # how Pulumi's preview spells any secret
+_UNKNOWN = "04da6b54-80e4-46f7-96ec-b56ff0331ba9"  # and any value that it does not know yet
+
+
+def describe_steps(steps: Sequence[PulumiStep], secret_keys: Collection[str]) -> list[str]:
+    """Give a line for each step that the plan lacks, the worst first. Creates of one type share a line."""
+    lines, created = [], defaultdict(list)
+    for step in sorted(filter(_is_news, steps), key=_rank):
+        _, _, types, name = step["urn"].split("::", 3)
+        kind = types.rpartition("$")[2]
+        if step["op"] == "create":
+            created[kind].append(name)
+            continue
+        is_retained = step["op"] == "delete" and step.get("oldState", {}).get("retainOnDelete")
+        action = "forget, and keep," if is_retained else step["op"]
+        properties = "; ".join(_changed_properties(step, _may_hold_a_secret(types, secret_keys)))
+        lines.append(f"{action} {kind} {name}" + (f" ({properties})" if properties else ""))
+    return lines + [f"create {kind} {some(names, 20)}" for kind, names in created.items()]
+
+
+def _is_news(step: PulumiStep) -> bool:
+    """The plan already has our policies, and our own creates and deletes, of which there can be thousands."""
+    types, operation = step["urn"].split("::")[2], step["op"]
+    is_ours = types.startswith((ORG, SHARED))
+    is_planned = is_ours and (operation in ("create", "delete") or types.endswith(TOKENS[Policy]))
+    return operation not in _NO_CHANGE and not is_planned and types != "pulumi:pulumi:Stack"
+
+
+def _rank(step: PulumiStep) -> tuple[int, str]:
+    return _WORST_FIRST.index(step["op"]) if step["op"] in _WORST_FIRST else len(_WORST_FIRST), step["urn"]
+
+
+def _may_hold_a_secret(types: str, secret_keys: Collection[str]) -> bool:
+    """Tell whether a resource may be made from a secret key. Pulumi hides only what stayed marked as one."""
+    if types.startswith((ORG, SHARED)):  # only a password changes in those
+        return True
+    if types.startswith(REPUBLISHER):
+        return any(key == "republisher" or key.startswith("gcp:") for key in secret_keys)
+    # The user's own code can read any key.
+    return any(":" in key and not key.startswith("rabbitmq:") for key in secret_keys)
+
+
+def _changed_properties(step: PulumiStep, hides_values: bool) -> Iterator[str]:
+    old_inputs, new_inputs = (step.get(side, {}).get("inputs", {}) for side in ("oldState", "newState"))
+    for name in sorted(step.get("diffReasons") or ()):
+        old, new = dict(_paths(old_inputs.get(name), name)), dict(_paths(new_inputs.get(name), name))
+        changed = sorted(path for path in old | new if old.get(path, NOT_SET) != new.get(path, NOT_SET))
+        if not changed:  # a secret looks the same on both sides
+            yield f"{name}: changed"
+        for path in changed:
+            before, after = old.get(path, NOT_SET), new.get(path, NOT_SET)
+            is_hidden = hides_values or SECRET_NAME.search(path) or _is_secret(before) or _is_secret(after)
+            yield f"{path}: changed" if is_hidden else f"{path}: {before} -> {after}"
+
+
+def _is_secret(text: str) -> bool:
+    return text == _SECRET or ("://" in text and "@" in text)  # a URL with a login
+
+
+def _paths(value: Any, path: str) -> Iterator[tuple[str, str]]:
+    """Give each plain value with its path. A list's entries go by their names, if they have any."""
+    if isinstance(value, dict):
+        for key in value.keys() - {"__defaults"}:
+            yield from _paths(value[key], f"{path}.{key}")
+    elif isinstance(value, list) and any(isinstance(entry, dict) for entry in value):
+        for place, entry in enumerate(value):
+            if isinstance(entry, dict) and entry.keys() - {"__defaults"} == {"name", "value"}:
+                yield from _paths(entry["value"], f"{path}[{entry['name']}]")
+            else:
+                yield from _paths(entry, f"{path}[{place}]")
+    else:
+        yield path, as_text(value).replace(_UNKNOWN, "(known after the run)")

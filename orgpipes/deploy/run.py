@@ -1,15 +1,18 @@
 """One `orgpipes deploy`: plan, put the additions on the broker, then bring Pulumi's state in line."""
 
+import json
+import re
+import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 from orgpipes import terminal
 from orgpipes.checks.finding import Finding
 from orgpipes.config.stack import Config
 from orgpipes.deploy import review
-from orgpipes.deploy.runner import further_steps, run_pulumi
 from orgpipes.errors import Refusal
 from orgpipes.plan import executor
 from orgpipes.plan.gather import read, routes_to_keep_now
@@ -17,7 +20,7 @@ from orgpipes.plan.planner import plan_for
 from orgpipes.plan.runs import Run, pulumi_runs
 from orgpipes.plan.steps import Add, Plan, why_not_the_reviewed_plan
 from orgpipes.report.findings import lines
-from orgpipes.stack.command import Engine, StackLockedError
+from orgpipes.stack.command import Engine, StackLockedError, hand_over
 from orgpipes.stack.state import State, parse
 from orgpipes.terminal import say
 from orgpipes.text import count, printable, some
@@ -26,6 +29,17 @@ from orgpipes.topology.values import describe
 LOCK_POLL_SECONDS = 2
 MOST_ROUNDS = 4  # a flag that keeps changing must not keep a deploy going
 _CANNOT_RUN = ("vhost-changed", "topology-protected")  # stops with exit code 2
+
+# A file or bucket backend rewrites the whole state at every step. RabbitMQ's creates can be repeated, so a
+# killed run needs no checkpoints to recover; Google Cloud's cannot.
+_NO_CHECKPOINTS = {"PULUMI_EXPERIMENTAL": "true", "PULUMI_SKIP_CHECKPOINTS": "true"}
+_CHECKPOINTS = {"PULUMI_SKIP_CHECKPOINTS": ""}
+# Pulumi's log also lists what stays the same, and what is under way.
+_UNCHANGED = r"    \w+:\w+:\w+ \S+( -> \S+( \(\S+\))?)?( running)?"
+_UNDER_WAY = r" [-+~] .*ing \(0s\)(\[retain\])?"
+_NOISE = re.compile(rf"({_UNCHANGED}|{_UNDER_WAY}) *\n")
+_UP = ("up", "--yes", "--suppress-outputs", "--suppress-progress")
+_LOCKED = ("stack is currently locked", "Another update is currently in progress")
 
 
 class DeployFailedError(Exception):
@@ -190,3 +204,57 @@ def _wait_for(lock: StackLockedError, deadline: float | None, options: DeployOpt
         )
     time.sleep(LOCK_POLL_SECONDS)
     return deadline
+
+
+def run_pulumi(runs: list[Run], engine: Engine) -> bool:
+    """Stop at the first run that fails. Returns whether all succeeded."""
+    return all(_up(run, engine, f"{place}/{len(runs)}") for place, run in enumerate(runs, 1))
+
+
+@contextmanager
+def start_pulumi(run: Run, engine: Engine, *arguments: str, **env: str) -> Iterator[subprocess.Popen[str]]:
+    """Start a Pulumi command for just this run's part of the stack."""
+    arguments += tuple(f"--target={urn}" for urn in run.targets)
+    with hand_over(run.handover) as variables, engine.start(*arguments, env=env | variables) as process:
+        yield process
+
+
+def _up(run: Run, engine: Engine, place: str) -> bool:
+    match run.scope:
+        case "orgs":
+            title, flags, env = count(len(run.orgs), "org"), ["--skip-preview"], _NO_CHECKPOINTS
+        case "republisher":
+            title = "the republisher" if len(run.targets) == 1 else "the resources with a new provider"
+            flags, env = [], _CHECKPOINTS
+        case "topology":
+            title, flags, env = "all of RabbitMQ's resources", ["--skip-preview"], _NO_CHECKPOINTS
+        case "everything":
+            title, flags, env = "everything", ["--skip-preview"], _CHECKPOINTS
+    say(f"Pulumi run {place}: {title}.")
+    with start_pulumi(run, engine, *_UP, *flags, **env) as process:
+        lines = iter(process.stdout or ())
+        for line in lines:
+            if any(sign in line for sign in _LOCKED):
+                raise StackLockedError("".join([line, *lines]).strip().removeprefix("error: "))
+            if not _NOISE.fullmatch(line):
+                sys.stderr.write(line)
+    return process.returncode == 0
+
+
+def further_steps(runs: list[Run], engine: Engine, secret_keys: Collection[str]) -> list[str]:
+    """Ask Pulumi for the steps that the plan cannot tell: Google Cloud's, and those of the user's own code.
+
+    The last run covers all that the earlier ones do beyond the plan, so one preview is enough.
+    """
+    if not runs or runs[-1].scope == "orgs":
+        return []
+    with start_pulumi(runs[-1], engine, "preview", "--json") as process:
+        output, _ = process.communicate()
+    try:
+        report, _ = json.JSONDecoder().raw_decode(output, output.index("{\n"))
+    except ValueError:
+        raise Refusal(f"`pulumi preview` failed: {output.strip()}") from None
+    if process.returncode:
+        errors = (entry["message"] for entry in report.get("diagnostics", []) if entry["severity"] == "error")
+        raise Refusal(f"`pulumi preview` failed: {''.join(errors).strip()}")
+    return review.describe_steps(report.get("steps", []), secret_keys)

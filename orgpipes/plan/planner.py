@@ -4,9 +4,8 @@ import hashlib
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 
-from orgpipes.checks import drift, owners, removal, retry_loop
+from orgpipes.checks import drift, health, mistakes, obstacles, owners, removal, retry_loop
 from orgpipes.checks.finding import PHASES, Finding, gravest_first
-from orgpipes.checks.suite import check
 from orgpipes.config.stack import Config, Settings
 from orgpipes.plan import wanted
 from orgpipes.plan.steps import (
@@ -29,7 +28,6 @@ from orgpipes.stack.last_deploy import changes_since_last_deploy
 from orgpipes.stack.state import State, component_name
 from orgpipes.text import count, some
 from orgpipes.topology import names
-from orgpipes.topology.deployed_settings import lines_after_deploy, settings_lines
 from orgpipes.topology.fleet import Fleet
 from orgpipes.topology.live import Live
 from orgpipes.topology.names import LOGIN_TAG
@@ -39,11 +37,43 @@ from orgpipes.topology.records import (
     blocked_fail_queues,
     blocked_line,
     latest_records,
+    lines_after_deploy,
     managing_stack,
+    settings_lines,
 )
 from orgpipes.topology.values import Binding, Login, Policy, Topology, describe, is_safeguard, org_of_value
 
 MOST_ORGS_PLANNED_ALONE = 100  # for more, it is quicker to plan the whole fleet
+
+# The rules that need only what is wanted and what is live. `plan_fleet` adds those that need more.
+CHECKS = (
+    health.sick_broker,
+    owners.new_owners,
+    owners.renamed_owners,
+    obstacles.queue_limit,
+    obstacles.rival_policies,
+    obstacles.carried_keys,
+    obstacles.operator_policies,
+    obstacles.conflicts,
+    retry_loop.dead_ends,
+    retry_loop.broken_loops,
+    retry_loop.kept_dead_letters,
+    retry_loop.unkept_dead_letters,
+    retry_loop.expiring_queues,
+    mistakes.unrouted,
+    mistakes.uncaught,
+    health.backlogs,
+    health.blocked_fail_queues,
+    health.unrouted_messages,
+    health.unapplied_retry_limits,
+    mistakes.unmatched_keys,
+    owners.rotations,
+    owners.retired_passwords,
+    owners.broken_backup,
+    mistakes.doubtful_config,
+    mistakes.old_action_schemas,
+    mistakes.stale_standby,
+)
 
 
 def plan_for(snapshot: Snapshot, only: Collection[int] | None = None) -> Plan:
@@ -67,7 +97,7 @@ def plan_for(snapshot: Snapshot, only: Collection[int] | None = None) -> Plan:
 
 def plan_fleet(snapshot: Snapshot, fleet: Fleet, live: Live) -> Plan:
     config, settings, state = snapshot.config, snapshot.config.settings, snapshot.state
-    findings = [*_stack_findings(snapshot), *check(fleet, live, config), *_refusals(snapshot)]
+    findings = [*_stack_findings(snapshot), *_check(fleet, live, config), *_refusals(snapshot)]
     findings += owners.unrecorded_owners(fleet, live, state.urns if state else ())
     blocked = blocked_by(findings)
     parts = wanted.less_what_errors_hold_back(fleet, live, state, findings)
@@ -192,6 +222,11 @@ def _refusals(snapshot: Snapshot) -> Iterator[Finding]:
         )
 
 
+def _check(fleet: Fleet, live: Live, config: Config) -> list[Finding]:
+    findings = [finding for rule in CHECKS for finding in rule(fleet, live, config.settings)]
+    return [*findings, *obstacles.broker_version(live, config.allow_broker_version)]
+
+
 def _stack_findings(snapshot: Snapshot) -> Iterator[Finding]:
     config, live, state = snapshot.config, snapshot.live, snapshot.state
     if live is not None:
@@ -214,7 +249,7 @@ def _from_what_is_known(snapshot: Snapshot) -> Plan:
     findings = list(_stack_findings(snapshot))
     if (live := snapshot.live) is not None:
         nobody = wanted.fleet_on(Database(orgs=()), live, snapshot.state, snapshot.config)
-        findings += (finding for finding in check(nobody, live, snapshot.config) if finding.org is None)
+        findings += (finding for finding in _check(nobody, live, snapshot.config) if finding.org is None)
     return Plan(snapshot, gravest_first(findings))
 
 

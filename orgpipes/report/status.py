@@ -12,8 +12,7 @@ from orgpipes.terminal import Cell
 from orgpipes.text import count, printable, with_stack
 from orgpipes.topology import names
 from orgpipes.topology.fleet import Fleet, system_route
-from orgpipes.topology.history import MINUTE, History, Series
-from orgpipes.topology.live import Live, LiveQueue
+from orgpipes.topology.live import MINUTE, History, Live, LiveQueue, Series
 from orgpipes.topology.ownership import OrgQueues, queues_by_org
 from orgpipes.topology.values import Binding, is_table_route
 

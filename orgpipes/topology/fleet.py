@@ -11,8 +11,7 @@ from itertools import product
 from orgpipes.config.stack import OrgSettings, Settings
 from orgpipes.routes import ROUTES, Database, Org
 from orgpipes.topology import names, safeguards
-from orgpipes.topology.history import MINUTE
-from orgpipes.topology.live import Live
+from orgpipes.topology.live import MINUTE, Live
 from orgpipes.topology.policies import current_delays, delay_for, next_delay, policies_for
 from orgpipes.topology.records import OrgRecord, latest_records, record_for
 from orgpipes.topology.values import (

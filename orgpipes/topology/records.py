@@ -2,16 +2,21 @@
 
 The broker keeps each line as a binding key of the exchange `orgpipes.records`. There it outlives its org,
 every broker user can read it, and `watch --apply` needs no state. The greatest of an org's lines counts,
-so two writers cannot undo each other. `v1` is the format's version. Only `deployed_settings` has other lines.
+so two writers cannot undo each other. Each line begins with its format's version.
 """
 
+import hashlib
+import json
 import re
 import secrets
+from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from functools import cache
 
-from orgpipes.config.stack import OrgSettings
+from pydantic import ValidationError
+
+from orgpipes.config.stack import Config, OrgSettings, Settings
 from orgpipes.errors import Refusal
 from orgpipes.routes import Database, Org
 from orgpipes.text import printable
@@ -184,3 +189,100 @@ def unbinding_lines(routes: Iterable[Binding]) -> list[str]:
 def announced_unbinds(lines: Iterable[str]) -> dict[str, Binding]:
     matches = ((line, _UNBINDING.fullmatch(line)) for line in lines)
     return {line: Binding(match[1], match[2], EVERYTHING) for line, match in matches if match}
+
+
+# The settings of the last deploy, for the watcher to follow. It has no Pulumi state, and its copy of the
+# config files may be older or newer than that deploy.
+#
+# They are JSON, cut into lines that fit a binding key. Of several whole versions, the greatest counts. The
+# lines say `v2` so that earlier releases, which refuse such records, stop instead of undoing the deploy.
+
+# What the watcher acts on. It never changes a login.
+_WATCHED_KEYS = {
+    "system_deliver",
+    "catch_unrouted",
+    "retry_delay_seconds",
+    "retry_limit",
+    "retry_backoff",
+    "retry_policy",
+}
+_WATCHED_ORG_KEYS = {"retry_delay_seconds", "retry_limit", "extra_queues"}
+
+_PART_LENGTH = 160  # a binding key has 255 bytes at most
+_SETTINGS = re.compile(r"v2 settings serial=(\d+) claim=(\S+) id=(\w+) parts=(\d+) part=(\d+) (.*)")
+
+
+@dataclass(frozen=True, order=True)
+class _SettingsRecord:
+    serial: int
+    claim: str  # of the stack that deployed it
+    text: str
+
+    @property
+    def lines(self) -> list[str]:
+        # The id keeps apart the lines of two deploys that raced for one serial.
+        id = hashlib.sha256(self.text.encode()).hexdigest()[:8]
+        parts = [self.text[start : start + _PART_LENGTH] for start in range(0, len(self.text), _PART_LENGTH)]
+        head = f"v2 settings serial={self.serial} claim={self.claim} id={id} parts={len(parts)}"
+        return [f"{head} part={number} {part}" for number, part in enumerate(parts, start=1)]
+
+
+def settings_lines(records: Iterable[str]) -> set[str]:
+    return set(filter(_SETTINGS.fullmatch, records))
+
+
+def lines_after_deploy(config: Config, claim: str, records: Iterable[str]) -> set[str]:
+    """Give the lines that a deploy of this config leaves, in place of `settings_lines`."""
+    text, last = _text_of(config), _latest_settings(records)
+    if last and (last.claim, last.text) == (claim, text):
+        return set(last.lines)
+    return set(_SettingsRecord(last.serial + 1 if last else 1, claim, text).lines)
+
+
+def as_deployed(config: Config, records: frozenset[str]) -> Config:
+    """Lay the settings of the last deploy over the config, if the vhost's stack has recorded any."""
+    last, stack = _latest_settings(records), managing_stack(records)
+    if last is None or stack is None or last.claim != stack.claim:
+        return config
+    try:
+        deployed = Settings.model_validate_json(last.text)
+    except ValidationError:
+        raise Refusal(
+            "The last deploy recorded settings that this orgpipes lacks. Upgrade this one."
+        ) from None
+    update = {key: getattr(deployed, key) for key in deployed.model_fields_set}
+    update["orgs"] = _with_logins_of(config.settings.orgs, deployed.orgs)
+    return replace(config, settings=config.settings.model_copy(update=update))
+
+
+def _with_logins_of(own: dict[int, OrgSettings], deployed: dict[int, OrgSettings]) -> dict[int, OrgSettings]:
+    default, orgs = OrgSettings(), {}
+    for org in own.keys() | deployed.keys():
+        update = {key: getattr(deployed.get(org, default), key) for key in _WATCHED_ORG_KEYS}
+        orgs[org] = own.get(org, default).model_copy(update=update)
+    return {org: settings for org, settings in orgs.items() if settings != default}
+
+
+def _text_of(config: Config) -> str:
+    """Every user of the broker can read this. It tells them little that its queues and policies do not."""
+    values = config.settings.model_dump(mode="json", by_alias=True, include=_WATCHED_KEYS)
+    orgs = {
+        org: own.model_dump(mode="json", by_alias=True, include=_WATCHED_ORG_KEYS, exclude_defaults=True)
+        for org, own in config.settings.orgs.items()
+    }
+    values["orgs"] = {org: own for org, own in orgs.items() if own}
+    return json.dumps(values, sort_keys=True, separators=(",", ":"))
+
+
+def _latest_settings(records: Iterable[str]) -> _SettingsRecord | None:
+    """Pass over a version that lacks a part: its deploy has changed nothing else yet."""
+    found: dict[tuple[int, str, str, int], dict[int, str]] = defaultdict(dict)
+    for match in filter(None, map(_SETTINGS.fullmatch, records)):
+        serial, claim, id, total, number, part = match.groups()
+        found[int(serial), claim, id, int(total)][int(number)] = part
+    whole = (
+        _SettingsRecord(serial, claim, "".join(part for _, part in sorted(parts.items())))
+        for (serial, claim, _, total), parts in found.items()
+        if len(parts) == total
+    )
+    return max(whole, default=None)

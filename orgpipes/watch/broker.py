@@ -24,11 +24,10 @@ from orgpipes.plan.planner import plan_for
 from orgpipes.plan.steps import Add, DropOldExchange, DropPolicy, Plan, Snapshot, Step, StoreLine, Unblock
 from orgpipes.routes import Database
 from orgpipes.topology import names
-from orgpipes.topology.deployed_settings import as_deployed, settings_lines
 from orgpipes.topology.fleet import routes_wanted
 from orgpipes.topology.live import Live, LiveExchange, LiveQueue
 from orgpipes.topology.policies import current_delays, delayed_orgs
-from orgpipes.topology.records import blocked_line, managing_stack
+from orgpipes.topology.records import as_deployed, blocked_line, managing_stack, settings_lines
 from orgpipes.topology.values import Binding, Exchange, Policy, Queue, Value, Vhost, describe, org_of_value
 from orgpipes.watch.stack_config import UNKNOWN_CLIENT_SECRET, StackConfig
 from orgpipes.watch.task import FindingLog, log

@@ -13,7 +13,7 @@ import pytest
 
 from orgpipes.broker.history import queues_in_trouble, with_history
 from orgpipes.report import status
-from orgpipes.topology.history import History, Series
+from orgpipes.topology.live import History, Series
 from tests.support.site import eventually
 from tests.topology.support import build, config, delivering, fleet, live_of, publish, verified
 

@@ -8,8 +8,7 @@ from orgpipes.broker.history import with_history
 from orgpipes.errors import Refusal
 from orgpipes.report import findings, status
 from orgpipes.routes import Org
-from orgpipes.topology.history import History, Series
-from orgpipes.topology.live import LiveQueue
+from orgpipes.topology.live import History, LiveQueue, Series
 from orgpipes.topology.values import Binding
 from tests.topology.support import fleet, live_of, planned, state_of
 

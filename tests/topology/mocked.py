@@ -57,7 +57,7 @@ def register(orgs, /, live=EMPTY_BROKER, state=EMPTY_STATE, **keys):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(gather, "survey", lambda _: live)
         patch.setattr(proca, "read", lambda _: Database(orgs=orgs))
-        patch.setattr("stacks.declare.engine_has_hooks", lambda: False)
+        patch.setattr("stacks.program.engine_has_hooks", lambda: False)
         if state is not None:
             patch.setattr(Engine, "export", lambda _: state)
         try:

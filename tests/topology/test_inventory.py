@@ -14,7 +14,7 @@ from orgpipes.errors import Refusal
 from orgpipes.routes import Database, Org
 from orgpipes.stack import last_deploy
 from orgpipes.topology.live import Live
-from stacks.declare import before_delete_hook
+from stacks.program import before_delete_hook
 from tests.google_cloud.declared import FULL
 from tests.topology.mocked import register
 from tests.topology.support import SECRET, config, delivering, fleet, live_of

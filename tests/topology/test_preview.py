@@ -5,8 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from orgpipes.deploy.review import plan_as_markdown, plan_as_text
-from orgpipes.deploy.runner import describe_steps
+from orgpipes.deploy.review import describe_steps, plan_as_markdown, plan_as_text
 from orgpipes.plan.runs import pulumi_runs
 from orgpipes.plan.steps import StoreLine
 from orgpipes.routes import Org

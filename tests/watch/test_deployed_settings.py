@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from orgpipes.errors import Refusal
-from orgpipes.topology.deployed_settings import as_deployed, lines_after_deploy
+from orgpipes.topology.records import as_deployed, lines_after_deploy
 from tests.topology.support import SECRET, config
 
 STACK = "v1 stack serial=1 claim=abc name=orgpipes/prod"

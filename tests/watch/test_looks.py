@@ -10,8 +10,7 @@ import httpx
 import pytest
 
 from orgpipes.topology.fleet import delays_for
-from orgpipes.topology.history import History, Series
-from orgpipes.topology.live import Live, LiveQueue
+from orgpipes.topology.live import History, Live, LiveQueue, Series
 from orgpipes.watch.broker import Pace
 from tests.broker.proxy import Proxy
 from tests.support import proca
