@@ -2,7 +2,7 @@ from dataclasses import astuple
 
 import pytest
 
-from orgpipes.broker.amqp_parameters import parameters_for
+from orgpipes.broker.amqp import parameters_for
 from orgpipes.broker.message import QueuedMessage, ReceivedProperties
 from orgpipes.config.stack import Settings
 from orgpipes.errors import Refusal
