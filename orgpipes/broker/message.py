@@ -15,6 +15,7 @@ from orgpipes.topology import names
 from orgpipes.topology.safeguards import UNREJECTED_CAUSES
 
 ID_DIGITS = 12
+UNKNOWN = "unknown"
 OLD_SECONDS = 7 * 86_400  # nothing sends an older message on unless it is asked for by age or id
 
 # Parking publishes a message anew, so a confirmation carries the name of its own exchange in this header.
@@ -129,6 +130,11 @@ class QueuedMessage:
             if is_from_work_queue and death.get("reason") in ("rejected", *UNREJECTED_CAUSES):
                 return str(death["reason"])
         return ""
+
+    @property
+    def dead_letter_cause(self) -> str:
+        """Why RabbitMQ took it out of its work queue, or UNKNOWN."""
+        return self.cause if self.cause in UNREJECTED_CAUSES else UNKNOWN
 
     @property
     def died_unrejected(self) -> bool:

@@ -10,11 +10,10 @@ from itertools import count as numbers
 from typing import Literal, NamedTuple
 
 from orgpipes.broker.amqp import ChannelClosedError, QueueBusyError
-from orgpipes.broker.message import QueuedMessage, is_work_queue
+from orgpipes.broker.message import UNKNOWN, QueuedMessage, is_work_queue
 from orgpipes.checks.health import delay_seconds
 from orgpipes.errors import Refusal
 from orgpipes.messages.archive import Archive
-from orgpipes.messages.counts import UNKNOWN, cause_of
 from orgpipes.messages.mover import OLD, Mover, Send
 from orgpipes.messages.reader import QueueReader
 from orgpipes.messages.selection import Selection, UnmatchedSelectors, references_of, summarise
@@ -91,7 +90,7 @@ def depths(reader: QueueReader, only: Sequence[int]) -> tuple[list[Depth], int]:
         parked = {queue: reader.depth(queue) for queue in reader.parking_queues(org)}
         causes: Counter[str] = Counter()
         if dead := parked.get(names.dead(org)):
-            causes, _ = reader.count_by(cause_of, names.dead(org), MOST_CAUSES_READ)
+            causes, _ = reader.count_by(lambda m: m.dead_letter_cause, names.dead(org), MOST_CAUSES_READ)
             causes += Counter({UNKNOWN: dead - causes.total()})
         retrying = sum(map(reader.depth, reader.queues[org].retrying))
         found.append(Depth(org, retrying, sum(parked.values()), by_org[org], dict(causes)))

@@ -6,18 +6,16 @@ from functools import partial
 from typing import NamedTuple
 
 from orgpipes.broker.amqp import AmqpConnection
-from orgpipes.broker.message import QueuedMessage
+from orgpipes.broker.message import UNKNOWN, QueuedMessage
 from orgpipes.config.stack import AmqpSettings
 from orgpipes.messages.reader import QueueReader
 from orgpipes.topology import names
 from orgpipes.topology.live import Live
-from orgpipes.topology.safeguards import UNREJECTED_CAUSES
 
 MOST_QUEUES_READ = 20  # in one call; the others get their turn in the next
 MOST_MESSAGES_READ = 50_000  # of one queue
 KEPT_SECONDS = 3600  # how long a count stands while its queue's depth does not change
 REST_FACTOR = 50  # a queue that only grows is left alone for this many times as long as its read took
-UNKNOWN = "unknown"
 
 
 class Kind(NamedTuple):
@@ -32,10 +30,6 @@ class _Count(NamedTuple):
     depth: int  # by the statistics
     read_at: float
     read_seconds: float
-
-
-def cause_of(message: QueuedMessage) -> str:
-    return message.cause if message.cause in UNREJECTED_CAUSES else UNKNOWN
 
 
 class ParkedCounter:
@@ -76,7 +70,7 @@ class ParkedCounter:
 
 
 def _kind(now: float, message: QueuedMessage) -> Kind:
-    return Kind(_place(message.queue), message.org, cause_of(message), message.is_old(now))
+    return Kind(_place(message.queue), message.org, message.dead_letter_cause, message.is_old(now))
 
 
 def _place(queue: str) -> str:

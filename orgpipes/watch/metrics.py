@@ -19,7 +19,7 @@ from prometheus_client.registry import Collector
 
 from orgpipes.checks.finding import LEVELS, Finding
 from orgpipes.errors import Refusal
-from orgpipes.messages.counts import UNKNOWN, Kind
+from orgpipes.messages.counts import Kind
 from orgpipes.routes import Org
 from orgpipes.text import printable
 from orgpipes.topology import names
