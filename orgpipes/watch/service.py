@@ -15,12 +15,12 @@ from dataclasses import dataclass, replace
 from orgpipes import proca, process
 from orgpipes.config.stack import Config, Settings
 from orgpipes.errors import Refusal
-from orgpipes.messages.counts import Kind, ParkedCounter
 from orgpipes.messages.retry_limit import LimitResult, RetryLimiter
 from orgpipes.routes import Database, Org
 from orgpipes.topology.fleet import wanted_for
 from orgpipes.watch import metrics
 from orgpipes.watch.broker import Adder, Looker, Unblocker
+from orgpipes.watch.metrics import Kind, ParkedCounter
 from orgpipes.watch.stack_config import StackConfig
 from orgpipes.watch.task import RETRY_SECONDS, FindingLog, Source, Task, log
 

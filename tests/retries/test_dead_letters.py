@@ -6,11 +6,11 @@ from itertools import permutations
 
 import pytest
 
-from orgpipes.messages import counts
-from orgpipes.messages.counts import Kind, ParkedCounter
 from orgpipes.messages.mover import Mover
 from orgpipes.messages.retry_limit import RetryLimiter
 from orgpipes.topology.safeguards import has_dead_letter_objects
+from orgpipes.watch import metrics as counts
+from orgpipes.watch.metrics import Kind, ParkedCounter
 from tests.support.site import eventually
 
 

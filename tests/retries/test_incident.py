@@ -5,7 +5,7 @@ import re
 import shlex
 import time
 
-from orgpipes.messages.counts import Kind, ParkedCounter
+from orgpipes.watch.metrics import Kind, ParkedCounter
 from tests.support.site import ROOT, eventually
 
 

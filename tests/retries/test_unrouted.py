@@ -1,7 +1,7 @@
 """The messages in orgpipes.unrouted."""
 
-from orgpipes.messages import counts
-from orgpipes.messages.counts import Kind, ParkedCounter
+from orgpipes.watch import metrics as counts
+from orgpipes.watch.metrics import Kind, ParkedCounter
 from tests.support.site import eventually
 
 

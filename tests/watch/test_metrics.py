@@ -9,11 +9,10 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from orgpipes.checks.finding import Finding
 from orgpipes.errors import Refusal
-from orgpipes.messages.counts import Kind
 from orgpipes.routes import Org
 from orgpipes.sandbox.processes import free_port
 from orgpipes.topology.live import Live, LiveExchange, LiveQueue
-from orgpipes.watch.metrics import RejectedTotals, Status, StatusCollector, serve
+from orgpipes.watch.metrics import Kind, RejectedTotals, Status, StatusCollector, serve
 from orgpipes.watch.task import Source
 from tests.support.site import ROOT
 
