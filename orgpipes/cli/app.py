@@ -7,7 +7,7 @@ import typer
 from typer.core import TyperArgument, TyperCommand
 
 from orgpipes import process
-from orgpipes.cli import deploy, prune, reports, retries, sandbox, watch
+from orgpipes.cli import deploy, messages, reports, sandbox, watch
 from orgpipes.errors import Refusal
 from orgpipes.terminal import say
 
@@ -59,14 +59,14 @@ for command in (
     reports.verify,
     deploy.deploy,
     watch.watch,
-    prune.prune,
-    prune.leftovers,
+    messages.prune,
+    messages.leftovers,
     reports.doctor,
     sandbox.init,
     sandbox.demo,
 ):
     app.command()(command)
-app.add_typer(retries.app, name="retries")
+app.add_typer(messages.app, name="retries")
 app.add_typer(sandbox.app, name="sandbox")
 use_plain_help(app)
 

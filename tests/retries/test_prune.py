@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from orgpipes.broker.management import Management
-from orgpipes.cli.prune import read_facts
+from orgpipes.cli.messages import read_facts
 from orgpipes.messages.prune import Prune
 from orgpipes.messages.reader import open_reader
 
