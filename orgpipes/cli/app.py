@@ -7,7 +7,7 @@ import typer
 from typer.core import TyperArgument, TyperCommand
 
 from orgpipes import process
-from orgpipes.cli import deploy, messages, reports, sandbox, watch
+from orgpipes.cli import deploy, messages, reports, sandbox
 from orgpipes.errors import Refusal
 from orgpipes.terminal import say
 
@@ -58,7 +58,7 @@ for command in (
     reports.show,
     reports.verify,
     deploy.deploy,
-    watch.watch,
+    deploy.watch,
     messages.prune,
     messages.leftovers,
     reports.doctor,

@@ -1,7 +1,7 @@
 import pytest
 
 from orgpipes import proca
-from orgpipes.cli.watch import watch as watch_command
+from orgpipes.cli.deploy import watch as watch_command
 from orgpipes.errors import Refusal
 from orgpipes.watch.service import CommandSchedule, TopologyHasher, WatchOptions
 from tests.support.site import eventually
