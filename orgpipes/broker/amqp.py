@@ -42,6 +42,11 @@ INVALID = "invalid properties"
 # By the words with which the broker closes the channel.
 _REFUSALS = {"user_id": OTHER_USER, "message size": LARGE_BODY, "access to topic": NO_TOPIC_PERMISSION}
 
+# URL options of Proca's and its clients' libraries that only tune a connection, or ask for what we do anyway.
+_OTHER_CLIENTS = re.compile(
+    r"(frameMax|channelMax|connection_timeout)=\w*|auth_mechanism=(?i:(amq)?plain)|verify=verify_peer"
+)
+
 
 class QueueBusyError(Refusal):
     """This queue cannot be read now; others may."""
@@ -373,19 +378,11 @@ def _cause(error: BaseException) -> str:
     return repr(error)
 
 
-# Turns the AMQP URL and the broker's certificate files into pika's connection parameters.
-
-
-# Options of Proca's and its clients' libraries that only tune a connection, or ask for what we do anyway.
-_OTHER_CLIENTS = re.compile(
-    r"(frameMax|channelMax|connection_timeout)=\w*|auth_mechanism=(?i:(amq)?plain)|verify=verify_peer"
-)
-
-
 def parameters_for(settings: AmqpSettings) -> Any:
+    """Turn the AMQP URL and the broker's certificate files into pika's connection parameters."""
     if not settings.url:
         raise Refusal("No AMQP address is set. Set AMQP_URL, or run: pulumi config set --secret amqpUrl")
-    parameters = _parse(settings.url)
+    parameters = _parse_url(settings.url)
     if settings.other_vhost:
         raise Refusal(
             f"The AMQP URL names the vhost {settings.other_vhost!r}, but the stack's is {settings.vhost!r}. "
@@ -399,7 +396,7 @@ def parameters_for(settings: AmqpSettings) -> Any:
     return parameters
 
 
-def _parse(url: str) -> Any:
+def _parse_url(url: str) -> Any:
     try:
         parts = urlsplit(url)
         # With a stray @, a piece of the password would pass for the host or the vhost, and be quoted.

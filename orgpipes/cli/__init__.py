@@ -1,1 +1,1 @@
-"""The `orgpipes` command: one module a command, heavy imports inside the functions."""
+"""The `orgpipes` command: heavy imports are inside the functions, which keeps --help quick."""

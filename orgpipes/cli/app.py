@@ -36,15 +36,6 @@ class PlainHelpCommand(TyperCommand):
         return {each.metavar or str(each.name).upper(): each.help or "" for each in arguments}
 
 
-def use_plain_help(app: typer.Typer) -> None:
-    """Apply it to every command of an app, and of its groups."""
-    for command in app.registered_commands:
-        command.cls = PlainHelpCommand
-    for group in app.registered_groups:
-        if group.typer_instance:
-            use_plain_help(group.typer_instance)
-
-
 app = typer.Typer(
     help="Proca's RabbitMQ topology, from the org flags in its database.",
     epilog="Exit codes: 0 fine, 1 findings or a failed run, 2 could not run.",
@@ -68,7 +59,9 @@ for command in (
     app.command()(command)
 app.add_typer(messages.app, name="retries")
 app.add_typer(sandbox.app, name="sandbox")
-use_plain_help(app)
+for group in (app, messages.app, sandbox.app):
+    for registered in group.registered_commands:
+        registered.cls = PlainHelpCommand
 
 
 def _print_version(asked: bool) -> None:

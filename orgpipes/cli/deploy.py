@@ -1,3 +1,5 @@
+"""The commands that change the topology: `deploy` and `watch`."""
+
 import re
 import shutil
 import signal

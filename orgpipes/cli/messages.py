@@ -1,3 +1,5 @@
+"""The commands that read and move messages: `retries`, `prune` and `leftovers`."""
+
 import inspect
 import json
 import shlex
@@ -17,6 +19,7 @@ from orgpipes.text import count, printable, with_stack
 if TYPE_CHECKING:
     from orgpipes.config.stack import Config
     from orgpipes.messages.commands import Action, Request
+    from orgpipes.messages.prune import Facts
     from orgpipes.routes import Database
 
 app = typer.Typer(help="Failed and unrouted messages: see, release, park or save them.", no_args_is_help=True)
@@ -239,11 +242,6 @@ def _move(choice: Choice, action: "Action", apply: bool, file: Path | None = Non
     if archive and archive.count:
         say(printable(f"{file} holds {count(archive.count, 'message')}, which is personal data."))
     raise typer.Exit(outcome.exit_code)
-
-
-if TYPE_CHECKING:
-    from orgpipes.config.stack import Config
-    from orgpipes.messages.prune import Facts
 
 
 def prune(

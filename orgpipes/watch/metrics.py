@@ -1,4 +1,7 @@
-"""Counts parked and unrouted messages by org, cause and age, at a bounded cost, for monitoring."""
+"""What `--metrics` counts and serves: /metrics for Prometheus, and /healthz for a supervisor.
+
+Both are answered from memory, and ask nothing of the broker.
+"""
 
 import socket
 import sys
@@ -7,7 +10,6 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from http import HTTPStatus
 from socketserver import ThreadingTCPServer
 from typing import Any, NamedTuple
@@ -33,6 +35,8 @@ MOST_QUEUES_READ = 20  # in one call; the others get their turn in the next
 MOST_MESSAGES_READ = 50_000  # of one queue
 KEPT_SECONDS = 3600  # how long a count stands while its queue's depth does not change
 REST_FACTOR = 50  # a queue that only grows is left alone for this many times as long as its read took
+OTHER_STAGE = "other"  # of a work queue that is an org's by its wiring alone
+SILENCE_SECONDS = 10  # after which a client is dropped
 
 
 class Kind(NamedTuple):
@@ -50,7 +54,10 @@ class _Count(NamedTuple):
 
 
 class ParkedCounter:
-    """Remembers each queue's count from one call to the next. Use one thread at a time."""
+    """Counts parked and unrouted messages by org, cause and age, at a bounded cost.
+
+    It remembers each queue's count from one call to the next. Use one thread at a time.
+    """
 
     def __init__(self) -> None:
         self._counts: dict[str, _Count] = {}
@@ -81,13 +88,13 @@ class ParkedCounter:
         return time.monotonic() > known.read_at + rest
 
     def _read(self, reader: QueueReader, name: str, depth: int) -> None:
-        began = time.monotonic()
-        kinds, _ = reader.count_by(partial(_kind, time.time()), name, MOST_MESSAGES_READ)
+        began, now = time.monotonic(), time.time()
+
+        def kind_of(message: QueuedMessage) -> Kind:
+            return Kind(_place(name), message.org, message.dead_letter_cause, message.is_old(now))
+
+        kinds, _ = reader.count_by(kind_of, name, MOST_MESSAGES_READ)
         self._counts[name] = _Count(kinds, depth, time.monotonic(), time.monotonic() - began)
-
-
-def _kind(now: float, message: QueuedMessage) -> Kind:
-    return Kind(_place(message.queue), message.org, message.dead_letter_cause, message.is_old(now))
 
 
 def _place(queue: str) -> str:
@@ -95,15 +102,6 @@ def _place(queue: str) -> str:
     if queue == names.UNROUTED or (org is not None and queue in (names.parked(org), names.dead(org))):
         return queue.rpartition(".")[2]
     return ""
-
-
-# What `--metrics` serves: /metrics for Prometheus, and /healthz for a supervisor.
-#
-# Both are answered from memory, and ask nothing of the broker.
-
-
-OTHER_STAGE = "other"  # of a work queue that is an org's by its wiring alone
-SILENCE_SECONDS = 10  # after which a client is dropped
 
 
 @dataclass(frozen=True)

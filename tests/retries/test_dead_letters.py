@@ -9,7 +9,7 @@ import pytest
 from orgpipes.messages.mover import Mover
 from orgpipes.messages.retry_limit import RetryLimiter
 from orgpipes.topology.safeguards import has_dead_letter_objects
-from orgpipes.watch import metrics as counts
+from orgpipes.watch import metrics
 from orgpipes.watch.metrics import Kind, ParkedCounter
 from tests.support.site import eventually
 
@@ -56,7 +56,7 @@ def test_they_are_listed_shown_and_counted_by_cause(site, quorum, monkeypatch):
     assert quorum.retries("show", "--parked", "--org", 2)["messages"][0]["cause"] == "expired"
 
     eventually(lambda: [quorum.live().queues[f"org.{org}.dead"].messages for org in (1, 2)] == [3, 1])
-    monkeypatch.setattr(counts, "MOST_QUEUES_READ", 1)
+    monkeypatch.setattr(metrics, "MOST_QUEUES_READ", 1)
     counter, amqp, live = ParkedCounter(), quorum.config().amqp, quorum.live()
     first = {Kind("dead", 1, "delivery_limit"): 1, Kind("dead", 1, "maxlen"): 2}
     assert counter.count(amqp, live) == first | {Kind("dead", 2, "unknown"): 1}

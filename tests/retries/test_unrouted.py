@@ -1,6 +1,6 @@
 """The messages in orgpipes.unrouted."""
 
-from orgpipes.watch import metrics as counts
+from orgpipes.watch import metrics
 from orgpipes.watch.metrics import Kind, ParkedCounter
 from tests.support.site import eventually
 
@@ -110,7 +110,7 @@ def test_the_count_for_monitoring_is_bounded_and_needs_no_connection_while_there
     counter, one, two = ParkedCounter(), Kind("unrouted", 1), Kind("unrouted", 2)
     assert counter.count(broker.config().amqp, live) == {one: 2, two: 2}
     assert counter.count(no_url, live) == {one: 2, two: 2}, "the same depth is not read again"
-    monkeypatch.setattr(counts, "MOST_MESSAGES_READ", 3)
+    monkeypatch.setattr(metrics, "MOST_MESSAGES_READ", 3)
     assert ParkedCounter().count(broker.config().amqp, live) == {one: 2, two: 1, Kind("unrouted", None): 1}
 
 
