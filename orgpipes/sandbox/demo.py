@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import shlex
 import subprocess
 import tempfile
@@ -24,7 +23,6 @@ from orgpipes.templates import scaffold
 
 DELAY_SECONDS = 2
 PATIENCE_SECONDS = 120
-NOISE = re.compile(r"@ |    \w+:\w+:\w+ ")  # progress dots and unchanged resources
 
 INPUTS, ERRORS = "event-pers.republisher", "event-pers.errors"
 REQUESTS = "event-pers.push.request-publisher.tx.default"
@@ -50,14 +48,16 @@ class Tour:
     def pulumi(self, *args: str) -> str:
         return engine.run(list(args), self.project, self.env)
 
-    def show(self, *args: str, since: str = "") -> None:
-        """Run Pulumi as a user would, and print its output from the line that starts with `since`."""
-        print(f"$ pulumi {shlex.join(args)}", flush=True)
-        output = self.pulumi(*args)
-        lines = output[max(output.rfind(f"\n{since}"), 0) if since else 0 :].splitlines()
-        for line in lines:
-            if line.strip() and not NOISE.match(line):
-                print(line, flush=True)
+    def up(self) -> None:
+        """Run `pulumi up`, and print its summary. In a pipe, it lists every resource before that."""
+        print("$ pulumi up --yes --skip-preview", flush=True)
+        output = self.pulumi("up", "--yes", "--skip-preview")
+        print(output[output.rindex("Resources:") :].strip(), flush=True)
+
+    def preview(self) -> None:
+        print("$ orgpipes deploy --preview", flush=True)
+        if subprocess.run(["orgpipes", "deploy", "--preview"], cwd=self.project, env=self.env).returncode:
+            raise Refusal("The preview failed. Please report this.")
 
 
 def run() -> None:
@@ -77,9 +77,10 @@ def run() -> None:
                 print(f"org {id} {name}:", ", ".join(f"{flag}={value}" for flag, value in flags.items()))
 
             step("Preview the topology, then create it")
-            tour.show("config", "set", "retryDelaySeconds", str(DELAY_SECONDS))
-            tour.show("preview", "--suppress-outputs")
-            tour.show("up", "--yes", "--skip-preview", since="Resources:")
+            print(f"$ pulumi config set retryDelaySeconds {DELAY_SECONDS}")
+            tour.pulumi("config", "set", "retryDelaySeconds", str(DELAY_SECONDS))
+            tour.preview()
+            tour.up()
 
             with pika.BlockingConnection(pika.URLParameters(f"{tour.env['AMQP_URL']}?heartbeat=0")) as broker:
                 step("Reject a message, and see it come back")
@@ -90,7 +91,7 @@ def run() -> None:
             step("Replay failed requests with the republisher")
             print(f"This runs on {pubsub.describe(pubsub.find())}.")
             tour.pulumi("config", "set-all", "--path", *REPUBLISHER_CONFIG)
-            tour.show("up", "--yes", "--skip-preview", since="Resources:")
+            tour.up()
             replay(tour.pulumi("stack", "export"), tour.env)
         finally:
             sandbox.down()
@@ -123,8 +124,8 @@ def _flip_flag(tour: Tour, channel: BlockingChannel) -> None:
     with psycopg.connect(tour.env["DATABASE_URL"], hostaddr="127.0.0.1", sslmode="disable") as database:
         database.execute(update)
     _await_statistics(tour.env)
-    tour.show("preview", "--suppress-outputs")
-    tour.show("up", "--yes", "--skip-preview", since="Resources:")
+    tour.preview()
+    tour.up()
     depth = channel.queue_declare("cus.2.deliver", passive=True).method.message_count
     print(f"Only the route went. Messages still in cus.2.deliver: {depth}.")
 
