@@ -9,6 +9,7 @@ import pytest
 from orgpipes.sandbox import engine, pubsub
 from orgpipes.sandbox import servers as sandbox_servers
 from orgpipes.sandbox.processes import Processes
+from orgpipes.text import remember_stack
 from tests.support.site import Project, Site, eventually, prepare_stack
 
 # No test may reach what the developer's shell points at.
@@ -52,6 +53,12 @@ def pytest_terminal_summary(terminalreporter):
 def state_folder(tmp_path_factory):
     """The republisher keeps its default ledger there."""
     os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+
+
+@pytest.fixture(autouse=True)
+def no_stack_named():
+    """A command that ran in this process may have left its --stack behind."""
+    remember_stack(None)
 
 
 @pytest.fixture(scope="session")

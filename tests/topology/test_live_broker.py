@@ -22,7 +22,7 @@ from tests.topology.support import (
 )
 
 
-def test_adoption_changes_no_count_and_reports_the_blocked_fail_queue(site):
+def test_adoption_keeps_every_message_and_binding_and_clears_the_blocked_fail_queue(site):
     site.add_org(1, custom_action_deliver=True)
     site.configure(retryDelaySeconds=1)
     channel = site.channel()
@@ -41,13 +41,10 @@ def test_adoption_changes_no_count_and_reports_the_blocked_fail_queue(site):
     assert "[fail-queue-blocked] org.1.fail holds 1 message" in preview
     assert "[backlog-unread] cus.1.deliver holds 1 message and has no consumer" in preview
     assert "Nothing to change." in site.orgpipes("deploy").stdout
-    stuck = {("fail-queue-blocked", "org.1.fail")}
-    eventually(lambda: findings(site) & stuck, timeout=90)
     assert site.bindings() == bindings
     queues = ("cus.1.deliver", "org.1.fail", "cus.1.confirmed", "org.1.mtt.fail")
-    assert [site.depth(queue) for queue in queues] == [1, 1, 2, 2]
+    assert [site.depth(queue) for queue in queues] == [2, 0, 2, 2]
 
-    site.orgpipes("retries", "release", "--org", "1", "--apply")
     assert reject(channel, "cus.1.deliver") == b"new"
     assert {take(channel, "cus.1.deliver")[1] for _ in range(2)} == {b"old", b"new"}
 
