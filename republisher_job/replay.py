@@ -7,6 +7,7 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import IO
 
 from msgspec import Raw
@@ -62,7 +63,9 @@ def submit(names: list[str], supplied: Attributes, settings: JobSettings, skip_b
         if not counts["taken"]:
             return 1
         if any(counts[name] for name in _FAULTS) and not skip_bad:
-            _say("Nothing was sent. Fix the records above, or pass --skip-bad to send the others.")
+            # The first of two records that disagree is among the others.
+            or_skip = "" if report.has_disagreement else ", or pass --skip-bad to send the others"
+            _say(f"Nothing was sent. Fix the records above{or_skip}.")
             return 1
         if settings.dry_run:
             print(f"Dry run: {total:,} would be submitted to {topic}.")
@@ -112,6 +115,8 @@ def _good_inputs(
     progress, without_attributes = _Progress(), 0
     for number, taken in enumerate(read_files(names, supplied, settings, stop_at_many_bad), 1):
         plan = triage.plan(taken)
+        if plan.result.disagrees:  # even if discarded, since the earlier record has not been sent yet
+            plan.result = replace(plan.result, outcome="repeat", dropped=0, already_sent=0)
         result = plan.result
         report.took(1)
         report.count(plan)
@@ -127,7 +132,9 @@ def _good_inputs(
         _say("No messages were found. Check that the export finished.")
     if without_attributes:
         _say(f"Inputs with no attributes: {without_attributes:,}. Supply them with --attribute NAME=VALUE.")
-    if counts["repeat"]:
+    if report.has_disagreement:
+        _say("Records of one request disagree about who failed. Remove the wrong one from its file.")
+    elif counts["repeat"]:
         _say("If the repeats are copies, add --repeats=discard. If they failed again, add --repeats=send.")
     summary = (
         "Inputs: {taken:,} read ({republished:,} to republish, {no_work:,} no work, {duplicate:,} duplicate,"

@@ -32,7 +32,12 @@ class Republish:
 
 @dataclass(frozen=True, slots=True)
 class Skip:
+    """Nothing is to be sent. If that is because every contact failed, another message may disagree."""
+
     dropped: int
+    topic: str = ""  # these three are as in Republish, if it has contacts and its topic is known
+    request: Raw | None = None
+    message: PubSubMessage | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,7 +106,9 @@ def decide_record(
     return message, decision
 
 
-def ledger_keys(decision: Republish, settings: JobSettings) -> LedgerKeys:
+def ledger_keys(decision: Decision, settings: JobSettings) -> LedgerKeys | None:
+    if not isinstance(decision, Republish | Skip) or not (decision.request and decision.message):
+        return None
     topic = settings.path("topics", decision.topic)
     if (contacts := fold(settings.contacts_field)) != "data":  # a position means nothing in another list
         topic += f" {contacts}"
@@ -126,10 +133,15 @@ def _without_the_failed(
         positions = array("I", compress(count(), is_kept))
         chunks = schema.in_chunks(list(compress(results.contacts, is_kept)))
     dropped = len(results.contacts) - len(positions)
-    if not positions:
+    try:
+        topic = _topic(message.attributes, settings)
+    except Malformed:
+        if positions:
+            raise
         return Skip(dropped)
+    if not positions:
+        return Skip(dropped, topic, results.request, message)
 
-    topic = _topic(message.attributes, settings)
     bodies = _renderer(chunks, results, settings.output_template)
     attributes = _attribute_maker(chunks, results.request, message.attributes, settings.dedup_attribute)
 

@@ -8,14 +8,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from republisher_job.contract.decision import (
-    BadRecord,
-    Decision,
-    Republish,
-    decide,
-    decide_record,
-    ledger_keys,
-)
+from republisher_job.contract.decision import BadRecord, Decision, decide, decide_record, ledger_keys
 from republisher_job.contract.message import MAX_REQUEST_BYTES, Attributes, PubSubMessage, first_published
 from republisher_job.contract.rawjson import Malformed
 from republisher_job.errors import AbandonedError, CannotRunError, RunFailedError
@@ -40,7 +33,7 @@ class JobInput:
     id: str  # Pub/Sub's message id, or FILE:LINE
     message: PubSubMessage
     decision: Decision
-    keys: InputKeys | None = None  # if it has contacts to send
+    keys: InputKeys | None = None  # if it has contacts, even if all of them failed
     delivery_attempt: int = 0  # 0 on a subscription with no dead-letter policy
     is_backlog: bool = True  # False if it arrived after the run began
 
@@ -59,9 +52,8 @@ class InputSource(Protocol):
 
 
 def keys_of(message: PubSubMessage, decision: Decision, settings: JobSettings) -> InputKeys | None:
-    if not isinstance(decision, Republish):
-        return None
-    return InputKeys.of(*ledger_keys(decision, settings), message.id)
+    keys = ledger_keys(decision, settings)
+    return InputKeys.of(*keys, message.id) if keys else None
 
 
 def read_files(

@@ -36,6 +36,11 @@ class InputKeys(NamedTuple):
     with_attributes: bytes  # and the attributes and ordering key; its bits are the contacts that were sent
     message: bytes  # and the id of the message or record; its bits are those that need nothing more
 
+    @property
+    def all_failed(self) -> bytes:
+        """The key that has a bit once some message has said that every contact of the request failed."""
+        return self.with_attributes + b"f"
+
     @classmethod
     def of(cls, request: bytes, with_attributes: bytes, message_id: str) -> "InputKeys":
         message = sha256(with_attributes + message_id.encode(errors="replace"))
@@ -79,6 +84,9 @@ class Ledger:
     def sent_for_request(self, keys: InputKeys) -> int:
         """Give the contacts that were sent for any message. Version 1 does not say with which attributes."""
         return self._bits.get(keys.with_attributes, 0) | self._bits.get(keys.request, 0)
+
+    def has_all_failed(self, keys: InputKeys) -> bool:
+        return keys.all_failed in self._bits
 
     def claim(self, entries: Iterable[Entry]) -> None:
         """Count these entries as recorded for the rest of this run."""
@@ -132,8 +140,10 @@ class Ledger:
         return contacts
 
 
-def entries_for(keys: InputKeys, sent: int, discarded: int) -> list[Entry]:
-    return [(keys.with_attributes, sent), (keys.message, sent | discarded)]
+def entries_for(keys: InputKeys, sent: int, discarded: int, all_failed: bool = False) -> list[Entry]:
+    """List what to record. Entries come in pairs, of which the first has the contacts that were sent."""
+    entries = [(keys.with_attributes, sent), (keys.message, sent | discarded)]
+    return [*entries, (keys.with_attributes, 0), (keys.all_failed, 1)] if all_failed else entries
 
 
 def _lease_mark(subscription: str) -> str:

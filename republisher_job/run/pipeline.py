@@ -281,10 +281,11 @@ class Pipeline:
         if positions:
             self._report.published(len(positions))
             self._triage.refused_in_a_row = 0
-        if not (self._ledger.is_on and plan.input.keys and (positions or plan.discarded)):
+        if not (self._ledger.is_on and plan.input.keys and (positions or plan.discarded or plan.all_failed)):
             plan.is_safe = not plan.unconfirmed
             return
-        self._entries += entries_for(plan.input.keys, bits_of(positions) if positions else 0, plan.discarded)
+        sent = bits_of(positions) if positions else 0
+        self._entries += entries_for(plan.input.keys, sent, plan.discarded, plan.all_failed)
         self._unrecorded_contacts += len(positions)
         if not plan.unconfirmed:
             self._to_record.append(plan)

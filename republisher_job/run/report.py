@@ -59,6 +59,7 @@ class RunReport:
         self.highest_attempt = 0  # among the inputs that stay in the subscription
         self.repeats: list[str] = []  # their ids
         self.new_contacts = 0  # those of the repeats that were not sent before
+        self.has_disagreement = False  # a repeat differs from an earlier message about who failed
 
     def took(self, count: int) -> None:
         self._counts["taken"] += count
@@ -89,6 +90,7 @@ class RunReport:
         if result.outcome == "repeat":
             self.repeats.append(taken.id)
             self.new_contacts += result.new_contacts
+            self.has_disagreement |= result.disagrees
         if result.outcome not in ACKED_OUTCOMES:
             self.highest_attempt = max(self.highest_attempt, taken.delivery_attempt)
         if result.outcome != "released":

@@ -35,6 +35,7 @@ class InputResult:
     already_sent: int = 0
     reason: str = ""
     new_contacts: int = 0  # those of a repeat that were not sent before
+    disagrees: bool = False  # with an earlier message of its request, about who failed
     would_be: InputOutcome | None = None  # in a dry run, the outcome of a real one
 
 
@@ -47,6 +48,7 @@ class InputPlan:
     outputs: Callable[[], Iterable[Output]] | None = None
     positions: Sequence[int] = ()  # of each output's contact in the request's list
     discarded: int = 0  # a bit for each contact that the operator chose not to send again
+    all_failed: bool = False  # the ledger must learn that, since a later message may disagree
     confirmed: int = 0  # outputs that Pub/Sub has confirmed
     is_safe: bool = False  # all are confirmed and recorded
 
@@ -118,7 +120,7 @@ class Triage:
     def _is_named(self, taken: JobInput) -> bool:
         if not self._only or taken.id in self._only:
             return True
-        return ALL_REPEATS in self._only and bool(self._sent_for_others(taken))
+        return ALL_REPEATS in self._only and self._sent_for_others(taken) is not None
 
     def _plan_selected(self, taken: JobInput) -> InputPlan:
         plan = self._plan_real_run(taken)
@@ -134,7 +136,7 @@ class Triage:
     def _plan_real_run(self, taken: JobInput) -> InputPlan:
         match decision := taken.decision:
             case Skip():
-                return InputPlan(taken, InputResult("no_work", dropped=decision.dropped))
+                return self._plan_no_work(taken, decision)
             case Hold():
                 return _left(taken, "held", decision.reason)
             case Reject():
@@ -161,16 +163,28 @@ class Triage:
         result = InputResult("malformed", topic, reason=reason)
         return InputPlan(taken, result, lambda: [(copy.data, copy.attributes)])
 
+    def _plan_no_work(self, taken: JobInput, decision: Skip) -> InputPlan:
+        result = InputResult("no_work", dropped=decision.dropped)
+        if not taken.keys:
+            return InputPlan(taken, result)
+        if sent := self._sent_for_others(taken) or 0:
+            if self._settings.repeats == "keep":
+                return InputPlan(taken, _repeat(0, sent))
+            if self._settings.repeats == "discard":
+                result = replace(result, outcome="discarded", reason=_repeat(0, sent).reason, disagrees=True)
+        is_news = not self._ledger.has_all_failed(taken.keys)
+        self._ledger.claim(entries_for(taken.keys, 0, sent, is_news))
+        return InputPlan(taken, result, discarded=sent, all_failed=is_news)
+
     def _plan_contacts(self, taken: JobInput, decision: Republish, keys: InputKeys) -> InputPlan:
         """Plan to send the contacts that did not fail, less those that are done."""
         wanted, choice = bits_of(decision.positions), self._settings.repeats
-        sent_for_others = self._sent_for_others(taken)
-        if sent_for_others and choice == "keep":
-            reason, new = describe_repeat(wanted, sent_for_others), (wanted & ~sent_for_others).bit_count()
-            return InputPlan(taken, InputResult("repeat", reason=reason, new_contacts=new))
+        earlier = self._sent_for_others(taken)
+        if earlier is not None and choice == "keep":
+            return InputPlan(taken, _repeat(wanted, earlier))
         # With no ledger, only the operator knows what an earlier run sent.
-        is_repeat = sent_for_others or (not self._ledger.is_on and taken.id in self._only)
-        discarded = 0
+        is_repeat = earlier is not None or (not self._ledger.is_on and taken.id in self._only)
+        sent_for_others, discarded = earlier or 0, 0
         if is_repeat and choice != "send":
             discarded = wanted if choice == "discard" else wanted & sent_for_others
         done = self._ledger.done_for_message(keys)
@@ -184,16 +198,21 @@ class Triage:
         outcome: InputOutcome = "republished" if unsent else "discarded" if discarded else "duplicate"
         already_sent = (wanted & ~unsent & (done | sent_for_others)).bit_count()
         result = InputResult(outcome, decision.topic, len(positions), decision.dropped, already_sent)
+        if choice == "discard" and sent_for_others & ~wanted:  # discarding it takes no contact back
+            result = replace(result, reason=_repeat(wanted, sent_for_others).reason, disagrees=True)
         return InputPlan(taken, result, _outputs_at(positions, decision), positions, discarded)
 
-    def _sent_for_others(self, taken: JobInput) -> int:
-        """Give the contacts that another message sent for this request, if that makes this one a repeat."""
-        if not (taken.keys and isinstance(taken.decision, Republish)):
-            return 0
+    def _sent_for_others(self, taken: JobInput) -> int | None:
+        """Give the contacts that other messages sent for this request, or None if this one is no repeat."""
+        if not taken.keys:
+            return None
         own = self._ledger.done_for_message(taken.keys)
         others = self._ledger.sent_for_request(taken.keys) & ~own
-        # A message that was begun goes on, unless another has since sent some of its contacts.
-        return 0 if own and not others & bits_of(taken.decision.positions) else others
+        if not isinstance(taken.decision, Republish):
+            return others if others and not own else None
+        if own:  # a message that was begun goes on, unless another has since sent some of its contacts
+            return others if others & bits_of(taken.decision.positions) else None
+        return others if others or self._ledger.has_all_failed(taken.keys) else None
 
 
 def matches(attributes: Attributes, where: Iterable[str]) -> bool:
@@ -216,14 +235,17 @@ def mode_mismatch(attributes: Attributes, topic: str) -> str | None:
     )
 
 
-def describe_repeat(wanted: int, sent: int) -> str:
+def _repeat(wanted: int, sent: int) -> InputResult:
     reason = "its request was sent before, so this is either a copy or a second failure"
+    if not sent:
+        reason = "an earlier message with its request says that every contact failed"
     for differing, how in (sent & ~wanted, "sent then, failed here"), (wanted & ~sent, "not sent then"):
         if differing:
             first, more = (differing & -differing).bit_length(), differing.bit_count() - 1
             others = f" and {more:,} more" if more else ""
             reason += f"; the two disagree about contact {first} of the list{others} ({how})"
-    return reason
+    new = (wanted & ~sent).bit_count()
+    return InputResult("repeat", reason=reason, new_contacts=new, disagrees=wanted != sent)
 
 
 def _left(taken: JobInput, outcome: InputOutcome, reason: str = "") -> InputPlan:

@@ -81,6 +81,44 @@ def test_two_attempts_that_disagree_send_a_contact_once_and_say_so(command):
     assert "disagree about contact 2" in done.err
 
 
+NONE_FAILED, ALL_FAILED = results([2]), results([2], [2])
+IN_BOTH_ORDERS = pytest.mark.parametrize("pair", [(NONE_FAILED, ALL_FAILED), (ALL_FAILED, NONE_FAILED)])
+PREVIEWS = pytest.mark.parametrize("verb", [["inspect"], ["submit", "--dry-run", "--project=p"]])
+
+
+@IN_BOTH_ORDERS
+@PREVIEWS
+def test_a_record_in_which_every_contact_failed_can_disagree_too(command, verb, pair):
+    done = command(*verb, "-", stdin=b"\n".join(pair))
+    assert (done.code, "disagree about contact 1 of the list" in done.err) == (1, True)
+    assert done.err.startswith("stdin:2: ")
+    assert len(done.out.splitlines()) == (verb == ["inspect"] and pair[0] == NONE_FAILED)
+    assert command(*verb, "-", stdin=b"\n".join([ALL_FAILED] * 2)).code == 0
+
+
+@PREVIEWS
+@pytest.mark.parametrize("pair", [(SAMPLES / "two-attempts.jsonl").read_bytes(), NONE_FAILED + ALL_FAILED])
+def test_no_flag_is_advised_for_records_that_disagree_and_discarding_one_hides_nothing(command, verb, pair):
+    for flags in [], ["--repeats=discard"]:
+        done = command(*verb, "-", *flags, stdin=pair)
+        assert (done.code, "(sent then, failed here)" in done.err) == (1, True)
+        assert "Remove the wrong one" in done.err
+        assert ("--repeats" in done.err, "--skip-bad" in done.err) == (False, False)
+
+
+@IN_BOTH_ORDERS
+@pytest.mark.parametrize("choice", ["send", "discard"])
+def test_a_later_run_still_knows_that_every_contact_failed_and_its_commands_settle_it(world, pair, choice):
+    Path("first").write_bytes(pair[0])
+    Path("second").write_bytes(pair[1])
+    assert (world.run("run", "first").code, world.contacts()) == (0, [2] if pair[0] == NONE_FAILED else [])
+    kept = world.run("run", "second")
+    assert (kept.code, kept.counts, world.contacts()) == (1, {"repeat": 1}, [])
+    assert world.run(*kept.remedy(choice)).code == 0
+    assert world.run("run", "first", "second").code == 0
+    assert world.contacts() == ([2] if (pair[1], choice) == (NONE_FAILED, "send") else [])
+
+
 def test_submit_sends_neither_of_two_attempts_that_disagree(command, world):
     done = command("submit", str(SAMPLES / "two-attempts.jsonl"), environ=world.environ())
     assert (done.code, "disagree about contact 2" in done.err, world.take(INPUT)) == (1, True, [])
