@@ -74,7 +74,8 @@ def _read_file(
     """Yield each record's line, with its message, its fault, or None for an unrelated part of a log."""
     ids = _RecordIds(address)
     is_export = False  # a file that starts with a message in JSON is no log, so other text in it is damage
-    for number, (line, record) in enumerate(formats.records(stream, finder.settings.request_field)):
+    records = formats.records(stream, finder.settings.request_field, finder.is_whole)
+    for number, (line, record) in enumerate(records):
         is_text = isinstance(record, formats.TextLine)
         messages = [record] if isinstance(record, Malformed) else finder.find(record)
         if number == 0:

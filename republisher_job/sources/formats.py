@@ -56,6 +56,7 @@ _GAP = re.compile(rb"(?:[\s,]++|\xef\xbb\xbf|\xc2\xa0)*+")
 _LOG_PREFIX = re.compile(rb'\[[^\n\[\]{}"]{1,80}\] *\S')  # such as "[ERROR] failed", which opens no array
 # Anything but the next JSON record, on the same line or indented under it.
 _MORE_WORDS = re.compile(rb"[ ,]*(\t+\S|[^\s,{\xef]|\n[ \t]+\w)")
+_NEXT_OBJECT = re.compile(rb"[ ,]*(?:\n([ \t]+))?(?=\{)")  # on the same line, or on an indented one
 _AVRO_CODECS: dict[bytes, Callable[[], Any]] = {
     b"deflate": lambda: zlib.decompressobj(wbits=-15),
     b"bzip2": bz2.BZ2Decompressor,
@@ -73,6 +74,7 @@ class TextLine(NamedTuple):
 
 
 Record = tuple[int, bytes | TextLine | Malformed]  # its first line, and its JSON, its text or its fault
+IsWhole = Callable[[bytes], bool]  # says whether an object is a record by itself
 
 
 class TooLargeError(Malformed):
@@ -85,13 +87,15 @@ class BrokenJsonError(Malformed):
         self.position = position
 
 
-def records(stream: io.BufferedReader, request_field: str) -> Iterator[Record]:
+def records(stream: io.BufferedReader, request_field: str, is_whole: IsWhole) -> Iterator[Record]:
     """Tell the format from the first bytes, and yield its records."""
     line = 0
     try:
         unpacked: Any = gzip.GzipFile(fileobj=stream) if stream.peek(2)[:2] == b"\x1f\x8b" else stream
         is_avro = unpacked.peek(4)[:4] == b"Obj\x01"
-        for line, record in _read_avro(unpacked) if is_avro else _read_text(unpacked, request_field):
+        for line, record in (
+            _read_avro(unpacked) if is_avro else _read_text(unpacked, request_field, is_whole)
+        ):
             yield line, record
     except (EOFError, gzip.BadGzipFile, zlib.error):
         yield line + 1, Malformed("the gzip file is damaged or cut short, so the rest of it was not read")
@@ -101,7 +105,7 @@ def records(stream: io.BufferedReader, request_field: str) -> Iterator[Record]:
         yield line + 1, fault
 
 
-def _read_text(stream: io.BufferedReader, request_field: str) -> Iterator[Record]:
+def _read_text(stream: io.BufferedReader, request_field: str, is_whole: IsWhole) -> Iterator[Record]:
     # Bytes that do not decode are passed on, so that the fault is reported with its line.
     text = io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)[:4]), errors="surrogateescape")
     try:
@@ -115,9 +119,10 @@ def _read_text(stream: io.BufferedReader, request_field: str) -> Iterator[Record
         elif _GCLOUD_YAML.search(head):
             yield from _read_yaml(_lines(head, text))
         else:
-            yield from split_json(map(_utf8, chain([head], iter(lambda: text.read(CHUNK), ""))))
+            yield from split_json(map(_utf8, chain([head], iter(lambda: text.read(CHUNK), ""))), is_whole)
     finally:
-        text.detach()  # the caller closes the stream
+        if not stream.closed:
+            text.detach()  # the caller closes the stream
 
 
 def _lines(head: str, text: io.TextIOWrapper) -> Iterator[bytes]:
@@ -165,7 +170,7 @@ def json_end(text: bytes, start: int) -> int:
     raise BrokenJsonError(found[1], start + int(found[2]))
 
 
-def split_json(chunks: Iterator[bytes]) -> Iterator[Record]:
+def split_json(chunks: Iterator[bytes], is_whole: IsWhole) -> Iterator[Record]:
     """Split JSON (compact, indented, one a line or in an array) and the lines of a log."""
     text = _Window(chunks)
     array_line = 0  # where the array that we are in opened
@@ -177,8 +182,10 @@ def split_json(chunks: Iterator[bytes]) -> Iterator[Record]:
         elif first == b"]" and array_line:
             array_line = 0
             text.advance(1)
-        elif first == b"{" or array_line:
-            yield line, text.take_value(is_in_array=bool(array_line))
+        elif array_line:
+            yield line, text.take_value()
+        elif first == b"{":
+            yield from text.take_objects(is_whole)
         elif first == b"`" and (fence := _CODE_FENCE.match(text.peek(20))):
             text.advance(fence.end())
         else:
@@ -208,10 +215,10 @@ class _Window:
         self._text, self._at = b"".join(pieces), 0
         return size > before
 
-    def peek(self, count: int, after: int = 0) -> bytes:
-        while len(self._text) - self._at < after + count and self._read_more():
+    def peek(self, count: int) -> bytes:
+        while len(self._text) - self._at < count and self._read_more():
             pass
-        return self._text[self._at + after : self._at + after + count]
+        return self._text[self._at : self._at + count]
 
     def advance(self, count: int) -> bytes:
         _check_size(count)
@@ -230,18 +237,38 @@ class _Window:
             if self._at < len(self._text) or not self._read_more():
                 return self._text[self._at : self._at + 1]
 
-    def take_value(self, is_in_array: bool) -> bytes | TextLine | Malformed:
+    def take_objects(self, is_whole: IsWhole) -> Iterator[Record]:
+        """Take the objects on this line. All that is no record by itself may be about the one beside it."""
+        line, value = self.line, self.take_value()
+        while isinstance(value, bytes):
+            after = self.peek(1000)
+            if _MORE_WORDS.match(after):
+                yield line, TextLine(value + self.take_lines())
+                return
+            gap = _NEXT_OBJECT.match(after)
+            if not gap or (gap[1] and len(gap[1]) <= self._indent):
+                break
+            self.advance(gap.end())
+            next_line, following = self.line, self.take_value()
+            if isinstance(following, Malformed):  # it may have been about this one, so both are refused
+                yield line, following
+                return
+            if not (is_whole(value) and is_whole(following)):
+                yield line, TextLine(value + gap[0] + following + self.take_lines())
+                return
+            yield line, value
+            line, value = next_line, following
+        yield line, value
+
+    def take_value(self) -> bytes | Malformed:
         """Take one JSON value. If it is broken, pass its lines and return the fault."""
         try:
-            length = self._value_length()
+            return self.advance(self._value_length())
         except TooLargeError:
             raise
         except Malformed as fault:
             self.take_lines()
             return fault
-        if not is_in_array and _MORE_WORDS.match(self.peek(40, after=length)):
-            return TextLine(self.advance(length) + self.take_lines())  # the rest may be about this payload
-        return self.advance(length)
 
     def _value_length(self) -> int:
         while True:

@@ -59,6 +59,11 @@ class MessageFinder:
         except Malformed as fault:
             return [fault]
 
+    def is_whole(self, text: bytes) -> bool:
+        """Say whether an object is a record by itself: a payload, a log entry or an empty page."""
+        is_empty_page = re.fullmatch(rb'\{\s*("nextPageToken": ?"[^"]*"\s*)?\}', text)
+        return bool(is_empty_page or self._keys.may_hold_payload(text) or _NOTIFICATION_KEY.search(text))
+
     def _in_line(self, line: bytes) -> Found:
         if not self._keys.may_hold_payload(line):
             is_end_of_json = b'":' in line and line.count(b"}") > line.count(b"{")

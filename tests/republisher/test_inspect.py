@@ -354,7 +354,7 @@ def test_a_missing_file_is_named_without_its_control_characters(command):
 def test_records_and_lines_do_not_depend_on_where_reads_end(chunk):
     first, last = '{"a": [true, -1.5e3, "\\ud83d\\ude00 ]}"],\n "b": null}', '{"c": false}'
     text = io.StringIO(f'[\n  {first},\n  {{\n    "bad": ?\n  }},\n\n  {last}\n]\n')
-    records = split_json(iter(lambda: text.read(chunk).encode(), b""))
+    records = split_json(iter(lambda: text.read(chunk).encode(), b""), is_whole=bool)
     found = [
         (line, record.decode() if isinstance(record, bytes) else str(record)) for line, record in records
     ]

@@ -183,6 +183,11 @@ def entry(**fields):
     ("record", "cause"),
     [
         (f"{PAYLOAD} failures=[2]", FAILED),
+        (f"{PAYLOAD}{' ' * 50}failures=[2]", FAILED),
+        (f'{PAYLOAD} {{"failures":[2]}}', FAILED),
+        (f'{CONFIRMED},{{"level":"error","failures":[2]}}', FAILED),
+        (f'{{"failures":[2]}} {PAYLOAD}', FAILED),
+        (f'{PAYLOAD}\n  {{"failures":[2]}}', FAILED),
         (f"ERROR payload={PAYLOAD} failures=2", FAILED),
         (f"{PAYLOAD}\n  failures=[2]", FAILED),
         (f"ERROR {PAYLOAD}\n  failures:\n  - 2", FAILED),
@@ -221,6 +226,7 @@ def test_a_record_with_more_beside_its_payload_is_held_until_it_is_sent_anyway(c
         f"ERROR attrs=map[mode:bulk] payload={CONFIRMED}",
         f"ERROR {{'attributes': {{'mode': 'bulk'}}, 'data': b'{CONFIRMED}'}}",
         f'{PAYLOAD}\t{{"mode":"bulk"}}',
+        f'{PAYLOAD} {{"mode":"bulk"}}',
         entry(body=PAYLOAD, mode="bulk"),
         entry(body=PAYLOAD, messageAttributes=BULK),
         entry(body=CONFIRMED, headers=BULK),
@@ -265,6 +271,7 @@ def test_plain_values_and_copies_beside_a_payload_hold_nothing(command, record):
     [
         (entry(first=PAYLOAD, second=CONFIRMED), "payloads that differ"),
         (entry(a={"data": PAYLOAD, "attributes": TX}, b={"data": PAYLOAD, "attributes": BULK}), "two values of one attribute"),
+        (f'{PAYLOAD} {{"failures":[2', "not JSON"),
         (f"ERROR {OTHER} and {PAYLOAD[:-9]}", "cut short"),
         (entry(a=OTHER, b=base64.b64encode(PAYLOAD.encode()).decode()[:85]), "cut short"),
         (alert(summary=PAYLOAD[:-9], documentation={"content": OTHER}), "cut short"),
