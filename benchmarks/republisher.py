@@ -26,9 +26,8 @@ from google.pubsub_v1.services.subscriber.transports import SubscriberGrpcTransp
 from orgpipes.sandbox import pubsub
 from orgpipes.sandbox.processes import Processes
 from republisher_job import storage
-from republisher_job.run.ledger import to_line
+from republisher_job.run.ledger import HEADER, to_line
 from republisher_job.run.ledger_bucket import WRITES_PER_GROUP
-from republisher_job.run.ledger_store import HEADER
 from republisher_job.settings import MEMORY_LIMIT_MIB, JobSettings
 
 WARM_UPS, ROUNDS = 4, 3  # until the emulator's Java is compiled, the compiler takes one of two cores

@@ -13,8 +13,7 @@ from republisher_job.contract.message import MAX_REQUEST_BYTES, Attributes, PubS
 from republisher_job.contract.rawjson import Malformed
 from republisher_job.errors import AbandonedError, CannotRunError, RunFailedError
 from republisher_job.log import log
-from republisher_job.run.ledger import InputKeys
-from republisher_job.run.ledger_store import Share
+from republisher_job.run.ledger import InputKeys, Share
 from republisher_job.settings import DEFAULT_IDLE_SECONDS, LONGEST_LEASE_SECONDS, JobSettings
 
 if TYPE_CHECKING:  # this is slow to import, and `inspect` connects to nothing

@@ -24,15 +24,7 @@ from google.cloud.storage.retry import DEFAULT_RETRY  # type: ignore[import-unty
 from republisher_job import storage
 from republisher_job.errors import CannotRunError, RunFailedError
 from republisher_job.log import log
-from republisher_job.run.ledger_store import (
-    HEADER,
-    NAME_TIME,
-    Share,
-    damaged,
-    in_use,
-    new_group,
-    this_execution,
-)
+from republisher_job.run.ledger import HEADER, NAME_TIME, Share, damaged, in_use, new_group, this_execution
 
 ROLE = "roles/storage.objectUser"
 CALL_LIMITS = {"timeout": 10, "retry": DEFAULT_RETRY.with_timeout(20)}

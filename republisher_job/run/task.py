@@ -11,8 +11,7 @@ from republisher_job.contract.message import Attributes
 from republisher_job.errors import AbandonedError, CannotRunError
 from republisher_job.log import log
 from republisher_job.run.inputs import FileSource, InputSource, Leases, SubscriptionSource, read_files
-from republisher_job.run.ledger import Ledger
-from republisher_job.run.ledger_store import FolderStore, LedgerStore, Share
+from republisher_job.run.ledger import FolderStore, Ledger, LedgerStore, Share
 from republisher_job.run.pipeline import Pipeline, Stop, Window
 from republisher_job.run.pubsub import PubSubConnection
 from republisher_job.run.report import RunReport, log_repeat_commands, summarise

@@ -10,7 +10,7 @@ from republisher_job.contract.decision import decide, ledger_keys
 from republisher_job.contract.message import PubSubMessage
 from republisher_job.errors import CannotRunError
 from republisher_job.run import ledger as records
-from republisher_job.run.ledger_store import FolderStore
+from republisher_job.run.ledger import FolderStore
 from republisher_job.settings import JobSettings
 
 FIRST, SECOND = b"4d55e734 aa:0:5 bb:3e8:1\n", b"18706a80 aa:1:1\n"

@@ -13,8 +13,7 @@ from republisher_job.contract.decision import decide
 from republisher_job.contract.message import PubSubMessage
 from republisher_job.errors import RunFailedError
 from republisher_job.run.inputs import JobInput, TakenInputs, keys_of
-from republisher_job.run.ledger import Ledger
-from republisher_job.run.ledger_store import FolderStore, Share
+from republisher_job.run.ledger import FolderStore, Ledger, Share
 from republisher_job.run.pipeline import Pipeline, Stop, Window
 from republisher_job.run.report import RunReport
 from republisher_job.run.triage import Triage
