@@ -1,12 +1,18 @@
 """The republisher as one component, which a run can target by URN: its job, alerts and outputs."""
 
+from typing import NamedTuple
+
 import pulumi
 import pulumi_gcp as gcp
-from pulumi import ResourceOptions
+from pulumi import Input, Resource, ResourceOptions
 
-from components.republisher.grants import declare_bucket_grants, declare_job_grants, declare_pubsub_grants
-from components.republisher.retained import declare_ledger, declare_pubsub, declare_repository
-from orgpipes.config.republisher import RepublisherSettings
+from orgpipes.config.republisher import (
+    ACK_DEADLINE_SECONDS,
+    LEDGER_PREFIX,
+    MAX_BACKOFF_SECONDS,
+    MIN_BACKOFF_SECONDS,
+    RepublisherSettings,
+)
 from orgpipes.stack import state
 from republisher_job.settings import MEMORY_LIMIT_MIB
 
@@ -179,3 +185,259 @@ def outputs_for(args: RepublisherSettings) -> dict[str, str]:
         "runCommand": f"gcloud run jobs execute {args.name} "
         f"--project {args.project} --region {args.region} --wait",
     }
+
+
+# What outlives the stack: topics, subscriptions, the ledger's bucket and the image repository.
+#
+# `retain_on_delete` holds through a destroy, a removal and a replacement, with or without a preview. Each
+# topic and subscription is named after its Pub/Sub name, so a rename adds a new one and leaves the old one.
+
+
+RETENTION_SECONDS = 31 * 24 * 3600  # the most that Pub/Sub allows
+# An adopted topic keeps these: clearing them would drop its stored messages, its key or its schema.
+IGNORED_TOPIC_SETTINGS = ["messageRetentionDuration", "kmsKeyName", "schemaSettings"]
+IGNORED_BUCKET_SETTINGS = [
+    # A bucket cannot move, and no second one can take its name, so it stays where it was created.
+    "location",
+    "project",
+    # An adopted bucket keeps its key and its access log.
+    "encryption",
+    "logging",
+]
+# An adopted repository keeps these. Pulumi would otherwise clear them, as the stack does not set them.
+IGNORED_REPOSITORY_SETTINGS = [
+    "description",
+    "dockerConfig",
+    "cleanupPolicies",
+    "cleanupPolicyDryRun",
+    "kmsKeyName",
+]
+
+
+def retained(args: RepublisherSettings, path: str, opts: ResourceOptions) -> ResourceOptions:
+    """Keep the resource when Pulumi would delete it, and import it if `adopt` lists `path`."""
+    opts = opts.merge(ResourceOptions(retain_on_delete=True))
+    if import_id := args.import_id(path):
+        # An import does not read back the label that the provider adds by itself.
+        # Pulumi 3.125 refuses an import that differs in anything.
+        return opts.merge(ResourceOptions(import_=import_id, ignore_changes=["pulumiLabels"]))
+    return opts
+
+
+def declare_pubsub(args: RepublisherSettings, opts: ResourceOptions, prefix: str) -> list[Resource]:
+    """Declare the topics and their subscriptions, and return the subscriptions."""
+    topic_opts = opts.merge(ResourceOptions(ignore_changes=IGNORED_TOPIC_SETTINGS))
+    topics = {
+        name: gcp.pubsub.Topic(
+            prefix + name,
+            project=args.project,
+            name=name,
+            opts=retained(args, f"topics/{name}", topic_opts),
+        )
+        for name in args.created_topics
+    }
+
+    def subscription(
+        name: str,
+        topic: str,
+        after: list[Resource],
+        dead_letters: gcp.pubsub.SubscriptionDeadLetterPolicyArgs | None = None,
+    ) -> Resource:
+        created: list[Resource] = [topics[topic]] if topic in topics else []
+        return gcp.pubsub.Subscription(
+            prefix + name,
+            project=args.project,
+            name=name,
+            topic=f"projects/{args.project}/topics/{topic}",
+            ack_deadline_seconds=ACK_DEADLINE_SECONDS,
+            message_retention_duration=f"{RETENTION_SECONDS}s",
+            expiration_policy={"ttl": ""},  # by default, 31 days without a pull delete the subscription
+            retry_policy={
+                "minimum_backoff": f"{MIN_BACKOFF_SECONDS}s",
+                "maximum_backoff": f"{MAX_BACKOFF_SECONDS}s",
+            },
+            dead_letter_policy=dead_letters,
+            opts=retained(args, f"subscriptions/{name}", opts).merge(
+                ResourceOptions(depends_on=created + after)
+            ),
+        )
+
+    retaining = {topic: subscription(name, topic, []) for topic, name in args.retaining_subscriptions.items()}
+    inputs = subscription(
+        args.input_topic,
+        args.input_topic,
+        [retaining[args.dead_letter_topic]],
+        gcp.pubsub.SubscriptionDeadLetterPolicyArgs(
+            dead_letter_topic=f"projects/{args.project}/topics/{args.dead_letter_topic}",
+            max_delivery_attempts=args.max_delivery_attempts,
+        ),
+    )
+    return [inputs, *retaining.values()]
+
+
+def declare_ledger(args: RepublisherSettings, opts: ResourceOptions, prefix: str) -> list[Resource]:
+    """Declare the bucket, unless the config turns it off.
+
+    Pulumi never deletes it, because a replay with an empty ledger sends every contact again.
+    """
+    if not args.ledger:
+        return []
+    opts = opts.merge(ResourceOptions(ignore_changes=IGNORED_BUCKET_SETTINGS))
+    expiry = gcp.storage.BucketLifecycleRuleArgsDict(
+        action={"type": "Delete"},
+        condition={"age": args.ledger.retention_days, "matches_prefixes": [f"{LEDGER_PREFIX}/"]},
+    )
+    bucket = gcp.storage.Bucket(
+        f"{prefix}{args.ledger_bucket}",
+        project=args.project,
+        name=args.ledger_bucket,
+        location=args.region.upper(),  # as Google reports it, so that an import matches
+        uniform_bucket_level_access=True,
+        public_access_prevention="enforced",
+        lifecycle_rules=[expiry],
+        opts=retained(args, f"buckets/{args.ledger_bucket}", opts),
+    )
+    return [bucket]
+
+
+def declare_repository(
+    args: RepublisherSettings, opts: ResourceOptions, prefix: str
+) -> gcp.artifactregistry.Repository:
+    """It is retained, or a new name or region would delete the image that the job still runs."""
+    opts = opts.merge(ResourceOptions(ignore_changes=IGNORED_REPOSITORY_SETTINGS))
+    return gcp.artifactregistry.Repository(
+        f"{prefix}images",
+        project=args.project,
+        location=args.region,
+        repository_id=args.name,
+        format="DOCKER",
+        opts=retained(args, f"repositories/{args.name}", opts),
+    )
+
+
+# Who may do what. Only `*IAMMember` resources, which leave other people's grants alone.
+
+
+JOB = "job"  # the job's service account
+JOB_AS_VIEWER = "job as viewer"  # the same account, in the names of its second grant on a resource
+AGENT = "pubsub-agent"  # Google's own account, which forwards dead letters
+
+
+class Access(NamedTuple):
+    publishes: list[str]
+    consumes: list[str]
+
+
+def access_for(args: RepublisherSettings) -> dict[str, Access]:
+    """List the topics that each principal publishes to, and the subscriptions that it reads."""
+    outputs = [topic.name for topic in (*args.request_topics, args.errors_topic)]
+    return {
+        AGENT: Access([args.dead_letter_topic], [args.input_topic]),
+        JOB: Access(outputs, [args.input_topic, *args.dead_letter_subscriptions]),
+        **dict.fromkeys(args.operators, Access([args.input_topic], args.dead_letter_subscriptions)),
+    }
+
+
+def declare_pubsub_grants(
+    args: RepublisherSettings, account: gcp.serviceaccount.Account, opts: ResourceOptions, prefix: str
+) -> list[Resource]:
+    agent = gcp.projects.ServiceIdentity(
+        prefix + AGENT, project=args.project, service="pubsub.googleapis.com", opts=opts
+    )
+    members: dict[str, Input[str]] = {AGENT: agent.member, JOB: account.member}
+    grants: list[Resource] = []
+    for who, access in access_for(args).items():
+        member = members.get(who, who)
+        # The subscription outlives the stack, so its dead-lettering does too.
+        lifetime = opts.merge(ResourceOptions(retain_on_delete=who == AGENT))
+        grants += [
+            gcp.pubsub.TopicIAMMember(
+                _grant_name(prefix, who, topic),
+                project=args.project,
+                topic=topic,
+                role="roles/pubsub.publisher",
+                member=member,
+                opts=lifetime,
+            )
+            for topic in access.publishes
+        ]
+        grants += [
+            gcp.pubsub.SubscriptionIAMMember(
+                _grant_name(prefix, who, subscription),
+                project=args.project,
+                subscription=subscription,
+                role="roles/pubsub.subscriber",
+                member=member,
+                opts=lifetime,
+            )
+            for subscription in dict.fromkeys(access.consumes)
+        ]
+    # The job asks whether a subscription is ordered, which the subscriber role does not allow.
+    grants += [
+        gcp.pubsub.SubscriptionIAMMember(
+            _grant_name(prefix, JOB_AS_VIEWER, subscription),
+            project=args.project,
+            subscription=subscription,
+            role="roles/pubsub.viewer",
+            member=account.member,
+            opts=opts,
+        )
+        for subscription in dict.fromkeys(access_for(args)[JOB].consumes)
+    ]
+    # It also asks whether a topic has a subscription, which the publisher role does not allow.
+    grants += [
+        gcp.pubsub.TopicIAMMember(
+            _grant_name(prefix, JOB_AS_VIEWER, topic),
+            project=args.project,
+            topic=topic,
+            role="roles/pubsub.viewer",
+            member=account.member,
+            opts=opts,
+        )
+        for topic in access_for(args)[JOB].publishes
+    ]
+    for operator in dict.fromkeys(args.operators):
+        for role in dict.fromkeys(args.operator_project_roles):
+            gcp.projects.IAMMember(
+                _grant_name(prefix, operator, role),
+                project=args.project,
+                role=role,
+                member=operator,
+                opts=opts,
+            )
+    return grants
+
+
+def declare_bucket_grants(
+    args: RepublisherSettings, account: gcp.serviceaccount.Account, opts: ResourceOptions, prefix: str
+) -> list[Resource]:
+    """Let the job read the objects in `readBuckets`, and write those in its ledger."""
+    roles = dict.fromkeys(args.read_buckets, "roles/storage.objectViewer")
+    if args.ledger_bucket:
+        # The job replaces and deletes its lock, which the objectCreator role does not allow.
+        roles[args.ledger_bucket] = "roles/storage.objectUser"
+    return [
+        gcp.storage.BucketIAMMember(
+            _grant_name(prefix, JOB, bucket), bucket=bucket, role=role, member=account.member, opts=opts
+        )
+        for bucket, role in roles.items()
+    ]
+
+
+def declare_job_grants(
+    args: RepublisherSettings, job: gcp.cloudrunv2.Job, opts: ResourceOptions, prefix: str
+) -> None:
+    for operator in dict.fromkeys(args.operators):
+        gcp.cloudrunv2.JobIamMember(
+            _grant_name(prefix, operator, JOB),
+            project=args.project,
+            location=args.region,
+            name=job.name,
+            role="roles/run.developer",  # the invoker role can neither use the console nor give overrides
+            member=operator,
+            opts=opts,
+        )
+
+
+def _grant_name(prefix: str, who: str, what: str) -> str:
+    return f"{prefix}{who} on {what}".replace("::", ":")  # "::" separates the parts of a URN
