@@ -23,7 +23,7 @@ def _compile(raw: Raw) -> Render:
     text = bytes(raw)
     if text.startswith(b"{"):
         members = {key: _compile(value) for key, value in fields(raw, "the template").items()}
-        return lambda scope: _object(members, scope)
+        return lambda scope: _render_object(members, scope)
     if text.startswith(b"["):
         elements = [_compile(value) for value in items(raw, "the template")]
         return lambda scope: Raw(encode([element(scope) for element in elements]))
@@ -37,7 +37,7 @@ def _compile(raw: Raw) -> Render:
     return lambda _: raw
 
 
-def _object(members: dict[str, Render], scope: Fields) -> Raw:
+def _render_object(members: dict[str, Render], scope: Fields) -> Raw:
     built: Fields = {}
     for key, member in members.items():
         built |= fields(member(scope), f"the template's {key}") if key[:3] == "..." else {key: member(scope)}
