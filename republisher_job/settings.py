@@ -17,8 +17,7 @@ from pydantic import (
 )
 
 from republisher_job.contract.message import MAX_KEY_BYTES, original
-from republisher_job.contract.rawjson import Malformed
-from republisher_job.contract.template import compile_template
+from republisher_job.contract.rawjson import Malformed, compile_template
 from republisher_job.errors import CannotRunError
 
 MEMORY_LIMIT_MIB = 1024  # what the Job declares, and what the benchmark checks

@@ -12,8 +12,15 @@ from msgspec import Raw
 
 from republisher_job.contract import schema
 from republisher_job.contract.message import Attributes, Output, PubSubMessage, original, refusal
-from republisher_job.contract.rawjson import Malformed, compact, encode, fields, fold, sorted_hash
-from republisher_job.contract.template import compile_template
+from republisher_job.contract.rawjson import (
+    Malformed,
+    compact,
+    compile_template,
+    encode,
+    fields,
+    fold,
+    sorted_hash,
+)
 from republisher_job.settings import PLACEHOLDER, JobSettings
 
 _template = lru_cache(compile_template)
@@ -71,7 +78,17 @@ class LedgerKeys(NamedTuple):
     """Hashes of what an input asks for. Ledgers store them, so they must never change."""
 
     request: bytes  # of the request and the output topic
-    with_attributes: bytes  # of those, the attributes that are passed on and the ordering key
+    with_attributes: bytes  # and the attributes and ordering key; its bits are the contacts that were sent
+    message: bytes  # and the id of the message or record; its bits are those that need nothing more
+
+    @classmethod
+    def of(cls, request: bytes, with_attributes: bytes, message_id: str) -> "LedgerKeys":
+        return cls(request, with_attributes, _key(with_attributes + message_id.encode(errors="replace")))
+
+    @property
+    def all_failed(self) -> bytes:
+        """The key that has a bit once some message has said that every contact of the request failed."""
+        return self.with_attributes + b"f"
 
 
 def decide(message: PubSubMessage, settings: JobSettings, beside: schema.NamedValues = ()) -> Decision:
@@ -106,7 +123,7 @@ def decide_record(
     return message, decision
 
 
-def ledger_keys(decision: Decision, settings: JobSettings) -> LedgerKeys | None:
+def ledger_keys(decision: Decision, settings: JobSettings, message_id: str = "") -> LedgerKeys | None:
     if not isinstance(decision, Republish | Skip) or not (decision.request and decision.message):
         return None
     topic = settings.path("topics", decision.topic)
@@ -114,7 +131,11 @@ def ledger_keys(decision: Decision, settings: JobSettings) -> LedgerKeys | None:
         topic += f" {contacts}"
     request = sorted_hash(f"{topic}\n".encode(), decision.request, plain_numbers=True)
     passed_on = encode([decision.message.attributes, decision.message.ordering_key])
-    return LedgerKeys(request[:16].hex().encode(), sha256(request + passed_on).hexdigest()[:32].encode())
+    return LedgerKeys.of(request[:16].hex().encode(), _key(request + passed_on), message_id)
+
+
+def _key(text: bytes) -> bytes:
+    return sha256(text).hexdigest()[:32].encode()
 
 
 def _in_doubt(doubt: str, settings: JobSettings) -> Hold | Reject:

@@ -1,4 +1,4 @@
-"""JSON taken apart without decoding its values, so numbers and strings keep their exact text."""
+"""JSON taken apart and reshaped without decoding its values, so numbers and strings keep their text."""
 
 import json
 import re
@@ -195,3 +195,49 @@ def _sorted_pieces(raw: Raw, decode: Callable[[Raw | bytes], Any]) -> Iterator[b
                 yield b"," if number else b"["
                 yield from _sorted_pieces(value, decode)
         yield b"]"
+
+
+Render = Callable[[Fields], Raw]  # from {"request": ..., "contact": ...}
+
+
+def compile_template(text: str) -> Render:
+    """Compile JSON in which "$request" and "$contact", with optional .paths, stand for the input."""
+    template = compact(text.encode())
+    fields(template, "the template")
+    return _compile(Raw(template))
+
+
+def _compile(raw: Raw) -> Render:
+    text = bytes(raw)
+    if text.startswith(b"{"):
+        members = {key: _compile(value) for key, value in fields(raw, "the template").items()}
+        return lambda scope: _render_object(members, scope)
+    if text.startswith(b"["):
+        elements = [_compile(value) for value in items(raw, "the template")]
+        return lambda scope: Raw(encode([element(scope) for element in elements]))
+    if text.startswith(b'"$$'):
+        return lambda _: Raw(b'"' + text[2:])
+    if text.startswith(b'"$'):
+        reference = msgspec.json.decode(text, type=str)
+        if reference.split(".")[0] not in ("$request", "$contact"):
+            raise Malformed(f"{reference} must start with $request or $contact; write $$ for a dollar sign")
+        return lambda scope: _look_up(reference, scope)
+    return lambda _: raw
+
+
+def _render_object(members: dict[str, Render], scope: Fields) -> Raw:
+    built: Fields = {}
+    for key, member in members.items():
+        built |= fields(member(scope), f"the template's {key}") if key[:3] == "..." else {key: member(scope)}
+    return Raw(encode(built))
+
+
+def _look_up(reference: str, scope: Fields) -> Raw:
+    root, *path = reference[1:].split(".")
+    value = scope[root]
+    for name in path:
+        parent = fields(value, f"a parent of the template's {reference}")
+        if (key := spelling(parent, name)) is None:
+            raise Malformed(f"the template's {reference} is missing")
+        value = parent[key]
+    return value

@@ -8,12 +8,19 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from republisher_job.contract.decision import BadRecord, Decision, decide, decide_record, ledger_keys
+from republisher_job.contract.decision import (
+    BadRecord,
+    Decision,
+    LedgerKeys,
+    decide,
+    decide_record,
+    ledger_keys,
+)
 from republisher_job.contract.message import MAX_REQUEST_BYTES, Attributes, PubSubMessage, first_published
 from republisher_job.contract.rawjson import Malformed
 from republisher_job.errors import AbandonedError, CannotRunError, RunFailedError
 from republisher_job.log import log
-from republisher_job.run.ledger import InputKeys, Share
+from republisher_job.run.ledger import Share
 from republisher_job.settings import DEFAULT_IDLE_SECONDS, LONGEST_LEASE_SECONDS, JobSettings
 
 if TYPE_CHECKING:  # this is slow to import, and `inspect` connects to nothing
@@ -32,7 +39,7 @@ class JobInput:
     id: str  # Pub/Sub's message id, or FILE:LINE
     message: PubSubMessage
     decision: Decision
-    keys: InputKeys | None = None  # if it has contacts, even if all of them failed
+    keys: LedgerKeys | None = None  # if it has contacts, even if all of them failed
     delivery_attempt: int = 0  # 0 on a subscription with no dead-letter policy
     is_backlog: bool = True  # False if it arrived after the run began
 
@@ -50,11 +57,6 @@ class InputSource(Protocol):
         """Take back inputs that need nothing more. Return the ids of any that will come again even so."""
 
 
-def keys_of(message: PubSubMessage, decision: Decision, settings: JobSettings) -> InputKeys | None:
-    keys = ledger_keys(decision, settings)
-    return InputKeys.of(*keys, message.id) if keys else None
-
-
 def read_files(
     names: Iterable[str], supplied: Attributes, settings: JobSettings, stop_at_many_bad: bool = True
 ) -> Iterator[JobInput]:
@@ -65,7 +67,7 @@ def read_files(
             yield JobInput(place, PubSubMessage(b""), BadRecord(str(found)))
         else:
             message, decision = decide_record(found, supplied, settings)
-            yield JobInput(place, message, decision, keys_of(message, decision, settings))
+            yield JobInput(place, message, decision, ledger_keys(decision, settings, message.id))
 
 
 class FileSource:
@@ -156,7 +158,7 @@ class SubscriptionSource:
         published = first_published(attributes, arrived)
         message = PubSubMessage(pulled.data, attributes, pulled.ordering_key, published, pulled.message_id)
         decision = decide(message, self._settings)
-        keys = keys_of(message, decision, self._settings)
+        keys = ledger_keys(decision, self._settings, message.id)
         is_backlog = arrived < self._started
         return JobInput(message.id, message, decision, keys, received.delivery_attempt, is_backlog)
 

@@ -1,4 +1,16 @@
-"""Where a ledger is kept: what any store must do, and the store that is a folder."""
+"""The ledger: which contacts were sent, for which message, so that no run sends them again unasked.
+
+It is kept in files under sent/, in a folder or a bucket. This is version 2 of their format:
+
+    republisher-ledger 2
+    CRC32 KEY:FIRST:BITS KEY:FIRST:BITS ...
+
+Each line is one write, and its numbers are hexadecimal. A request includes its contact list, so a position
+in that list stands for a contact: bit n of BITS is the contact at position FIRST + n. `LedgerKeys` says what
+a KEY is a hash of. Version 1 has the same lines, with only the `request` key.
+
+Under counts/ is the least number of lines that each file has, which shows if lines or files are lost.
+"""
 
 import fcntl
 import os
@@ -12,15 +24,19 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from hashlib import sha256
 from pathlib import Path
-from typing import IO, NamedTuple, Protocol
+from typing import IO, Protocol
 from uuid import uuid4
 from zlib import crc32
 
+from republisher_job.contract.decision import LedgerKeys
 from republisher_job.errors import CannotRunError, RunFailedError
 from republisher_job.log import log
 
 HEADER = b"republisher-ledger 2\n"
 NAME_TIME = "%Y%m%dT%H%M%SZ"
+_HEADERS = (HEADER, b"republisher-ledger 1\n")
+_PART_OF_A_LINE = re.compile(rb"[0-9a-f: ]*\0*")  # a power cut can leave zeros where the rest should be
+Entry = tuple[bytes, int]  # a key, and a bit for each contact's position
 
 
 @dataclass(frozen=True)
@@ -61,6 +77,157 @@ class LedgerStore(Protocol):
         """Create an empty file. False if it was there already."""
 
     def close(self, mark_to_remove: str | None) -> None: ...
+
+
+class Ledger:
+    """With no store it remembers only this run. `record` may run on another thread than the rest."""
+
+    def __init__(self, store: LedgerStore | None = None) -> None:
+        self._store = store
+        self._bits: dict[bytes, int] = {}  # what is recorded, and what this run has claimed
+        self._failure: RunFailedError | None = None
+        self.is_on = store is not None
+        self.is_new = False
+
+    def open(self, share: Share, dry_run: bool = False, resend: bool = False) -> None:
+        """Lock the ledger, then load it. A dry run writes nothing, so it needs no lock."""
+        if not self._store:
+            log("WARNING", "ledger", "The ledger is off, so another run would send the same inputs again.")
+            return
+        place = self._store.place
+        if not dry_run:
+            self._store.lock(share)
+        if resend:
+            log("WARNING", "ledger", f"--resend: contacts are sent even if {place} has them.")
+        elif contacts := self._load(self._store):
+            log("INFO", "ledger", f"Contacts in the ledger {place}: {contacts:,}.", contacts=contacts)
+        else:
+            self.is_new = True
+            text = (
+                f"The ledger {place} is new: it knows of no contact that was sent."
+                " If these inputs were replayed before, cancel this run and check --ledger."
+            )
+            log("WARNING", "ledger", text, contacts=0)
+
+    def done_for_message(self, keys: LedgerKeys) -> int:
+        """Give the contacts that were sent or discarded for this very message."""
+        return self._bits.get(keys.message, 0)
+
+    def sent_for_request(self, keys: LedgerKeys) -> int:
+        """Give the contacts that were sent for any message. Version 1 does not say with which attributes."""
+        return self._bits.get(keys.with_attributes, 0) | self._bits.get(keys.request, 0)
+
+    def has_all_failed(self, keys: LedgerKeys) -> bool:
+        return keys.all_failed in self._bits
+
+    def claim(self, entries: Iterable[Entry]) -> None:
+        """Count these entries as recorded for the rest of this run."""
+        for key, bits in entries:
+            self._bits[key] = self._bits.get(key, 0) | bits
+
+    def check(self) -> None:
+        """Raise unless a contact that is sent now can be recorded."""
+        if self._failure:
+            raise self._failure
+        if self._store:
+            self._store.check_lock()
+
+    def record(self, entries: Sequence[Entry]) -> None:
+        """Return once the entries would survive a crash. Make one call at a time."""
+        assert self._store
+        try:
+            self._store.append(to_line(entries))
+        except CannotRunError as error:
+            self._failure = RunFailedError(f"The ledger cannot be written, so nothing more is sent. {error}")
+            raise self._failure from None
+
+    def note_leases(self, subscription: str) -> bool:
+        """Note that this run leases inputs. True if an earlier one did, and never released them."""
+        return bool(self._store and not self._store.add_mark(_lease_mark(subscription)))
+
+    def close(self, patience: float, released_subscription: str | None = None) -> None:
+        """Unlock the ledger, waiting at most `patience` seconds. A lock that is left behind expires."""
+        if self._store:
+            mark = released_subscription and _lease_mark(released_subscription)
+            closing = threading.Thread(target=self._store.close, args=[mark], daemon=True)
+            closing.start()
+            closing.join(patience)
+
+    def _load(self, store: LedgerStore) -> int:
+        """Read every file, and return the number of contacts that were sent."""
+        names, counts = store.contents()
+        lines_found: Counter[str] = Counter()
+        contacts = 0
+        for name, lines in zip(names, store.read(names), strict=True):
+            group = group_of(name)
+            for version, entries in parse(f"{store.place}/sent/{name}", lines):
+                lines_found[group] += 1
+                self.claim(entries)
+                # Version 2 has two entries for each contact.
+                contacts += sum(bits.bit_count() for _, bits in entries[::version])
+        for group, expected in counts.items():
+            if lines_found[group] < expected:
+                problem = f"has only {lines_found[group]:,} of its {expected:,} records"
+                raise damaged(f"{store.place}/sent/{group}", problem)
+        return contacts
+
+
+def entries_for(keys: LedgerKeys, sent: int, discarded: int, all_failed: bool = False) -> list[Entry]:
+    """List what to record. Entries come in pairs, of which the first has the contacts that were sent."""
+    entries = [(keys.with_attributes, sent), (keys.message, sent | discarded)]
+    return [*entries, (keys.with_attributes, 0), (keys.all_failed, 1)] if all_failed else entries
+
+
+def _lease_mark(subscription: str) -> str:
+    return f"leases/{sha256(subscription.encode()).hexdigest()[:32]}"
+
+
+def bits_of(positions: Sequence[int]) -> int:
+    """Set one bit for each of these ascending positions."""
+    first, span = positions[0], positions[-1] - positions[0] + 1
+    if span == len(positions):
+        return ((1 << span) - 1) << first
+    digits = bytearray(b"0" * span)  # adding the bits one by one would take quadratic time
+    for position in positions:
+        digits[first - position - 1] = ord("1")
+    return int(digits, 2) << first
+
+
+def positions_of(bits: int) -> list[int]:
+    return [position for position, digit in enumerate(reversed(f"{bits:b}")) if digit == "1"]
+
+
+def to_line(entries: Iterable[Entry]) -> bytes:
+    fields = []
+    for key, bits in entries:
+        first = max(0, (bits & -bits).bit_length() - 1)  # the lowest bit that is set
+        fields.append(b"%s:%x:%x" % (key, first, bits >> first))
+    text = b" ".join(fields)
+    return b"%08x %s\n" % (crc32(text), text)
+
+
+def parse(name: str, lines: Iterator[bytes]) -> Iterator[tuple[int, list[Entry]]]:
+    """Yield the file's version with each line's entries.
+
+    The last write may be cut short, and is then left out. Any other damage raises.
+    """
+    header = next(lines, b"")
+    if not any(known.startswith(header.rstrip(b"\0")) for known in _HEADERS):
+        raise CannotRunError(
+            f"{name} is not a ledger file of version 1 or 2. If a newer republisher wrote it, use that one."
+            " Otherwise move it out of the ledger."
+        )
+    if len(header) > len(HEADER):  # the header is a write of its own, so these zeros cover later ones
+        raise damaged(name, "has been overwritten with zeros")
+    version = 2 if header == HEADER else 1
+    for number, line in enumerate(lines, 2):
+        if _PART_OF_A_LINE.fullmatch(line):  # it has no end, so it is the last
+            continue
+        checksum, _, text = line.removesuffix(b"\n").partition(b" ")
+        if checksum != b"%08x" % crc32(text):
+            raise damaged(name, f"is damaged at line {number}")
+        fields = (field.split(b":") for field in text.split())
+        yield version, [(key, int(bits, 16) << int(first, 16)) for key, first, bits in fields]
 
 
 def new_group() -> str:
@@ -196,191 +363,3 @@ def _write_durably(file: IO[bytes], content: bytes) -> None:
     while content:
         content = content[file.write(content) :]
     os.fsync(file.fileno())
-
-
-# The ledger: which contacts were sent, for which message, so that no run sends them again unasked.
-#
-# It is kept in files under sent/, in a folder or a bucket. This is version 2 of their format:
-#
-#     republisher-ledger 2
-#     CRC32 KEY:FIRST:BITS KEY:FIRST:BITS ...
-#
-# Each line is one write, and its numbers are hexadecimal. A request includes its contact list, so a position
-# in that list stands for a contact: bit n of BITS is the contact at position FIRST + n. `InputKeys` says what
-# a KEY is a hash of. Version 1 has the same lines, with only the `request` key.
-#
-# Under counts/ is the least number of lines that each file has, which shows if lines or files are lost.
-
-
-_HEADERS = (HEADER, b"republisher-ledger 1\n")
-_PART_OF_A_LINE = re.compile(rb"[0-9a-f: ]*\0*")  # a power cut can leave zeros where the rest should be
-Entry = tuple[bytes, int]  # a key, and a bit for each contact's position
-
-
-class InputKeys(NamedTuple):
-    """Three hashes of an input. Each covers what the one before it does, and more."""
-
-    request: bytes  # the request and the output topic
-    with_attributes: bytes  # and the attributes and ordering key; its bits are the contacts that were sent
-    message: bytes  # and the id of the message or record; its bits are those that need nothing more
-
-    @property
-    def all_failed(self) -> bytes:
-        """The key that has a bit once some message has said that every contact of the request failed."""
-        return self.with_attributes + b"f"
-
-    @classmethod
-    def of(cls, request: bytes, with_attributes: bytes, message_id: str) -> "InputKeys":
-        message = sha256(with_attributes + message_id.encode(errors="replace"))
-        return cls(request, with_attributes, message.hexdigest()[:32].encode())
-
-
-class Ledger:
-    """With no store it remembers only this run. `record` may run on another thread than the rest."""
-
-    def __init__(self, store: LedgerStore | None = None) -> None:
-        self._store = store
-        self._bits: dict[bytes, int] = {}  # what is recorded, and what this run has claimed
-        self._failure: RunFailedError | None = None
-        self.is_on = store is not None
-        self.is_new = False
-
-    def open(self, share: Share, dry_run: bool = False, resend: bool = False) -> None:
-        """Lock the ledger, then load it. A dry run writes nothing, so it needs no lock."""
-        if not self._store:
-            log("WARNING", "ledger", "The ledger is off, so another run would send the same inputs again.")
-            return
-        place = self._store.place
-        if not dry_run:
-            self._store.lock(share)
-        if resend:
-            log("WARNING", "ledger", f"--resend: contacts are sent even if {place} has them.")
-        elif contacts := self._load(self._store):
-            log("INFO", "ledger", f"Contacts in the ledger {place}: {contacts:,}.", contacts=contacts)
-        else:
-            self.is_new = True
-            text = (
-                f"The ledger {place} is new: it knows of no contact that was sent."
-                " If these inputs were replayed before, cancel this run and check --ledger."
-            )
-            log("WARNING", "ledger", text, contacts=0)
-
-    def done_for_message(self, keys: InputKeys) -> int:
-        """Give the contacts that were sent or discarded for this very message."""
-        return self._bits.get(keys.message, 0)
-
-    def sent_for_request(self, keys: InputKeys) -> int:
-        """Give the contacts that were sent for any message. Version 1 does not say with which attributes."""
-        return self._bits.get(keys.with_attributes, 0) | self._bits.get(keys.request, 0)
-
-    def has_all_failed(self, keys: InputKeys) -> bool:
-        return keys.all_failed in self._bits
-
-    def claim(self, entries: Iterable[Entry]) -> None:
-        """Count these entries as recorded for the rest of this run."""
-        for key, bits in entries:
-            self._bits[key] = self._bits.get(key, 0) | bits
-
-    def check(self) -> None:
-        """Raise unless a contact that is sent now can be recorded."""
-        if self._failure:
-            raise self._failure
-        if self._store:
-            self._store.check_lock()
-
-    def record(self, entries: Sequence[Entry]) -> None:
-        """Return once the entries would survive a crash. Make one call at a time."""
-        assert self._store
-        try:
-            self._store.append(to_line(entries))
-        except CannotRunError as error:
-            self._failure = RunFailedError(f"The ledger cannot be written, so nothing more is sent. {error}")
-            raise self._failure from None
-
-    def note_leases(self, subscription: str) -> bool:
-        """Note that this run leases inputs. True if an earlier one did, and never released them."""
-        return bool(self._store and not self._store.add_mark(_lease_mark(subscription)))
-
-    def close(self, patience: float, released_subscription: str | None = None) -> None:
-        """Unlock the ledger, waiting at most `patience` seconds. A lock that is left behind expires."""
-        if self._store:
-            mark = released_subscription and _lease_mark(released_subscription)
-            closing = threading.Thread(target=self._store.close, args=[mark], daemon=True)
-            closing.start()
-            closing.join(patience)
-
-    def _load(self, store: LedgerStore) -> int:
-        """Read every file, and return the number of contacts that were sent."""
-        names, counts = store.contents()
-        lines_found: Counter[str] = Counter()
-        contacts = 0
-        for name, lines in zip(names, store.read(names), strict=True):
-            group = group_of(name)
-            for version, entries in parse(f"{store.place}/sent/{name}", lines):
-                lines_found[group] += 1
-                self.claim(entries)
-                # Version 2 has two entries for each contact.
-                contacts += sum(bits.bit_count() for _, bits in entries[::version])
-        for group, expected in counts.items():
-            if lines_found[group] < expected:
-                problem = f"has only {lines_found[group]:,} of its {expected:,} records"
-                raise damaged(f"{store.place}/sent/{group}", problem)
-        return contacts
-
-
-def entries_for(keys: InputKeys, sent: int, discarded: int, all_failed: bool = False) -> list[Entry]:
-    """List what to record. Entries come in pairs, of which the first has the contacts that were sent."""
-    entries = [(keys.with_attributes, sent), (keys.message, sent | discarded)]
-    return [*entries, (keys.with_attributes, 0), (keys.all_failed, 1)] if all_failed else entries
-
-
-def _lease_mark(subscription: str) -> str:
-    return f"leases/{sha256(subscription.encode()).hexdigest()[:32]}"
-
-
-def bits_of(positions: Sequence[int]) -> int:
-    """Set one bit for each of these ascending positions."""
-    first, span = positions[0], positions[-1] - positions[0] + 1
-    if span == len(positions):
-        return ((1 << span) - 1) << first
-    digits = bytearray(b"0" * span)  # adding the bits one by one would take quadratic time
-    for position in positions:
-        digits[first - position - 1] = ord("1")
-    return int(digits, 2) << first
-
-
-def positions_of(bits: int) -> list[int]:
-    return [position for position, digit in enumerate(reversed(f"{bits:b}")) if digit == "1"]
-
-
-def to_line(entries: Iterable[Entry]) -> bytes:
-    fields = []
-    for key, bits in entries:
-        first = max(0, (bits & -bits).bit_length() - 1)  # the lowest bit that is set
-        fields.append(b"%s:%x:%x" % (key, first, bits >> first))
-    text = b" ".join(fields)
-    return b"%08x %s\n" % (crc32(text), text)
-
-
-def parse(name: str, lines: Iterator[bytes]) -> Iterator[tuple[int, list[Entry]]]:
-    """Yield the file's version with each line's entries.
-
-    The last write may be cut short, and is then left out. Any other damage raises.
-    """
-    header = next(lines, b"")
-    if not any(known.startswith(header.rstrip(b"\0")) for known in _HEADERS):
-        raise CannotRunError(
-            f"{name} is not a ledger file of version 1 or 2. If a newer republisher wrote it, use that one."
-            " Otherwise move it out of the ledger."
-        )
-    if len(header) > len(HEADER):  # the header is a write of its own, so these zeros cover later ones
-        raise damaged(name, "has been overwritten with zeros")
-    version = 2 if header == HEADER else 1
-    for number, line in enumerate(lines, 2):
-        if _PART_OF_A_LINE.fullmatch(line):  # it has no end, so it is the last
-            continue
-        checksum, _, text = line.removesuffix(b"\n").partition(b" ")
-        if checksum != b"%08x" % crc32(text):
-            raise damaged(name, f"is damaged at line {number}")
-        fields = (field.split(b":") for field in text.split())
-        yield version, [(key, int(bits, 16) << int(first, 16)) for key, first, bits in fields]

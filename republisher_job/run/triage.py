@@ -9,10 +9,10 @@ from dataclasses import dataclass, replace
 from itertools import compress
 from typing import Literal
 
-from republisher_job.contract.decision import BadRecord, Hold, Reject, Republish, Skip
+from republisher_job.contract.decision import BadRecord, Hold, LedgerKeys, Reject, Republish, Skip
 from republisher_job.contract.message import ERROR_ATTRIBUTE, Attributes, Output, with_reason
 from republisher_job.run.inputs import JobInput
-from republisher_job.run.ledger import InputKeys, Ledger, bits_of, entries_for, positions_of
+from republisher_job.run.ledger import Ledger, bits_of, entries_for, positions_of
 from republisher_job.settings import ALL_REPEATS, JobSettings, split_pair
 
 InputOutcome = Literal[
@@ -67,6 +67,9 @@ class Triage:
         self._settings, self._ledger = settings, ledger
         self._from_files, self._is_ordered = from_files, is_ordered
         self._only = set(settings.only)
+        self._where: dict[str, set[str]] = defaultdict(set)
+        for name, value in map(split_pair, settings.where):
+            self._where[name].add(value)
         self._blocked_keys: set[str] = set()  # ordering keys with an input that a real run leaves
         self._malformed_in_a_row = 0
         self.refused_in_a_row = 0  # by Pub/Sub; whoever sees a contact confirmed resets it
@@ -102,7 +105,7 @@ class Triage:
             return _left(taken, "filtered")
         if isinstance(taken.decision, BadRecord):
             return _left(taken, "malformed", taken.decision.reason)
-        if not matches(message.attributes, settings.where):
+        if self._where and not matches(message.attributes, self._where):
             return _left(taken, "filtered")
         if after or before:
             if not message.publish_time:
@@ -176,7 +179,7 @@ class Triage:
         self._ledger.claim(entries_for(taken.keys, 0, sent, is_news))
         return InputPlan(taken, result, discarded=sent, all_failed=is_news)
 
-    def _plan_contacts(self, taken: JobInput, decision: Republish, keys: InputKeys) -> InputPlan:
+    def _plan_contacts(self, taken: JobInput, decision: Republish, keys: LedgerKeys) -> InputPlan:
         """Plan to send the contacts that did not fail, less those that are done."""
         wanted, choice = bits_of(decision.positions), self._settings.repeats
         earlier = self._sent_for_others(taken)
@@ -215,19 +218,18 @@ class Triage:
         return others if others or self._ledger.has_all_failed(taken.keys) else None
 
 
-def matches(attributes: Attributes, where: Iterable[str]) -> bool:
+def matches(attributes: Attributes, where: dict[str, set[str]]) -> bool:
     """Every name in `where` must match one of its values, and * matches any."""
-    wanted = defaultdict(set)
-    for name, value in map(split_pair, where):
-        wanted[name].add(value)
-    return all(name in attributes and values & {attributes[name], "*"} for name, values in wanted.items())
+    return all(name in attributes and values & {attributes[name], "*"} for name, values in where.items())
 
 
 def mode_mismatch(attributes: Attributes, topic: str) -> str | None:
     """Say if the topic is named for the other mode. Bulk messages on the tx topic delay urgent ones."""
     mode = attributes.get("mode", "").lower()
+    if mode not in MODES:
+        return None
     named = MODES.intersection(topic.rpartition("/")[2].split("."))
-    if mode not in MODES or not named or mode in named:
+    if not named or mode in named:
         return None
     return (
         f"mode={mode} would go to the {min(named)} topic {topic}; give the {mode} topic as --topic-name,"

@@ -7,7 +7,7 @@ from textwrap import dedent
 import pytest
 import yaml
 
-from components.republisher.component import outputs_for
+from components.republisher import outputs_for
 from orgpipes.config.republisher import JOB_KEYS, RepublisherSettings
 from orgpipes.config.stack import Settings
 from tests.google_cloud.declared import BASE, FULL, declare

@@ -2,7 +2,7 @@
 
 import pytest
 
-from components.republisher.component import outputs_for
+from components.republisher import outputs_for
 from orgpipes.config.republisher import RepublisherSettings
 from tests.google_cloud.declared import BASE, FULL, IMAGE, declare
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from republisher_job.contract.decision import decide, ledger_keys
+from republisher_job.contract.decision import LedgerKeys, decide, ledger_keys
 from republisher_job.contract.message import PubSubMessage
 from republisher_job.errors import CannotRunError
 from republisher_job.run import ledger as records
@@ -84,7 +84,7 @@ def test_damage_that_no_cut_short_write_explains_is_refused(content, problem):
 
 def test_a_messages_key_is_a_hash_of_its_requests_key_and_its_id():
     # printf 'bb42' | sha256sum
-    assert records.InputKeys.of(b"aa", b"bb", "42").message == b"9c6131753f4f0f327e48818ade5197da"
+    assert LedgerKeys.of(b"aa", b"bb", "42").message == b"9c6131753f4f0f327e48818ade5197da"
 
 
 def test_a_count_says_how_many_lines_a_file_has_unless_it_is_spoilt(tmp_path):

@@ -9,10 +9,10 @@ from collections import Counter
 import pytest
 from google.pubsub_v1 import types
 
-from republisher_job.contract.decision import decide
+from republisher_job.contract.decision import decide, ledger_keys
 from republisher_job.contract.message import PubSubMessage
 from republisher_job.errors import RunFailedError
-from republisher_job.run.inputs import JobInput, TakenInputs, keys_of
+from republisher_job.run.inputs import JobInput, TakenInputs
 from republisher_job.run.ledger import FolderStore, Ledger, Share
 from republisher_job.run.pipeline import Pipeline, Stop, Window
 from republisher_job.run.report import RunReport
@@ -37,9 +37,10 @@ class FakePubSub:
             body = results(contacts, failed, campaign=campaign)
             message = PubSubMessage(body, {}, key, id=str(len(self.waiting)))
             decision = decide(message, settings)
+            keys = ledger_keys(decision, settings, message.id)
             for _ in range(chance.choice([1, 1, 1, 12])):
                 name = str(len(self.waiting))
-                self.waiting.append(JobInput(name, message, decision, keys_of(message, decision, settings)))
+                self.waiting.append(JobInput(name, message, decision, keys))
                 self.eligible[name] = {(campaign, contact) for contact in contacts if contact not in failed}
                 self.keys[name] = key
 

@@ -1,6 +1,11 @@
-"""The republisher as one component, which a run can target by URN: its job, alerts and outputs."""
+"""The republisher's Google Cloud resources, as one component that a run can target by URN.
 
-from typing import NamedTuple
+Its topics, subscriptions, ledger bucket and image repository outlive the stack: `retain_on_delete` holds
+through a destroy, a removal and a replacement, with or without a preview. Each topic and subscription is
+named after its Pub/Sub name, so a rename adds a new one and leaves the old one.
+
+Its grants are all `*IAMMember` resources, which leave other people's grants alone.
+"""
 
 import pulumi
 import pulumi_gcp as gcp
@@ -16,6 +21,29 @@ from orgpipes.config.republisher import (
 from orgpipes.stack import state
 from republisher_job.settings import MEMORY_LIMIT_MIB
 
+JOB = "job"  # the job's service account
+JOB_AS_VIEWER = "job as viewer"  # the same account, in the names of its second grant on a resource
+AGENT = "pubsub-agent"  # Google's own account, which forwards dead letters
+RETENTION_SECONDS = 31 * 24 * 3600  # the most that Pub/Sub allows
+# An adopted topic keeps these: clearing them would drop its stored messages, its key or its schema.
+IGNORED_TOPIC_SETTINGS = ["messageRetentionDuration", "kmsKeyName", "schemaSettings"]
+IGNORED_BUCKET_SETTINGS = [
+    # A bucket cannot move, and no second one can take its name, so it stays where it was created.
+    "location",
+    "project",
+    # An adopted bucket keeps its key and its access log.
+    "encryption",
+    "logging",
+]
+# An adopted repository keeps these. Pulumi would otherwise clear them, as the stack does not set them.
+IGNORED_REPOSITORY_SETTINGS = [
+    "description",
+    "dockerConfig",
+    "cleanupPolicies",
+    "cleanupPolicyDryRun",
+    "kmsKeyName",
+]
+
 
 class Republisher(pulumi.ComponentResource):
     """The republisher's topics, subscriptions, ledger, job, grants and alerts.
@@ -28,7 +56,7 @@ class Republisher(pulumi.ComponentResource):
         self,
         name: str,
         args: RepublisherSettings,
-        opts: pulumi.ResourceOptions | None = None,
+        opts: ResourceOptions | None = None,
         *,
         prefix: str = "",
     ) -> None:
@@ -41,13 +69,13 @@ class Republisher(pulumi.ComponentResource):
                 project=args.project,
                 service=f"{api}.googleapis.com",
                 disable_on_destroy=False,
-                opts=pulumi.ResourceOptions(parent=self, retain_on_delete=True),
+                opts=ResourceOptions(parent=self, retain_on_delete=True),
             )
             for api in args.apis
         ]
 
-        def after(*resources: pulumi.Resource) -> pulumi.ResourceOptions:
-            return pulumi.ResourceOptions(parent=self, depends_on=[*apis, *resources])
+        def after(*resources: Resource) -> ResourceOptions:
+            return ResourceOptions(parent=self, depends_on=[*apis, *resources])
 
         subscriptions = declare_pubsub(args, after(), prefix)
         buckets = declare_ledger(args, after(), prefix)
@@ -187,33 +215,6 @@ def outputs_for(args: RepublisherSettings) -> dict[str, str]:
     }
 
 
-# What outlives the stack: topics, subscriptions, the ledger's bucket and the image repository.
-#
-# `retain_on_delete` holds through a destroy, a removal and a replacement, with or without a preview. Each
-# topic and subscription is named after its Pub/Sub name, so a rename adds a new one and leaves the old one.
-
-
-RETENTION_SECONDS = 31 * 24 * 3600  # the most that Pub/Sub allows
-# An adopted topic keeps these: clearing them would drop its stored messages, its key or its schema.
-IGNORED_TOPIC_SETTINGS = ["messageRetentionDuration", "kmsKeyName", "schemaSettings"]
-IGNORED_BUCKET_SETTINGS = [
-    # A bucket cannot move, and no second one can take its name, so it stays where it was created.
-    "location",
-    "project",
-    # An adopted bucket keeps its key and its access log.
-    "encryption",
-    "logging",
-]
-# An adopted repository keeps these. Pulumi would otherwise clear them, as the stack does not set them.
-IGNORED_REPOSITORY_SETTINGS = [
-    "description",
-    "dockerConfig",
-    "cleanupPolicies",
-    "cleanupPolicyDryRun",
-    "kmsKeyName",
-]
-
-
 def retained(args: RepublisherSettings, path: str, opts: ResourceOptions) -> ResourceOptions:
     """Keep the resource when Pulumi would delete it, and import it if `adopt` lists `path`."""
     opts = opts.merge(ResourceOptions(retain_on_delete=True))
@@ -315,88 +316,56 @@ def declare_repository(
     )
 
 
-# Who may do what. Only `*IAMMember` resources, which leave other people's grants alone.
-
-
-JOB = "job"  # the job's service account
-JOB_AS_VIEWER = "job as viewer"  # the same account, in the names of its second grant on a resource
-AGENT = "pubsub-agent"  # Google's own account, which forwards dead letters
-
-
-class Access(NamedTuple):
-    publishes: list[str]
-    consumes: list[str]
-
-
-def access_for(args: RepublisherSettings) -> dict[str, Access]:
-    """List the topics that each principal publishes to, and the subscriptions that it reads."""
-    outputs = [topic.name for topic in (*args.request_topics, args.errors_topic)]
-    return {
-        AGENT: Access([args.dead_letter_topic], [args.input_topic]),
-        JOB: Access(outputs, [args.input_topic, *args.dead_letter_subscriptions]),
-        **dict.fromkeys(args.operators, Access([args.input_topic], args.dead_letter_subscriptions)),
-    }
-
-
 def declare_pubsub_grants(
     args: RepublisherSettings, account: gcp.serviceaccount.Account, opts: ResourceOptions, prefix: str
 ) -> list[Resource]:
     agent = gcp.projects.ServiceIdentity(
         prefix + AGENT, project=args.project, service="pubsub.googleapis.com", opts=opts
     )
-    members: dict[str, Input[str]] = {AGENT: agent.member, JOB: account.member}
     grants: list[Resource] = []
-    for who, access in access_for(args).items():
-        member = members.get(who, who)
+
+    def grant(
+        who: str,
+        member: Input[str],
+        topics: list[str],
+        subscriptions: list[str],
+        topic_role: str = "roles/pubsub.publisher",
+        subscription_role: str = "roles/pubsub.subscriber",
+    ) -> None:
         # The subscription outlives the stack, so its dead-lettering does too.
         lifetime = opts.merge(ResourceOptions(retain_on_delete=who == AGENT))
-        grants += [
+        grants.extend(
             gcp.pubsub.TopicIAMMember(
                 _grant_name(prefix, who, topic),
                 project=args.project,
                 topic=topic,
-                role="roles/pubsub.publisher",
+                role=topic_role,
                 member=member,
                 opts=lifetime,
             )
-            for topic in access.publishes
-        ]
-        grants += [
+            for topic in topics
+        )
+        grants.extend(
             gcp.pubsub.SubscriptionIAMMember(
                 _grant_name(prefix, who, subscription),
                 project=args.project,
                 subscription=subscription,
-                role="roles/pubsub.subscriber",
+                role=subscription_role,
                 member=member,
                 opts=lifetime,
             )
-            for subscription in dict.fromkeys(access.consumes)
-        ]
-    # The job asks whether a subscription is ordered, which the subscriber role does not allow.
-    grants += [
-        gcp.pubsub.SubscriptionIAMMember(
-            _grant_name(prefix, JOB_AS_VIEWER, subscription),
-            project=args.project,
-            subscription=subscription,
-            role="roles/pubsub.viewer",
-            member=account.member,
-            opts=opts,
+            for subscription in dict.fromkeys(subscriptions)
         )
-        for subscription in dict.fromkeys(access_for(args)[JOB].consumes)
-    ]
-    # It also asks whether a topic has a subscription, which the publisher role does not allow.
-    grants += [
-        gcp.pubsub.TopicIAMMember(
-            _grant_name(prefix, JOB_AS_VIEWER, topic),
-            project=args.project,
-            topic=topic,
-            role="roles/pubsub.viewer",
-            member=account.member,
-            opts=opts,
-        )
-        for topic in access_for(args)[JOB].publishes
-    ]
+
+    outputs = [topic.name for topic in (*args.request_topics, args.errors_topic)]
+    inputs = [args.input_topic, *args.dead_letter_subscriptions]
+    grant(AGENT, agent.member, [args.dead_letter_topic], [args.input_topic])
+    grant(JOB, account.member, outputs, inputs)
+    # The job asks whether a topic has a subscription, and whether a subscription is ordered.
+    # The publisher and subscriber roles allow neither.
+    grant(JOB_AS_VIEWER, account.member, outputs, inputs, "roles/pubsub.viewer", "roles/pubsub.viewer")
     for operator in dict.fromkeys(args.operators):
+        grant(operator, operator, [args.input_topic], args.dead_letter_subscriptions)
         for role in dict.fromkeys(args.operator_project_roles):
             gcp.projects.IAMMember(
                 _grant_name(prefix, operator, role),
