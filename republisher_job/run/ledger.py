@@ -117,6 +117,9 @@ class Ledger:
         """Give the contacts that were sent for any message. Version 1 does not say with which attributes."""
         return self._bits.get(keys.with_attributes, 0) | self._bits.get(keys.request, 0)
 
+    def knows_message(self, keys: LedgerKeys) -> bool:
+        return keys.message in self._bits
+
     def has_all_failed(self, keys: LedgerKeys) -> bool:
         return keys.all_failed in self._bits
 

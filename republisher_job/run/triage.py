@@ -175,9 +175,9 @@ class Triage:
                 return InputPlan(taken, _repeat(0, sent))
             if self._settings.repeats == "discard":
                 result = replace(result, outcome="discarded", reason=_repeat(0, sent).reason, disagrees=True)
-        is_news = not self._ledger.has_all_failed(taken.keys)
-        self._ledger.claim(entries_for(taken.keys, 0, sent, is_news))
-        return InputPlan(taken, result, discarded=sent, all_failed=is_news)
+        is_new = not self._ledger.knows_message(taken.keys)
+        self._ledger.claim(entries_for(taken.keys, 0, sent, is_new))
+        return InputPlan(taken, result, discarded=sent, all_failed=is_new)
 
     def _plan_contacts(self, taken: JobInput, decision: Republish, keys: LedgerKeys) -> InputPlan:
         """Plan to send the contacts that did not fail, less those that are done."""
@@ -212,7 +212,7 @@ class Triage:
         own = self._ledger.done_for_message(taken.keys)
         others = self._ledger.sent_for_request(taken.keys) & ~own
         if not isinstance(taken.decision, Republish):
-            return others if others and not own else None
+            return others if others and not self._ledger.knows_message(taken.keys) else None
         if own:  # a message that was begun goes on, unless another has since sent some of its contacts
             return others if others & bits_of(taken.decision.positions) else None
         return others if others or self._ledger.has_all_failed(taken.keys) else None
