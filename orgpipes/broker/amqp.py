@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from itertools import groupby
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 from urllib.parse import parse_qs, urlsplit
 
 import pika
@@ -71,6 +71,13 @@ class AlarmError(AmqpError):
         )
 
 
+class Counts(NamedTuple):
+    """AMQP does not tell how many messages are unacked."""
+
+    ready: int
+    consumers: int
+
+
 class AmqpConnection:
     """One connection with one channel. Closing it puts back, in order, what it took and did not ack."""
 
@@ -129,10 +136,9 @@ class AmqpConnection:
         self._wait(lambda: replies)
         return replies[0].method
 
-    def count(self, queue: str) -> tuple[int, int]:
-        """Count the ready messages and the consumers. AMQP does not tell how many messages are unacked."""
+    def count(self, queue: str) -> Counts:
         reply = self.ask("queue_declare", queue, passive=True)
-        return reply.message_count, reply.consumer_count
+        return Counts(reply.message_count, reply.consumer_count)
 
     def refuse_if_blocked(self) -> None:
         """Raise AlarmError under an alarm. The broker tells only a connection that has published."""
@@ -141,7 +147,7 @@ class AmqpConnection:
         with suppress(ChannelClosedError):  # the user may not write to the default exchange
             self.ask("basic_qos")
 
-    def consume(self, queue: str, prefetch: int, tag: str) -> None:
+    def _consume(self, queue: str, prefetch: int, tag: str) -> None:
         """Start a consumer, whose messages collect in `inbox`."""
 
         def receive(_: object, method: Any, properties: ReceivedProperties, body: bytes) -> None:
@@ -169,7 +175,7 @@ class AmqpConnection:
                 prefetch = LARGEST_PREFETCH if self.consumers else first_prefetch
                 if is_first_call:  # later calls must not add a consumer each: Amazon MQ allows ten
                     prefetch = min(unread, prefetch)
-                self.consume(queue, prefetch, f"orgpipes-{self._total_prefetch:012}")
+                self._consume(queue, prefetch, f"orgpipes-{self._total_prefetch:012}")
                 self._total_prefetch += prefetch
                 self.consumers += 1
             batch = self._receive(min(BATCH, unread, self._total_prefetch - self.unacked))
@@ -179,7 +185,7 @@ class AmqpConnection:
                 self.unacked += len(batch)
                 yield batch
                 heard_at = time.monotonic()
-            elif self.count(queue)[0] == 0 and not self.inbox:
+            elif self.count(queue).ready == 0 and not self.inbox:
                 empty_looks += 1
             elif time.monotonic() > heard_at + SILENT_SECONDS and not self.inbox:
                 raise QueueBusyError(

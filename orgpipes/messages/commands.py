@@ -14,7 +14,7 @@ from orgpipes.broker.message import UNKNOWN, QueuedMessage, is_work_queue
 from orgpipes.checks.health import delay_seconds
 from orgpipes.errors import Refusal
 from orgpipes.messages.archive import Archive
-from orgpipes.messages.mover import OLD, Mover, Send
+from orgpipes.messages.mover import OLD, Mover
 from orgpipes.messages.reader import QueueReader
 from orgpipes.messages.selection import Selection, UnmatchedSelectors, references_of, summarise
 from orgpipes.text import count
@@ -228,7 +228,7 @@ class Command:
     def _has_consumer(self, org: int) -> bool:
         queues = (queue for queue in self._reader.queues[org].work if queue not in self._outcome.unread)
         try:
-            return any(self._reader.connection.count(queue)[1] for queue in queues)
+            return any(self._reader.connection.count(queue).consumers for queue in queues)
         except ChannelClosedError:  # its own read names the queue
             return True
 
@@ -259,13 +259,13 @@ class Command:
                 self._pick_examples(queue)
             elif outcome.is_applied:
                 is_selective = not replace(self._selection, origins=()).takes_all
-                if is_selective and is_work_queue(queue) and self._reader.connection.count(queue)[0]:
+                if is_selective and is_work_queue(queue) and self._reader.connection.count(queue).ready:
                     self._reader.refuse_delivery_limit(queue)  # it would wear out the messages that stay
-                self._mover.move(queue, self._action, self._choose, self._counted(self._send))
+                self._mover.move(queue, self._action, self._choose, self._handle)
             else:
                 with self._reader.read(queue) as reading:
                     for batch in reading:
-                        self._counted(self._foresee)(self._choose(batch))
+                        self._handle(self._choose(batch))
         except QueueBusyError as error:
             outcome.unread[queue] = str(error)
         except ChannelClosedError as error:
@@ -293,6 +293,18 @@ class Command:
             for batch in reading:
                 outcome.examples += self._choose(batch)[: self._most_examples - len(outcome.examples)]
 
+    def _handle(self, messages: Sequence[QueuedMessage]) -> list[str]:
+        """Send the messages or, without `apply`, foresee how that would go. Count them in the outcome."""
+        outcome, oldest = self._outcome, self._outcome.oldest_seconds
+        answers = self._send(messages) if outcome.is_applied else self._foresee(messages)
+        for message, stays in zip(messages, answers, strict=True):
+            place = (message.org, message.queue, message.source)
+            group = Group(*place, stays, message.cause, message.retries, summarise(message.body).campaign)
+            outcome.messages[group] += 1
+            if (age := message.age(self._selection.now)) is not None:
+                oldest[group] = max(oldest.get(group, 0), int(age))
+        return answers
+
     def _send(self, messages: Sequence[QueuedMessage]) -> list[str]:
         if self._archive:
             return self._archive.save(messages)
@@ -309,19 +321,6 @@ class Command:
     def _is_too_old(self, message: QueuedMessage) -> bool:
         selection = self._selection
         return self._action == "release" and not selection.asks_by_age_or_id and message.is_old(selection.now)
-
-    def _counted(self, send: Send) -> Send:
-        def send_and_count(messages: Sequence[QueuedMessage]) -> list[str]:
-            answers, oldest = send(messages), self._outcome.oldest_seconds
-            for message, stays in zip(messages, answers, strict=True):
-                place = (message.org, message.queue, message.source)
-                group = Group(*place, stays, message.cause, message.retries, summarise(message.body).campaign)
-                self._outcome.messages[group] += 1
-                if (age := message.age(self._selection.now)) is not None:
-                    oldest[group] = max(oldest.get(group, 0), int(age))
-            return answers
-
-        return send_and_count
 
     def _tell_of_other_queues(self) -> None:
         """Name the messages that the request did not reach, each with the command that does."""
@@ -363,7 +362,7 @@ class Command:
             work = ((org, queue) for org in self._selection.orgs for queue in reader.queues[org].work)
             rejecting = {(org, queue) for org, queue in work if queue in (self._selection.origins or [queue])}
         for org, queue in sorted(rejecting):
-            is_consumed = queue in reader.queues[org].work and reader.connection.count(queue)[1]
+            is_consumed = queue in reader.queues[org].work and reader.connection.count(queue).consumers
             if is_consumed and (depth := reader.depth(queue)):
                 verb = f"save {new_file_name(f'org-{org}')}" if self._action == "save" else "park"
                 options = replace(self._request.selection, orgs=(org,), origins=(queue,)).options

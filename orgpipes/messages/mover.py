@@ -101,7 +101,7 @@ class Mover:
         try:
             for binding in bindings:
                 reader.connection.ask("queue_unbind", *binding)
-            self.move(queue, "park", lambda _: [], self.park)
+            self._read_through(queue)
         except Refusal:
             reader.without_overdue.remove(queue)
             raise
@@ -123,9 +123,8 @@ class Mover:
             self.move(names.UNROUTED, action, chosen, send)
             if parked := self.move(names.UNROUTED, "park", stale, self.park)[""]:
                 say(f"{queue} was blocked. {parked:,} of its overdue messages were old, and are now parked.")
-            self.move(
-                names.UNROUTED, "release", overdue, partial(self.release, unless=lambda m: m.is_old(now))
-            )
+            release = partial(self.release, unless=lambda message: message.is_old(now))
+            self.move(names.UNROUTED, "release", overdue, release)
 
     def why_it_would_stay(self, message: QueuedMessage, action: str) -> str:
         """Foresee what `park` or `release` would answer."""
@@ -216,11 +215,15 @@ class Mover:
             time.sleep(TWIN_SECONDS)
             if reader.depth(names.fail(org)):
                 try:
-                    self.move(names.fail(org), "park", lambda _: [], self.park)
+                    self._read_through(names.fail(org))
                 except QueueBusyError as error:
                     doubt = f"{queue} has dead letters that may also be retrying"
                     raise QueueBusyError(f"{doubt}, and {error}") from None
         return reading
+
+    def _read_through(self, queue: str) -> None:
+        """Choose nothing. The read alone drops a fail queue's twins, and sends on its overdue messages."""
+        self.move(queue, "park", lambda _: [], self.park)
 
     def _unbind_overdue_queue(self, org: int) -> None:
         """Make org.N.overdue a plain parking queue. A killed run of the first release left it bound."""

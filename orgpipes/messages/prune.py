@@ -391,7 +391,7 @@ def _how_to_save(org: int) -> str:
 
 def _why_in_use(reader: QueueReader, queue: str) -> str:
     """An unacked message stops no delete, not even a conditional one."""
-    if consumers := reader.connection.count(queue)[1]:
+    if consumers := reader.connection.count(queue).consumers:
         return f"it has {count(consumers, 'consumer')}"
     return "a client holds unacked messages from it" if reader.unacked(queue) else ""
 

@@ -113,15 +113,15 @@ class QueueReader:
         if known.type == "classic":
             return self.total(queue, "messages_unacknowledged")
         # A quorum queue counts every such client as a consumer, unless that client's node is down.
-        return (known.messages or 0) if self._down_nodes and not self.connection.count(queue)[0] else 0
+        return (known.messages or 0) if self._down_nodes and not self.connection.count(queue).ready else 0
 
     def read(self, queue: str, moving: bool = False, most: int | None = None) -> "Reading":
         """Prepare to read a queue, or its first `most` messages. Only a `moving` read may ack."""
         self.raise_if_stopped()
-        if self.live.queues[queue].type == "stream" and self.connection.count(queue)[0]:
+        if self.live.queues[queue].type == "stream" and self.connection.count(queue).ready:
             raise QueueBusyError(f"{queue} is a stream, from which no message can be taken.")
         if is_work_queue(queue):
-            depth, held = self.connection.count(queue)[0], 0
+            depth, held = self.connection.count(queue).ready, 0
         else:
             depth, held = self._wait_for_other_readers(queue)
         if self.looks_blocked(queue):
@@ -279,7 +279,7 @@ class Reading:
         for batch in self._connection.batches(queue, number, lag, prefetch):
             reader.raise_if_stopped()
             # Ask the broker: our own connection would learn of it only after thousands of buffered messages.
-            if not reader.connection.count(queue)[1]:
+            if not reader.connection.count(queue).consumers:
                 raise AmqpError(
                     f"The connection that read {queue} was closed. No message was lost; run again."
                 )
@@ -288,13 +288,17 @@ class Reading:
 
     def _new_batches(self) -> Iterator[list[QueuedMessage]]:
         """Yield the messages that have come since the last batch."""
-        ready, _ = (self._connection or self._reader.connection).count(self.queue)
-        return self._batches(ready + len(self._connection.inbox if self._connection else ()))
+        return self._batches(self._waiting())
+
+    def _waiting(self) -> int:
+        """Count the messages that are ready, or that we have received and not yet yielded."""
+        if own := self._connection:
+            return own.count(self.queue).ready + len(own.inbox)
+        return self._reader.connection.count(self.queue).ready
 
     def _other_consumers(self) -> int:
-        return self._reader.connection.count(self.queue)[1] - (
-            self._connection.consumers if self._connection else 0
-        )
+        own = self._connection.consumers if self._connection else 0
+        return self._reader.connection.count(self.queue).consumers - own
 
     def _has_only_expired(self) -> bool:
         has_delay = delay_seconds(self.queue, self._reader.live) is not None
@@ -317,8 +321,7 @@ class Reading:
         reader, own = self._reader, self._connection
         if reader.live.queues[self.queue].type != "classic":
             if not self._other_consumers():
-                waiting = (own or reader.connection).count(self.queue)[0] + len(own.inbox if own else ())
-                return waiting if own else waiting + reader.unacked(self.queue)
+                return self._waiting() if own else self._waiting() + reader.unacked(self.queue)
             time.sleep(max(self._read_at + LAG_SECONDS + 1 - time.monotonic(), 0))
         return max(reader.total(self.queue) - (own.unacked if own else 0), 0)
 
