@@ -10,7 +10,6 @@ import httpx
 from orgpipes.config.stack import ManagementSettings
 from orgpipes.errors import Refusal
 from orgpipes.text import printable
-from orgpipes.topology import names
 from orgpipes.topology.live import NOTHING
 from orgpipes.topology.values import (
     Binding,
@@ -30,7 +29,6 @@ MANGLED_BY_PROXY = (
     "(in nginx, a proxy_pass with no path), or point RABBITMQ_ENDPOINT at the broker itself."
 )
 
-_REQUIRED = ("endpoint", "username", "password")
 _CHECK_ENDPOINT = "Check the broker, and RABBITMQ_ENDPOINT or rabbitmq:endpoint."
 _WRONG_HOST_CODES = (62, 64)  # OpenSSL's, for a name and for an address
 
@@ -39,7 +37,7 @@ class Management:
     """A client for one vhost. Threads may share it. Leaving a `with` block closes its connections."""
 
     def __init__(self, settings: ManagementSettings) -> None:
-        for key in _REQUIRED:
+        for key in ("endpoint", "username", "password"):
             if not getattr(settings, key):
                 raise Refusal(
                     f"The broker's {key} is not set. Set RABBITMQ_{key.upper()}, or rabbitmq:{key}."
@@ -105,6 +103,13 @@ class Management:
         raise Refusal(
             f"{self.endpoint} answered {reply.status_code} to {request}: {self._reason(reply, body)}"
         )
+
+    def first_call(self, path: str, key: str, **options: Any) -> dict[str, Any]:
+        """Ask for an object that must have this key, and so learn whether the endpoint is a broker at all."""
+        reply = self.call("GET", path, allow=(404, 405), timeout=15, **options)
+        if not isinstance(reply, dict) or key not in reply:
+            raise Refusal(f"{self.endpoint} is not RabbitMQ's management API. {endpoint_form(self.endpoint)}")
+        return reply
 
     def _refuse_other_vhosts(self, request: str, body: object) -> None:
         for row in body if isinstance(body, list) else [body]:
@@ -216,18 +221,18 @@ def definition(value: Value) -> dict[str, object]:
     return {"name": value.name, **body(value)}
 
 
-def record_definition(record: str, exchange: str = names.RECORDS) -> dict[str, object]:
-    return definition(Binding(exchange, exchange, record, to_exchange=True))
+def any_binding(row: dict[str, Any]) -> Binding:
+    """Read a row of a list of bindings."""
+    ends = row["source"], row["destination"], row["routing_key"]
+    to_exchange, arguments = row["destination_type"] != "queue", row.get("arguments")
+    return Binding(*ends, to_exchange=to_exchange, arguments=pairs(arguments) if arguments else ())
 
 
 def binding_of(row: dict[str, Any]) -> Binding | None:
-    """Read a row of a list of bindings. Gives None for a kind that we never create."""
-    ends = row["source"], row["destination"], row["routing_key"]
-    to_exchange, arguments = row["destination_type"] != "queue", row.get("arguments")
-    if not (to_exchange or arguments):
-        return Binding(*ends)
-    binding = Binding(*ends, to_exchange=to_exchange, arguments=pairs(arguments or {}))
-    return binding if keeps_dead_letters(binding) else None
+    """Do the same, but give None for a kind that we never create."""
+    binding = any_binding(row)
+    is_plain = not (binding.to_exchange or binding.arguments)
+    return binding if is_plain or keeps_dead_letters(binding) else None
 
 
 def value_of(kind: type, row: dict[str, Any]) -> Value | None:

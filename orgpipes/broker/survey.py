@@ -14,15 +14,14 @@ from typing import Any
 from urllib.parse import quote
 
 from orgpipes.broker import history, management
-from orgpipes.broker.management import DENIED, MANGLED_BY_PROXY, Management, endpoint_form
+from orgpipes.broker.history import Row
+from orgpipes.broker.management import DENIED, MANGLED_BY_PROXY, Management
 from orgpipes.config.stack import ManagementSettings
 from orgpipes.errors import Refusal
 from orgpipes.topology.live import Live, LiveExchange, LiveNode, LiveQueue, LiveUser
 from orgpipes.topology.names import LOGIN_TAG, RECORDS, RECORDS_COPY
 from orgpipes.topology.records import with_copies
 from orgpipes.topology.values import Binding, Pairs, Policy, is_safeguard, pairs
-
-Row = dict[str, Any]
 
 _USUAL_FLAGS = {"durable": True, "auto_delete": False, "internal": False, "exclusive": False}
 _QUEUE_COLUMNS = (
@@ -84,14 +83,7 @@ def bindings_from(api: Management, exchanges: Collection[str]) -> Iterator[Bindi
     unread, seen = list(exchanges), {*exchanges}
     while unread:
         path = "exchanges", api.vhost, unread.pop(0), "bindings", "source"
-        for row in api.call("GET", *path, allow=(404,)) or ():
-            binding = Binding(
-                row["source"],
-                row["destination"],
-                row["routing_key"],
-                to_exchange=row["destination_type"] == "exchange",
-                arguments=pairs(row.get("arguments") or {}),
-            )
+        for binding in map(management.any_binding, api.call("GET", *path, allow=(404,)) or ()):
             if is_safeguard(binding):
                 continue
             yield binding
@@ -101,7 +93,8 @@ def bindings_from(api: Management, exchanges: Collection[str]) -> Iterator[Bindi
 
 
 def _survey(api: Management, settings: ManagementSettings) -> Live:
-    overview = _overview(api)
+    columns = "rabbitmq_version,disable_stats,rates_mode"
+    overview = api.first_call("overview", "rabbitmq_version", params={"columns": columns})
     version = str(overview["rabbitmq_version"])
     vhosts = {row["name"]: row for row in api.call("GET", "vhosts", params={"disable_stats": "true"})}
     vhost = vhosts.get(api.vhost)
@@ -119,14 +112,6 @@ def _survey(api: Management, settings: ManagementSettings) -> Live:
     live = _with_health(api, live, (vhost or {}).get("cluster_state") or {})
     live = history.with_history(api, live, history.queues_in_trouble(live))
     return _with_users(api, live) if settings.has_logins else live
-
-
-def _overview(api: Management) -> Row:
-    params = {"columns": "rabbitmq_version,disable_stats,rates_mode"}
-    overview = api.call("GET", "overview", params=params, allow=(404, 405), timeout=15)
-    if not isinstance(overview, dict) or "rabbitmq_version" not in overview:
-        raise Refusal(f"{api.endpoint} is not RabbitMQ's management API. {endpoint_form(api.endpoint)}")
-    return overview
 
 
 def _statistics_off(overview: Row) -> str:
@@ -184,7 +169,7 @@ def _read_vhost(api: Management, vhost: Row, version: str) -> Live:
         queues={row["name"]: _queue(row, default_type) for row in queues.result()},
         policies=tuple(map(_policy, policies.result())),
         operator_policies=tuple(map(_policy, operator_policies.result() or ())),
-        max_queues=_max_queues(limits.result() or []),
+        max_queues=_max_queues(limits.result()),
         unreadable=tuple(what for what, reply in optional.items() if reply.result() is None),
     )
     return _with_bindings(live, bindings.result())
@@ -258,7 +243,7 @@ def _policy(row: Row) -> Policy:
     return Policy(row["name"], row["pattern"], row.get("priority", 0), definition, row.get("apply-to", "all"))
 
 
-def _max_queues(limits: list[Row]) -> int | None:
+def _max_queues(limits: list[Row] | None) -> int | None:
     limit = limits[0].get("value", {}).get("max-queues", -1) if limits else -1
     return limit if limit >= 0 else None  # to the broker, a negative limit is none
 

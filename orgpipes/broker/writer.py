@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from orgpipes.broker import management
 from orgpipes.broker.management import Management, body
@@ -64,9 +64,8 @@ def add(api: Management, values: Iterable[Value], absent: Iterable[Value] = ()) 
         ready, failed = [], []
         for value in step:
             if lacking := [missing[need] for need in _needs(value) if need in missing]:
-                failed.append(
-                    NotCreated(value, f"It needs the {describe(lacking[0])}, which was not created.")
-                )
+                reason = f"It needs the {describe(lacking[0])}, which was not created."
+                failed.append(NotCreated(value, reason))
             else:
                 ready.append(value)
         failed += _create_all(api, ready)
@@ -114,10 +113,10 @@ def add_records(api: Management, records: Iterable[str], exchange: str = names.R
     left = list(records)
     if not left:
         return
-    if not api.call("GET", "exchanges", api.vhost, exchange, params={"disable_stats": "true"}, allow=(404,)):
+    if not _find_exchange(api, exchange):
         api.call("PUT", "exchanges", api.vhost, exchange, json=body(Exchange(exchange, "direct")))
     if len(left) >= IMPORT_FROM:
-        _import(api, "bindings", [management.record_definition(record, exchange) for record in left])
+        _import(api, "bindings", [Binding(exchange, exchange, record, to_exchange=True) for record in left])
         stored = read_records(api, exchange)
         left = [record for record in left if record not in stored]
     path = _records_path(api, exchange)
@@ -144,7 +143,7 @@ def _create_all(api: Management, values: list[Value]) -> list[NotCreated]:
         return []
     kind = type(values[0])
     if len(values) >= IMPORT_FROM and kind is not Policy:
-        _import(api, _COLLECTIONS[kind], [management.definition(value) for value in values])
+        _import(api, _COLLECTIONS[kind], values)
         # An import reports success for an object that it skipped, or that exists with other settings.
         listing = api.call("GET", _COLLECTIONS[kind], api.vhost, params={"disable_stats": "true"})
         present = {management.value_of(kind, row) for row in listing}
@@ -158,14 +157,14 @@ def _create_all(api: Management, values: list[Value]) -> list[NotCreated]:
     return [result for result in results if result]
 
 
-def _import(api: Management, collection: str, definitions: list[dict[str, object]]) -> None:
+def _import(api: Management, collection: str, values: Sequence[Value]) -> None:
     """Import as much as the broker takes. The caller creates the rest singly, and so learns each reason.
 
     Only an administrator may import, and a request that would pass the queue limit is refused whole.
     """
     with suppress(Refusal):
-        for start in range(0, len(definitions), IMPORT_SIZE):
-            part = {collection: definitions[start : start + IMPORT_SIZE]}
+        for start in range(0, len(values), IMPORT_SIZE):
+            part = {collection: [management.definition(each) for each in values[start : start + IMPORT_SIZE]]}
             api.call("POST", "definitions", api.vhost, json=part, timeout=IMPORT_SECONDS)
 
 
@@ -197,14 +196,8 @@ def _in_parallel(call: Callable[[_Item], _Result], items: Sequence[_Item]) -> li
 
 
 def _binding_path(api: Management, binding: Binding) -> tuple[str, ...]:
-    return (
-        "bindings",
-        api.vhost,
-        "e",
-        binding.source,
-        "e" if binding.to_exchange else "q",
-        binding.destination,
-    )
+    kind = "e" if binding.to_exchange else "q"
+    return "bindings", api.vhost, "e", binding.source, kind, binding.destination
 
 
 def _records_path(api: Management, exchange: str = names.RECORDS) -> tuple[str, ...]:
@@ -219,13 +212,14 @@ def in_safe_order(values: Iterable[Value]) -> list[list[Value]]:
     ways_back = [binding for binding in loops if not names.is_fail_queue(binding.destination)]
     procas = [value for value in grouped.exchanges + grouped.queues if not is_safeguard(value)]
     ours = [value for value in grouped if is_safeguard(value)]
+
+    def of_kind(kind: type, among: Iterable[Value]) -> list[Value]:
+        return [value for value in among if isinstance(value, kind)]
+
     in_order = (
         grouped.vhosts,
-        *([value for value in procas if isinstance(value, kind)] for kind in (Exchange, Queue)),
-        *(
-            [value for value in ours if isinstance(value, kind)]
-            for kind in (Exchange, Policy, Queue, Binding)
-        ),
+        *(of_kind(kind, procas) for kind in (Exchange, Queue)),
+        *(of_kind(kind, ours) for kind in (Exchange, Policy, Queue, Binding)),
         [policy for policy in grouped.policies if not is_safeguard(policy)],
         into_fail_queues,
         ways_back,
@@ -285,5 +279,9 @@ def migrate_records(api: Management) -> None:
 
 
 def _is_internal(api: Management) -> bool:
-    found = api.call("GET", "exchanges", api.vhost, RECORDS, params={"disable_stats": "true"}, allow=(404,))
+    found = _find_exchange(api, RECORDS)
     return bool(found and found["internal"])
+
+
+def _find_exchange(api: Management, name: str) -> Any:
+    return api.call("GET", "exchanges", api.vhost, name, params={"disable_stats": "true"}, allow=(404,))

@@ -5,7 +5,7 @@ import json
 import shlex
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, fields, replace
-from functools import wraps
+from functools import partial, wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -38,6 +38,9 @@ def _only(what: str, metavar: str, *name: str) -> Any:
     return typer.Option(*name, metavar=metavar, help=f"Only {what}. May be repeated.")
 
 
+_age = partial(typer.Option, metavar="AGE")
+
+
 @dataclass(frozen=True)
 class Choice:
     """The options by which show, release, park and save choose their messages."""
@@ -48,10 +51,8 @@ class Choice:
     campaign: Annotated[list[str] | None, _only("those of this campaign", "NAME")] = None
     contact: Annotated[list[str] | None, _only("those of this person", "EMAIL|REF")] = None
     queue: Annotated[list[str] | None, _only("those that failed in this queue", "NAME")] = None
-    older_than: Annotated[str | None, typer.Option(metavar="AGE", help="Only older ones, such as 7d.")] = None
-    newer_than: Annotated[str | None, typer.Option(metavar="AGE", help="Only newer ones, such as 90m.")] = (
-        None
-    )
+    older_than: Annotated[str | None, _age(help="Only older ones, such as 7d.")] = None
+    newer_than: Annotated[str | None, _age(help="Only newer ones, such as 90m.")] = None
     retried_more_than: Annotated[
         int | None, typer.Option(metavar="N", min=0, help="Only those with more than N retries.")
     ] = None
@@ -138,10 +139,8 @@ def list_(
     from orgpipes.topology.records import latest_records
 
     config = topology_config(stack)
-    only, database = (
-        org_ids(config, org),
-        database_if_readable(config, "Only the broker's records name the orgs."),
-    )
+    only = org_ids(config, org)
+    database = database_if_readable(config, "Only the broker's records name the orgs.")
     with open_reader(config, send_overdue) as reader:
         counts, unrouted_unknown = depths(reader, only)
         request = Request(Selection(orgs=tuple(only)), "failed")
@@ -324,8 +323,7 @@ def leftovers(
 ) -> None:
     """Show all that the broker holds for an org. Exits with 0 only when nothing is left."""
     from orgpipes.broker.survey import survey
-    from orgpipes.messages.commands import new_file_name
-    from orgpipes.messages.prune import find_leftovers
+    from orgpipes.messages.prune import find_leftovers, save_command
     from orgpipes.messages.reader import open_reader
 
     config = topology_config(stack)
@@ -340,8 +338,6 @@ def leftovers(
     else:
         for leftover in found:
             print(printable(f"{leftover.kind} {leftover.name}: {leftover.detail}".removesuffix(": ")))
-        prune = f"orgpipes prune --org {id} --save {new_file_name(f'org-{id}')} --apply"
-        print(
-            with_stack(f"{len(found):,} left. If the org is deleted, run orgpipes deploy, and then: {prune}")
-        )
+        remedy = f"If the org is deleted, run orgpipes deploy, and then: {save_command(id)}"
+        print(with_stack(f"{len(found):,} left. {remedy}"))
     raise typer.Exit(1 if found else 0)

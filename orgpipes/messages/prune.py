@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from orgpipes.audit import log_change
 from orgpipes.broker import writer
 from orgpipes.broker.amqp import PRECONDITION_FAILED, AmqpConnection, ChannelClosedError, QueueBusyError
-from orgpipes.broker.management import Management
+from orgpipes.broker.management import Management, any_binding
 from orgpipes.broker.message import QueuedMessage, is_work_queue
 from orgpipes.checks.finding import Finding
 from orgpipes.checks.removal import too_many, unbind_command, unwanted
@@ -36,29 +36,21 @@ class BrokerObject(NamedTuple):
     name: str
 
 
-class AnyBinding(NamedTuple):
-    """A binding to a queue or to an exchange, with or without arguments."""
+def _is_retry_binding(binding: Binding) -> bool:
+    """Say whether it carries only the org's own failed messages, and so may go with its queue."""
+    source, queue = binding.source, binding.destination
+    if binding.to_exchange:
+        return False
+    if source == queue or source in names.OLD_DEAD_EXCHANGES:
+        return not is_work_queue(queue)
+    org = names.org_of(source)
+    return org is not None and source.endswith(".retry") and queue in (binding.key, names.overdue(org))
 
-    source: str
-    destination: BrokerObject
-    key: str
 
-    @property
-    def is_retry_binding(self) -> bool:
-        """Whether it carries only the org's own failed messages, and so may go with its queue."""
-        kind, queue = self.destination
-        if kind != "queue":
-            return False
-        if self.source == queue or self.source in names.OLD_DEAD_EXCHANGES:
-            return not is_work_queue(queue)
-        org = names.org_of(self.source)
-        return org is not None and self.source.endswith(".retry") and queue in (self.key, names.overdue(org))
-
-    @property
-    def is_dead_letter_binding(self) -> bool:
-        """Whether it is our own, from an org's fail exchange, and so may go with that exchange."""
-        kind, name = self.destination
-        return names.is_fail_queue(self.source) and kind == "exchange" and names.is_for_dead_letters(name)
+def _is_dead_letter_binding(binding: Binding) -> bool:
+    """Say whether it is our own, from an org's fail exchange, and so may go with that exchange."""
+    is_from_fail_exchange = binding.to_exchange and names.is_fail_queue(binding.source)
+    return is_from_fail_exchange and names.is_for_dead_letters(binding.destination)
 
 
 @dataclass(frozen=True)
@@ -93,21 +85,15 @@ def retired(live: Live, fleet: Fleet, named: Collection[int] = ()) -> dict[int, 
             exchanges_by_org[org].append(name)
     found = {}
     for org in sorted(set(named) or {*by_org, *exchanges_by_org}):
-        own, wanted = (
-            by_org[org],
-            {queue.name for queue in fleet.orgs[org].queues} if org in fleet.orgs else set(),
-        )
-        queues = [
-            *sorted(set(table_queues(org)) - wanted),
-            names.overdue(org),
-        ]
+        wanted = {queue.name for queue in fleet.orgs[org].queues} if org in fleet.orgs else set()
+        queues = [*sorted(set(table_queues(org)) - wanted), names.overdue(org)]
         exchanges = []
         if org not in fleet.orgs:
             dead = [] if is_somebody_elses(org, live) else [names.dead(org)]
             exchanges = [exchange.name for exchange in exchanges_of(org)] + dead
             if named:
-                queues += (name for name in own.work if _can_be_emptied(live.queues[name]))
-                queues += (name for name in own.retrying if name != names.fail(org))
+                queues += (name for name in by_org[org].work if _can_be_emptied(live.queues[name]))
+                queues += (name for name in by_org[org].retrying if name != names.fail(org))
                 exchanges += (name for name in exchanges_by_org[org] if name != names.parked(org))
             queues += [names.parked(org), names.fail(org), *dead]
         found[org] = [BrokerObject("queue", name) for name in dict.fromkeys(queues) if name in live.queues]
@@ -125,7 +111,7 @@ class PrunePlan:
     """Decides on each retired object, from the broker and the database at one moment."""
 
     def __init__(
-        self, live: Live, bindings: Iterable[AnyBinding], fleet: Fleet, config: Config, named: Collection[int]
+        self, live: Live, bindings: Iterable[Binding], fleet: Fleet, config: Config, named: Collection[int]
     ) -> None:
         self._retired = retired(live, fleet, named)
         deploy = unbind_command(fleet, live, config)
@@ -169,16 +155,17 @@ class PrunePlan:
         return next((reason for user, reason in users.items() if user not in gone and user != current), "")
 
 
-def _needs(live: Live, bindings: Iterable[AnyBinding], routed: Mapping[Binding, str]) -> Needs:
+def _needs(live: Live, bindings: Iterable[Binding], routed: Mapping[Binding, str]) -> Needs:
     needs: Needs = defaultdict(dict)
     for binding in bindings:
-        if binding.is_dead_letter_binding:
+        if _is_dead_letter_binding(binding):
             continue
         source = BrokerObject("exchange", binding.source)
-        needs[source][binding.destination] = f"{binding.destination.name} is bound to it"
-        if not binding.is_retry_binding:
-            ours = routed.get(Binding(binding.source, binding.destination.name, binding.key))
-            needs[binding.destination][source] = ours or f"it has a hand-made binding from {binding.source}"
+        destination = BrokerObject("exchange" if binding.to_exchange else "queue", binding.destination)
+        needs[source][destination] = f"{binding.destination} is bound to it"
+        if not _is_retry_binding(binding):
+            ours = routed.get(Binding(binding.source, binding.destination, binding.key))
+            needs[destination][source] = ours or f"it has a hand-made binding from {binding.source}"
     # A policy needs the exchange that it sends to, but not those that it applies to.
     settings = [(BrokerObject("queue", name), queue.traits) for name, queue in live.queues.items()]
     settings += [(BrokerObject("exchange", name), found.traits) for name, found in live.exchanges.items()]
@@ -385,8 +372,12 @@ class Prune:
         return ""
 
 
+def save_command(org: int) -> str:
+    return f"orgpipes prune --org {org} --save {new_file_name(f'org-{org}')} --apply"
+
+
 def _how_to_save(org: int) -> str:
-    return f"To save them first: orgpipes prune --org {org} --save {new_file_name(f'org-{org}')} --apply"
+    return f"To save them first: {save_command(org)}"
 
 
 def _why_in_use(reader: QueueReader, queue: str) -> str:
@@ -398,16 +389,14 @@ def _why_in_use(reader: QueueReader, queue: str) -> str:
 
 def _bound_again(api: Management, queue: str) -> str:
     for binding in _bindings(api.call("GET", "queues", api.vhost, queue, "bindings")):
-        if not binding.is_retry_binding:
+        if not _is_retry_binding(binding):
             return f"it was just bound to {binding.source}"
     return ""
 
 
-def _delete_exchange(connection: AmqpConnection, name: str, bindings: list[AnyBinding]) -> None:
+def _delete_exchange(connection: AmqpConnection, name: str, bindings: list[Binding]) -> None:
     """Delete it unless something is bound to it. Our own binding goes first, and returns if it stays."""
-    ours = [
-        (b.destination.name, name, b.key) for b in bindings if b.source == name and b.is_dead_letter_binding
-    ]
+    ours = [(b.destination, name, b.key) for b in bindings if b.source == name and _is_dead_letter_binding(b)]
     for binding in ours:
         connection.ask("exchange_unbind", *binding)
     try:
@@ -418,15 +407,9 @@ def _delete_exchange(connection: AmqpConnection, name: str, bindings: list[AnyBi
         raise
 
 
-def _bindings(rows: list[dict[str, Any]]) -> list[AnyBinding]:
+def _bindings(rows: list[dict[str, Any]]) -> list[Binding]:
     """Convert the management API's rows, leaving out those of the default exchange."""
-    return [
-        AnyBinding(
-            row["source"], BrokerObject(row["destination_type"], row["destination"]), row["routing_key"]
-        )
-        for row in rows
-        if row["source"]
-    ]
+    return [any_binding(row) for row in rows if row["source"]]
 
 
 @dataclass(frozen=True)

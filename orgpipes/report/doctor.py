@@ -17,17 +17,10 @@ from typing import Literal
 
 from orgpipes import proca
 from orgpipes.broker.amqp import AmqpConnection
-from orgpipes.broker.management import Management, endpoint_form
+from orgpipes.broker.management import Management
 from orgpipes.broker.survey import survey
 from orgpipes.checks.finding import PHASES
-from orgpipes.config.stack import (
-    AmqpSettings,
-    Config,
-    DatabaseSettings,
-    ManagementSettings,
-    Settings,
-    parse,
-)
+from orgpipes.config.stack import AmqpSettings, Config, DatabaseSettings, ManagementSettings, Settings, parse
 from orgpipes.errors import Refusal
 from orgpipes.plan.gather import records_before_unbinding_all, state_if_readable
 from orgpipes.plan.planner import plan_for
@@ -274,7 +267,8 @@ def check_amqp(settings: AmqpSettings, blocked_fail_queues: Mapping[int, int]) -
 def check_broker_user(settings: ManagementSettings, *, read_only: bool) -> tuple[Diagnosis, list[str] | None]:
     """Return the diagnosis and the user's tags, which are None if it cannot log in."""
     try:
-        tags = _tags(settings)
+        with Management(settings) as api:
+            tags = list(api.first_call("whoami", "tags")["tags"])
     except Refusal as refusal:
         return Diagnosis("FAIL", "broker user", str(refusal)), None
     user, accepted = settings.username, _accepted_tags(settings, read_only)
@@ -303,14 +297,6 @@ def _check_permissions(settings: ManagementSettings, tags: list[str], read_only:
             "note", "vhost", f"{user} may use only some names in {vhost}. To allow all: {command}"
         )
     return Diagnosis("ok", "vhost", f"{user} has all permissions in {vhost}.")
-
-
-def _tags(settings: ManagementSettings) -> list[str]:
-    with Management(settings) as api:
-        reply = api.call("GET", "whoami", allow=(404, 405), timeout=15)
-    if not isinstance(reply, dict) or "tags" not in reply:
-        raise Refusal(f"{api.endpoint} is not RabbitMQ's management API. {endpoint_form(api.endpoint)}")
-    return list(reply["tags"])
 
 
 def _accepted_tags(settings: ManagementSettings, read_only: bool) -> tuple[str, ...]:
