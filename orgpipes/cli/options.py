@@ -64,7 +64,7 @@ def _with_topology(config: "Config") -> "Config":
     return config
 
 
-def reported_orgs(plan: "Plan", given: Sequence[str | int]) -> list[int]:
+def reported_orgs(plan: "Plan", given: Sequence[str]) -> list[int]:
     """Turn the values of --org into ids for a report. A mistyped id must not pass as an org with no fault."""
     from orgpipes.topology.names import org_of
 
@@ -78,11 +78,9 @@ def reported_orgs(plan: "Plan", given: Sequence[str | int]) -> list[int]:
     return ids
 
 
-def org_ids(
-    config: "Config", given: Sequence[str | int] | None, database: "Database | None" = None
-) -> list[int]:
+def org_ids(config: "Config", given: Sequence[str] | None, database: "Database | None" = None) -> list[int]:
     """Turn the values of --org into ids. Only a name needs the database, which is read if it is not given."""
-    texts = [str(value).strip() for value in given or ()]
+    texts = [value.strip() for value in given or ()]
     known: dict[str, int] = {}
     if not all(map(_is_id, texts)):
         from orgpipes import proca

@@ -69,7 +69,7 @@ def verify(
         findings = report.about(findings, orgs)
     match format:
         case "text":
-            print(report.as_coloured_text(findings))
+            print(report.as_text(findings))
         case "markdown":
             print(report.as_markdown(findings))
         case "json":
@@ -90,7 +90,7 @@ def show(
 
     config = Engine(stack).config()
     settings = config.settings
-    fleet = fleet_for(proca.read(settings.database), settings)
+    fleet = fleet_for(proca.read(config.database), settings)
     ids = org_ids(config, org, fleet.database)
     if unknown := set(ids) - fleet.orgs.keys():
         raise Refusal(f"The database has no org {min(unknown)}. `orgpipes show` lists them all.")
@@ -117,6 +117,6 @@ def doctor(
         raise Refusal("There is no Pulumi.yaml here. Go to the project's folder, or run: orgpipes init DIR")
     failed = False
     for diagnosis in diagnose(Engine(stack), read_only=read_only):
-        print(diagnosis.in_colour(), flush=True)
+        print(diagnosis.as_text(), flush=True)
         failed |= diagnosis.status == "FAIL"
     raise typer.Exit(1 if failed else 0)

@@ -69,12 +69,12 @@ def listing(
 
 
 def _campaigns(outcome: Outcome) -> list[str]:
+    if all(group.campaign is None for group in outcome.messages):
+        return []
     counts: Counter[tuple[str, str]] = Counter()
     for group, number in outcome.messages.items():
         counts[group.queue, "(none)" if group.campaign is None else group.campaign[:100]] += number
-    has_any = any(group.campaign is not None for group in outcome.messages)
-    rows = [(*place, number) for place, number in counts.most_common() if has_any]
-    return _table(("in", "campaign", "messages"), rows)
+    return _table(("in", "campaign", "messages"), [(*key, number) for key, number in counts.most_common()])
 
 
 def _causes(counts: Mapping[str, int]) -> str:
@@ -112,9 +112,8 @@ def restored(result: Restored, apply: bool) -> str:
     if not apply:
         lines.append("Nothing was changed; add --apply to do it.")
     elif orgs:
-        release = with_stack("orgpipes retries release ") + " ".join(
-            f"--in {names.parked(org)}" for org in orgs
-        )
+        places = "".join(f" --in {names.parked(org)}" for org in orgs)
+        release = with_stack("orgpipes retries release") + places
         if result.has_old:
             lines.append(f"Some {OLD}. Only this sends those: {release} --older-than 7d")
         lines.append(f"Once their queues are deployed, run: {release}")

@@ -58,14 +58,11 @@ class Diagnosis:
     subject: str
     text: str  # what was found and, for a note or a failure, the fix
 
-    def __str__(self) -> str:
+    def as_text(self) -> str:
+        """On a terminal, the status has its colour."""
         heading = f"{self.status:<5} {self.subject:<14} "
-        lines = map(printable, self.text.split("\n"))
-        return heading + f"\n{' ' * len(heading)}".join(lines)
-
-    def in_colour(self) -> str:
-        """Give the same text for stdout: on a terminal, the status has its colour."""
-        return coloured(self.status, self.status) + str(self).removeprefix(self.status)
+        text = f"\n{' ' * len(heading)}".join(map(printable, self.text.split("\n")))
+        return coloured(self.status, self.status) + heading.removeprefix(self.status) + text
 
 
 def diagnose(engine: Engine, *, read_only: bool = False) -> Iterator[Diagnosis]:

@@ -158,10 +158,8 @@ def _image(apis: GoogleApis, settings: RepublisherSettings) -> str:
     project = image["project"].replace("/", ":")
     repository = f"projects/{project}/locations/{image['location']}/repositories/{image['repository']}"
     version = f"versions/{image['digest']}" if image["digest"] else f"tags/{image['tag'] or 'latest'}"
-    if (
-        apis.call("artifactregistry", f"{repository}/packages/{quote(image['name'], safe='')}/{version}")
-        is None
-    ):
+    package = f"{repository}/packages/{quote(image['name'], safe='')}"
+    if apis.call("artifactregistry", f"{package}/{version}") is None:
         raise Refusal(
             f"{settings.image} does not exist. Run the Image workflow. "
             "Before the first deploy, leave republisher.image out."

@@ -29,16 +29,12 @@ def lines(findings: Sequence[Finding]) -> Iterator[tuple[Level, str]]:
             yield rest[0].level, printable(f"[{code}] and {len(rest):,} more like it: {others}.")
 
 
-def as_text(findings: Sequence[Finding]) -> str:
-    return "\n".join([*(f"{level}: {line}" for level, line in lines(findings)), tally(findings)])
-
-
 def coloured_lines(findings: Sequence[Finding]) -> list[str]:
     return [labelled(level, line) for level, line in lines(findings)]
 
 
-def as_coloured_text(findings: Sequence[Finding]) -> str:
-    """Give `as_text` for stdout: on a terminal, each level has its colour."""
+def as_text(findings: Sequence[Finding]) -> str:
+    """On a terminal, each level has its colour."""
     return "\n".join([*coloured_lines(findings), tally(findings)])
 
 

@@ -97,12 +97,8 @@ def _status_of(
 
 def _total(numbers: Iterable[int | None]) -> int | None:
     """Add numbers up. If one of them is unknown, so is the total."""
-    total = 0
-    for number in numbers:
-        if number is None:
-            return None
-        total += number
-    return total
+    listed = list(numbers)
+    return None if None in listed else sum(filter(None, listed))
 
 
 def _trend(queue: LiveQueue) -> int | None:
@@ -261,7 +257,7 @@ def org_as_text(detail: OrgDetail, findings: Sequence[Finding]) -> str:
         rates = "In/min", "Out/min", "Acked/min", "Rejected/min"
         rows = [_queue_row(name, queue) for name, queue in detail.queues.items()]
         parts.append(terminal.table(("Queue", "Messages", _TREND_HEADING, "Consumers", *rates), rows))
-    return "\n\n".join([*parts, report.as_coloured_text(findings)])
+    return "\n\n".join([*parts, report.as_text(findings)])
 
 
 def _summary(detail: OrgDetail) -> Iterator[str]:

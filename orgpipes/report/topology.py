@@ -1,7 +1,6 @@
 """The wanted topology, in the four formats of `orgpipes show`."""
 
 import json
-from collections.abc import Iterator
 
 from orgpipes.broker.management import body, definition
 from orgpipes.text import mermaid, printable
@@ -11,17 +10,16 @@ from orgpipes.topology.values import Binding, Exchange, Policy, Queue, Topology,
 
 
 def as_text(fleet: Fleet, vhost: str) -> str:
-    def rows() -> Iterator[str]:
-        for org in fleet.database.orgs:
-            topology = fleet.orgs[org.id]
-            schema, delay = org.action_schema_version, fleet.delays[org.id]
-            yield f"org {org.id} ({printable(org.name)}): action schema v{schema}, retry after {delay} s"
-            width = max((len(route.name) for route in topology.routes), default=0)
-            yield from (f"  {route.name:{width}}  {route.key:8}  {route.reason}" for route in topology.routes)
-            fed = {names.fail(org.id), *(route.destination for route in topology.routes)}
-            yield from (f"  {queue.name} (no route)" for queue in topology.queues if queue.name not in fed)
-
-    return "\n".join(rows())
+    rows = []
+    for org in fleet.database.orgs:
+        topology = fleet.orgs[org.id]
+        schema, delay = org.action_schema_version, fleet.delays[org.id]
+        rows.append(f"org {org.id} ({printable(org.name)}): action schema v{schema}, retry after {delay} s")
+        width = max((len(route.name) for route in topology.routes), default=0)
+        rows += (f"  {route.name:{width}}  {route.key:8}  {route.reason}" for route in topology.routes)
+        fed = {names.fail(org.id), *(route.destination for route in topology.routes)}
+        rows += (f"  {queue.name} (no route)" for queue in topology.queues if queue.name not in fed)
+    return "\n".join(rows)
 
 
 def as_json(fleet: Fleet, vhost: str) -> str:
@@ -63,12 +61,8 @@ def as_mermaid(fleet: Fleet, vhost: str) -> str:
         return ids.setdefault(drawn, f"n{len(ids)}") + drawn
 
     exchange, queue = "([{}])", "[{}]"
-    rows = [
-        "flowchart LR",
-    ]
-    rows += [
-        f"  {node(queue, shared.name)}" for shared in fleet.shared.queues if shared.name != names.UNROUTED
-    ]
+    shared = (each.name for each in fleet.shared.queues if each.name != names.UNROUTED)
+    rows = ["flowchart LR", *(f"  {node(queue, name)}" for name in shared)]
     for org in fleet.database.orgs:
         topology, fail, retry = fleet.orgs[org.id], names.fail(org.id), names.retry(org.id)
         edges = [

@@ -185,4 +185,5 @@ def test_the_engine_is_compared_with_the_oldest_and_the_pinned_one(tmp_path, mon
 
 
 def test_a_servers_text_cannot_pass_for_a_line_of_the_report():
-    assert str(Diagnosis("FAIL", "vhost", "a\x1b[2J\nok")) == f"FAIL  vhost          a\\x1b[2J\n{' ' * 21}ok"
+    text = Diagnosis("FAIL", "vhost", "a\x1b[2J\nok").as_text()
+    assert text == f"FAIL  vhost          a\\x1b[2J\n{' ' * 21}ok"

@@ -8,7 +8,7 @@ import pytest
 from orgpipes import terminal
 from orgpipes.checks.finding import Finding
 from orgpipes.report.doctor import Diagnosis
-from orgpipes.report.findings import as_coloured_text
+from orgpipes.report.findings import as_text
 from orgpipes.terminal import Cell
 
 HEADINGS = "Name", "Queued"
@@ -31,8 +31,8 @@ def usual_terminal(monkeypatch):
 
 def shown_on(stdout):
     with redirect_stdout(stdout):
-        doctor = Diagnosis("FAIL", "state", "Gone.").in_colour()
-        return terminal.table(HEADINGS, ROWS).splitlines(), as_coloured_text(FINDINGS), doctor
+        doctor = Diagnosis("FAIL", "state", "Gone.").as_text()
+        return terminal.table(HEADINGS, ROWS).splitlines(), as_text(FINDINGS), doctor
 
 
 @pytest.mark.parametrize(
