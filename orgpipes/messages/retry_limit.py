@@ -166,7 +166,9 @@ class RetryLimiter:
         """Work out which fail queues to read. Nothing goes round in one that has no delay."""
         known, self._queues, self._quorum_refusals = self._queues, {}, []
         self._config, self._live, self._reader = config, live, None
-        for org, limit in _limits(config, live).items():
+        for org in map(names.org_of, filter(names.is_fail_queue, live.queues)):
+            if org is None or not (limit := config.settings.retry_limit_of(org)):
+                continue
             if refusal := quorum_refusal(org, limit, live):
                 self._quorum_refusals.append(refusal)
             elif (delay := delay_seconds(names.fail(org), live)) is not None:
@@ -182,9 +184,8 @@ class RetryLimiter:
             connection = self._open.enter_context(AmqpConnection(config.amqp, heartbeat=True))
             self._clients = connection, self._open.enter_context(Management(config.management))
         connection, api = self._clients
-        reader = self._reader = self._reader or QueueReader(
-            config.amqp, self._live, connection, send_overdue=True
-        )
+        reader = self._reader or QueueReader(config.amqp, self._live, connection, send_overdue=True)
+        self._reader = reader
         # This empty queue tells `status` that the limit is applied. The limit itself can do without it.
         with suppress(ChannelClosedError):
             connection.ask("queue_declare", self._marker, exclusive=True)
@@ -236,12 +237,6 @@ class RetryLimiter:
         for name in waiting.keys() | queue.consumers.keys():
             health = queue.consumers.setdefault(name, ConsumerHealth())
             health.observe(self._clock(), waiting[name], _total_acks(api, self._live, name), queue.delay)
-
-
-def _limits(config: Config, live: Live) -> dict[int, int]:
-    orgs = (names.org_of(name) for name in live.queues if names.is_fail_queue(name))
-    limits = {org: config.settings.retry_limit_of(org) for org in orgs if org is not None}
-    return {org: limit for org, limit in limits.items() if limit}
 
 
 def _estimate_retrying(read: list[QueuedMessage], scale: float) -> Counter[str]:

@@ -16,7 +16,7 @@ from orgpipes.broker import writer
 from orgpipes.broker.management import Management
 from orgpipes.broker.survey import survey, survey_wiring, wiring_checksum
 from orgpipes.checks.finding import Finding
-from orgpipes.config.stack import Config
+from orgpipes.config.stack import Config, DatabaseSettings
 from orgpipes.errors import Refusal
 from orgpipes.plan import executor
 from orgpipes.plan.gather import state_if_readable
@@ -199,7 +199,7 @@ class Adder:
     def __init__(
         self,
         look: BrokerLook,
-        read_database: Callable[[Config], Database],
+        read_database: Callable[[DatabaseSettings], Database],
         ask_for_a_look: Callable[[], None],
     ) -> None:
         self._read_database, self._ask_for_a_look = read_database, ask_for_a_look
@@ -260,7 +260,7 @@ class Adder:
             return not settings_lines(writer.read_records(api)) <= self._look.live.records
 
     def _add_for_changed_orgs(self) -> None:
-        database = self._read_database(self._look.config)
+        database = self._read_database(self._look.config.database)
         if orgs := changed_orgs(self._dealt_with, database):
             # The look may list a route that has been unbound since, so a newly wanted one counts as missing.
             new_routes = self._routes_of(orgs, database) - self._routes_of(orgs, self._dealt_with)
@@ -283,7 +283,8 @@ class Adder:
 
     def _repair(self) -> None:
         plan = self._look.plan
-        snapshot = replace(plan.snapshot, database=self._read_database(self._look.config), live=self.live)
+        database = self._read_database(self._look.config.database)
+        snapshot = replace(plan.snapshot, database=database, live=self.live)
         if self._carry_out(plan if snapshot == plan.snapshot else plan_for(snapshot)):
             raise Refusal("The broker refuses some of the watcher's writes, as logged above.")
         self._needs_repair = False
@@ -387,12 +388,6 @@ def live_after(live: Live, done: Sequence[Step]) -> Live:
     )
 
 
-def delay_changes(before: Iterable[Policy], now: Iterable[Policy], default: int) -> dict[int, int]:
-    """Give the new retry delay, in seconds, of each org that enters or leaves a policy of its own."""
-    old, new = current_delays(before), current_delays(now)
-    return {org: new.get(org, default) for org in sorted(old | new) if old.get(org) != new.get(org)}
-
-
 def _audit(done: Sequence[Step], before: Live, after: Live, default_delay: int) -> None:
     old_policies = {policy.name: _values_of(policy) for policy in before.policies}
     for step in done:
@@ -406,8 +401,10 @@ def _audit(done: Sequence[Step], before: Live, after: Live, default_delay: int) 
                 log_change("remove", None, None, 1, object=describe(policy), old=_values_of(policy), new=None)
             case DropOldExchange(name):
                 log_change("remove", None, None, 1, object=f"exchange {name}")
-    for org, seconds in delay_changes(before.policies, after.policies, default_delay).items():
-        log_change("set-delay", org, names.fail(org), 1, seconds=str(seconds))
+    old_delays, delays = current_delays(before.policies), current_delays(after.policies)
+    for org in sorted(old_delays | delays):
+        if old_delays.get(org) != delays.get(org):  # it enters or leaves a policy of its own
+            log_change("set-delay", org, names.fail(org), 1, seconds=str(delays.get(org, default_delay)))
 
 
 def _values_of(policy: Policy) -> dict[str, object]:

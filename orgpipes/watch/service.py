@@ -20,7 +20,6 @@ from orgpipes.routes import Database, Org
 from orgpipes.topology.fleet import wanted_for
 from orgpipes.watch import metrics
 from orgpipes.watch.broker import Adder, Looker, Unblocker
-from orgpipes.watch.metrics import Kind, ParkedCounter
 from orgpipes.watch.stack_config import StackConfig
 from orgpipes.watch.task import RETRY_SECONDS, FindingLog, Source, Task, log
 
@@ -111,25 +110,21 @@ class BrokerFollower:
         process.switch_threads_quickly()
         self._stack = stack
         self._looker = Looker(stack, database, options.broker_interval)
-        self._adder = Adder(self._looker.latest, _read_database, self.look_now)
+        self._adder = Adder(self._looker.latest, proca.read, self.look_now)
         self._has_quick_looks = options.apply and options.broker_interval is None
         self._unblocker = Unblocker()
         self._limiter, self._limit, self._limit_log = RetryLimiter(), LimitResult(), FindingLog()
         self._rejected = metrics.RejectedTotals(self._looker.latest.live)
-        self._counter = ParkedCounter()
-        self._parked: Counter[Kind] | None = None
+        self._counter = metrics.ParkedCounter()
+        self._parked: Counter[metrics.Kind] | None = None
         self._statistics = Source("statistics", "The broker's counting", failures_allowed=0)
         self._check_statistics()
 
         retry = min(options.broker_interval or RETRY_SECONDS, RETRY_SECONDS)
         self._looks = Task(Source("broker", "The broker"), self._look, retry)
         self._writes = Task(Source("writes", "Writing to the broker"), self._add, retry, must_finish=True)
-        self._clearing = Task(
-            Source("fail_queues", "The clearing of fail queues"),
-            self._unblock,
-            REST_SECONDS,
-            must_finish=True,
-        )
+        clearing = Source("fail_queues", "The clearing of fail queues")
+        self._clearing = Task(clearing, self._unblock, REST_SECONDS, must_finish=True)
         self._parking = Task(Source("retry_limit", "The retry limit"), self._park, retry, must_finish=True)
         self._parking_writes = Source("parking", "Parking")
         self._counting = Task(Source("parked", "The count of parked messages"), self._count, retry)
@@ -224,10 +219,6 @@ class BrokerFollower:
         if look.config.amqp.url and not look.wrong_stack:  # no URL is a choice, not an outage
             self._parked = self._counter.count(look.config.amqp, look.live)
         return REST_SECONDS
-
-
-def _read_database(config: Config) -> Database:
-    return proca.read(config.database)
 
 
 @dataclass(frozen=True)
