@@ -1,5 +1,7 @@
-"""Reads a site's broker in process, directly or through a proxy."""
+"""Reads a site's broker in process, directly or through a proxy, and gives it users and consumers."""
 
+import threading
+from contextlib import contextmanager
 from dataclasses import replace
 
 import pytest
@@ -32,10 +34,38 @@ def refusal(function, *args, **options):
     return str(caught.value)
 
 
-def add_user(site, name, tags):
-    """Add a user who may do anything in the site's vhost, and return its settings."""
+def add_user(site, name, tags, **rights):
+    """Add a user who may do anything in the site's vhost but for these `rights`. Return its settings."""
     username = f"{site.vhost}-{name}"
-    everything = {"configure": ".*", "write": ".*", "read": ".*"}
+    rights = {"configure": ".*", "write": ".*", "read": ".*"} | rights
     site.api.put(f"users/{username}", json={"password": "p", "tags": tags}).raise_for_status()
-    site.api.put(f"permissions/{site.vhost}/{username}", json=everything).raise_for_status()
+    site.api.put(f"permissions/{site.vhost}/{username}", json=rights).raise_for_status()
     return {"username": username, "password": "p"}
+
+
+@contextmanager
+def consuming(site, queues, handle, prefetch=0):
+    """Run live consumers. They ack a message if `handle(body)` is true, and reject it if not."""
+    channel, done = site.channel(), threading.Event()
+
+    def receive(_, method, __, body):
+        if handle(body):
+            channel.basic_ack(method.delivery_tag)
+        else:
+            channel.basic_reject(method.delivery_tag, requeue=False)
+
+    def consume():
+        while not done.is_set():
+            channel.connection.process_data_events(0.05)
+        channel.close()
+
+    channel.basic_qos(prefetch_count=prefetch)
+    for queue in queues:
+        channel.basic_consume(queue, receive)
+    thread = threading.Thread(target=consume)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()

@@ -1,9 +1,8 @@
 import json
 import re
 import shlex
-import threading
 import time
-from contextlib import chdir, contextmanager
+from contextlib import chdir
 from datetime import UTC, datetime, timedelta
 from subprocess import CompletedProcess
 from unittest.mock import patch
@@ -20,6 +19,7 @@ from orgpipes.config.stack import parse
 from orgpipes.errors import Refusal
 from orgpipes.stack.command import Engine
 from orgpipes.topology import safeguards
+from tests.broker.support import add_user, consuming
 from tests.support.proca import declare
 from tests.support.site import eventually
 
@@ -40,8 +40,7 @@ class Broker:
                 self.channel.queue_unbind(queue, source, key)
 
     def put(self, queue, *bodies, **properties):
-        for body in bodies:
-            self.channel.basic_publish("", queue, body, pika.BasicProperties(delivery_mode=2, **properties))
+        self.publish("", queue, *bodies, **properties)
 
     def flood(self, queue, bodies):
         """Fills an empty queue, without waiting for each confirm."""
@@ -99,31 +98,8 @@ class Broker:
         body = {"pattern": pattern, "definition": {"delivery-limit": 10**9}, "apply-to": "quorum_queues"}
         self.site.api.put(f"operator-policies/{self.site.vhost}/lifted", json=body).raise_for_status()
 
-    @contextmanager
     def consumer(self, queue, handle, prefetch=10):
-        """Runs a live consumer. It acks a message if `handle(body)` is true, and rejects it if not."""
-        channel, done = self.site.channel(), threading.Event()
-
-        def receive(_, method, __, body):
-            if handle(body):
-                channel.basic_ack(method.delivery_tag)
-            else:
-                channel.basic_reject(method.delivery_tag, requeue=False)
-
-        def consume():
-            while not done.is_set():
-                channel.connection.process_data_events(0.05)
-            channel.close()
-
-        channel.basic_qos(prefetch_count=prefetch)
-        channel.basic_consume(queue, receive)
-        thread = threading.Thread(target=consume)
-        thread.start()
-        try:
-            yield
-        finally:
-            done.set()
-            thread.join()
+        return consuming(self.site, [queue], handle, prefetch)
 
     def mail_to_targets(self, org):
         """The second retry loop that current Proca declares."""
@@ -185,11 +161,9 @@ class Broker:
 
     def log_in_as(self, tags, may_read=".*"):
         """Has the commands use a new user with these tags, for the management API and for AMQP."""
-        user, rights = f"on-call-{self.site.vhost}", {"configure": ".*", "write": ".*", "read": may_read}
-        self.site.api.put(f"users/{user}", json={"password": "pw", "tags": tags}).raise_for_status()
-        self.site.api.put(f"permissions/{self.site.vhost}/{user}", json=rights).raise_for_status()
-        url = f"amqp://{user}:pw@127.0.0.1:{self.site.servers.rabbitmq.amqp_port}"
-        self.site.env |= {"AMQP_URL": url, "RABBITMQ_USERNAME": user, "RABBITMQ_PASSWORD": "pw"}
+        user = add_user(self.site, "on-call", tags, read=may_read)["username"]
+        url = f"amqp://{user}:p@127.0.0.1:{self.site.servers.rabbitmq.amqp_port}"
+        self.site.env |= {"AMQP_URL": url, "RABBITMQ_USERNAME": user, "RABBITMQ_PASSWORD": "p"}
 
     def config(self, env=None, **keys):
         keys = {f"orgpipes:{key}": json.dumps(value) for key, value in keys.items()}

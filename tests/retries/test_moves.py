@@ -213,7 +213,7 @@ def test_no_message_over_which_the_broker_closes_the_channel_costs_or_doubles_an
     broker.channel.queue_bind("cus.1.deliver", "org.1.confirm.action", "#")
     broker.log_in_as("management")
     rights = {"exchange": "org.1.confirm.action", "write": "ok$", "read": ".*"}
-    site.api.put(f"topic-permissions/{site.vhost}/on-call-{site.vhost}", json=rights).raise_for_status()
+    site.api.put(f"topic-permissions/{site.vhost}/{site.vhost}-on-call", json=rights).raise_for_status()
 
     def limit_size(size):
         setting = f"max_message_size, {size}"

@@ -2,9 +2,7 @@
 
 import heapq
 import json
-import threading
 from collections import Counter, deque
-from contextlib import contextmanager
 from dataclasses import replace
 from itertools import accumulate
 from types import SimpleNamespace
@@ -14,6 +12,7 @@ import pytest
 from orgpipes.broker.history import queues_in_trouble, with_history
 from orgpipes.report import status
 from orgpipes.topology.live import History, Series
+from tests.broker.support import consuming
 from tests.support.site import eventually
 from tests.topology.support import build, config, delivering, fleet, live_of, publish, verified
 
@@ -239,32 +238,6 @@ def test_a_steady_flow_of_dead_letters_is_no_block():
     assert [found.code for found in verified(wanted, live, config())] == ["dead-letters", "messages-waiting"]
 
 
-@contextmanager
-def consuming(site, queues):
-    """Run consumers that ack the message "good", and reject any other."""
-    channel, done = site.channel(), threading.Event()
-
-    def answer(channel, method, _, body):
-        if body == b"good":
-            channel.basic_ack(method.delivery_tag)
-        else:
-            channel.basic_reject(method.delivery_tag, requeue=False)
-
-    def consume():
-        for queue in queues:
-            channel.basic_consume(queue, answer)
-        while not done.is_set():
-            channel.connection.sleep(0.1)
-
-    thread = threading.Thread(target=consume)
-    thread.start()
-    try:
-        yield
-    finally:
-        done.set()
-        thread.join()
-
-
 def test_on_a_broker_a_failing_consumer_is_told_from_a_bad_message_and_from_a_block(site):
     for org in (1, 2, 3):
         site.add_org(org, custom_action_deliver=True)
@@ -287,7 +260,7 @@ def test_on_a_broker_a_failing_consumer_is_told_from_a_bad_message_and_from_a_bl
         ]
         return orgs
 
-    with consuming(site, [f"cus.{org}.deliver" for org in (1, 2, 3)]):
+    with consuming(site, [f"cus.{org}.deliver" for org in (1, 2, 3)], lambda body: body == b"good"):
         failing, _, one_bad = eventually(seen, timeout=180)
         site.orgpipes(*failing["findings"][0]["remedy"].rpartition(": orgpipes ")[2].split())
 
