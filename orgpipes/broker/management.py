@@ -224,15 +224,16 @@ def definition(value: Value) -> dict[str, object]:
 def any_binding(row: dict[str, Any]) -> Binding:
     """Read a row of a list of bindings."""
     ends = row["source"], row["destination"], row["routing_key"]
-    to_exchange, arguments = row["destination_type"] != "queue", row.get("arguments")
-    return Binding(*ends, to_exchange=to_exchange, arguments=pairs(arguments) if arguments else ())
+    arguments = pairs(row.get("arguments") or {})
+    return Binding(*ends, to_exchange=row["destination_type"] != "queue", arguments=arguments)
 
 
 def binding_of(row: dict[str, Any]) -> Binding | None:
     """Do the same, but give None for a kind that we never create."""
+    if row["destination_type"] == "queue" and not row.get("arguments"):  # nearly all, so keep it quick
+        return Binding(row["source"], row["destination"], row["routing_key"])
     binding = any_binding(row)
-    is_plain = not (binding.to_exchange or binding.arguments)
-    return binding if is_plain or keeps_dead_letters(binding) else None
+    return binding if keeps_dead_letters(binding) else None
 
 
 def value_of(kind: type, row: dict[str, Any]) -> Value | None:

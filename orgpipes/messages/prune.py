@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from orgpipes.audit import log_change
 from orgpipes.broker import writer
@@ -262,8 +262,9 @@ class Prune:
             yield replace(verdict, kept=kept)
 
     def _plan_from(self, facts: Facts) -> None:
+        self._facts = facts
         # A survey leaves out the hand-made kinds of binding, and any of them is a reason to keep an object.
-        self._facts, self._bindings = facts, _bindings(self._api.call("GET", "bindings", self._api.vhost))
+        self._bindings = _bindings(self._api, "bindings", self._api.vhost)
         self._plan = PrunePlan(facts.live, self._bindings, facts.fleet, self._config, self._orgs)
 
     def _verdicts(self, busy: Mapping[str, str], shared: Collection[Verdict] = ()) -> list[Verdict]:
@@ -388,7 +389,7 @@ def _why_in_use(reader: QueueReader, queue: str) -> str:
 
 
 def _bound_again(api: Management, queue: str) -> str:
-    for binding in _bindings(api.call("GET", "queues", api.vhost, queue, "bindings")):
+    for binding in _bindings(api, "queues", api.vhost, queue, "bindings"):
         if not _is_retry_binding(binding):
             return f"it was just bound to {binding.source}"
     return ""
@@ -407,9 +408,9 @@ def _delete_exchange(connection: AmqpConnection, name: str, bindings: list[Bindi
         raise
 
 
-def _bindings(rows: list[dict[str, Any]]) -> list[Binding]:
-    """Convert the management API's rows, leaving out those of the default exchange."""
-    return [any_binding(row) for row in rows if row["source"]]
+def _bindings(api: Management, *path: str) -> list[Binding]:
+    """Read a list of bindings, leaving out those of the default exchange."""
+    return [any_binding(row) for row in api.call("GET", *path) if row["source"]]
 
 
 @dataclass(frozen=True)
