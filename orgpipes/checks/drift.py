@@ -8,21 +8,18 @@ from orgpipes.topology import names
 from orgpipes.topology.fleet import Fleet, password_of
 from orgpipes.topology.live import Live
 from orgpipes.topology.records import org_titles
-from orgpipes.topology.values import Binding, Login, Policy, Topology, Value, describe
+from orgpipes.topology.values import Binding, Login, Policy, Value, describe
 
 FIRST_RESOLVE = "A deploy leaves this org as it is: first resolve its error."
 
 
-def missing(topology: Topology, org: int | None, live: Live, settings: Settings) -> list[Value]:
-    """What is absent, or for a policy or a login, not as wanted."""
-
-    def present(value: Value) -> bool:
-        if not isinstance(value, Login):
-            return live.has(value)
-        password = password_of(value, settings)
-        return live.users_hidden or (live.has(value) and live.users[value.name].has_password(password))
-
-    return [value for value in topology if not present(value)]
+def is_missing(value: Value, live: Live, settings: Settings) -> bool:
+    """Tell whether it is absent, or for a policy or a login, not as wanted."""
+    if not isinstance(value, Login):
+        return not live.has(value)
+    if live.users_hidden:
+        return False
+    return not (live.has(value) and live.users[value.name].has_password(password_of(value, settings)))
 
 
 def unlisted_routes(
@@ -46,7 +43,7 @@ def missing_objects(
 ) -> Iterator[Finding]:
     for org, topology in ((None, fleet.shared), *fleet.orgs.items()):
         remedy = FIRST_RESOLVE if org in blocked else "Run: orgpipes deploy"
-        for value in missing(topology, org, live, settings):
+        for value in (value for value in topology if is_missing(value, live, settings)):
             if isinstance(value, Binding) and value.is_route:
                 fact = f"is wanted ({value.reason}) and not bound."
                 yield Finding("missing-route", value.name, fact, remedy, org)
@@ -61,7 +58,7 @@ def _altered(value: Value, live: Live) -> bool:
     return isinstance(value, Login) and value.name in live.users
 
 
-def retired_queues(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Finding]:
+def retired_queues(fleet: Fleet, live: Live) -> Iterator[Finding]:
     wanted, retired = fleet.queue_names(), {}
     for name in live.queues:
         if name in wanted or (org := names.org_of(name)) is None:

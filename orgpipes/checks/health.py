@@ -95,7 +95,7 @@ def backlogs(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Finding]:
             yield from _retrying(org, name, live)
         yield from _parked(org, live)
     system = live.queues.get(names.SYSTEM_QUEUE, LiveQueue())
-    if _is_unread(system) and (system.messages or 0) >= SYSTEM_BACKLOG:
+    if _is_unread(system) and live.depth(names.SYSTEM_QUEUE) >= SYSTEM_BACKLOG:
         remedy = f"Proca never reads it. Give it a consumer, or {_how_to_save(names.SYSTEM_QUEUE)}"
         yield _unread(None, names.SYSTEM_QUEUE, live, remedy)
 
@@ -147,7 +147,7 @@ def _held_up(name: str, history: History, live: Live) -> int:
         return history.messages.ago(0)
     # The fail queue is shared, so it holds no more of this queue's messages than were sent there.
     delay = delay_seconds(fail, live) or MINUTE
-    retrying = min(live.queues[fail].messages or 0, history.dead_lettered.rise(delay + MINUTE))
+    retrying = min(live.depth(fail), history.dead_lettered.rise(delay + MINUTE))
     # Both depths may be sampled while the messages are in the other queue. But each stays for one delay.
     going_round = history.dead_lettered.rise(MINUTE) * min(delay / MINUTE, 1)
     return max(history.messages.ago(0) + retrying, round(going_round))
@@ -185,7 +185,7 @@ def _has_let_nothing_out(name: str, history: History, delay: float, live: Live) 
     if not depth.reaches_back(seconds) or depth.lowest(seconds) == 0 or depth.has_fallen(seconds):
         return False
     org = names.org_of(name)
-    if org is not None and depth.ago(0) <= (live.queues.get(names.dead(org), LiveQueue()).messages or 0):
+    if org is not None and depth.ago(0) <= live.depth(names.dead(org)):
         return False  # dead letters may be passing through it, which no counter shows
     # The counters lag. So that this never makes a queue look blocked, they are read over a longer time.
     came_in = history.taken_in.rise(seconds + 2 * STEP_SECONDS)
@@ -197,7 +197,7 @@ def blocked_fail_queues(fleet: Fleet, live: Live, settings: Settings) -> Iterato
     noted = records.blocked_fail_queues(live.records)  # by a run that gave them their delay
     for org in fleet.orgs:
         name = names.fail(org)
-        messages = live.queues[name].messages if name in live.queues else 0
+        messages = live.depth(name)
         if messages and org not in fleet.spared and (org in noted or is_blocked(name, live)):
             fact = (
                 f"holds {count(messages, 'message')}. The first is older than the retry delay and does not "
@@ -212,7 +212,7 @@ def _is_unread(queue: LiveQueue) -> bool:
 
 
 def _unread(org: int | None, name: str, live: Live, remedy: str) -> Finding:
-    messages = live.queues[name].messages or 0
+    messages = live.depth(name)
     fact = f"holds {count(messages, 'message')} and has no consumer."
     return Finding("backlog-unread", name, fact, remedy, org, size=messages)
 
@@ -229,7 +229,7 @@ def _how_to_save(name: str) -> str:
 
 
 def _retrying(org: int, name: str, live: Live) -> Iterator[Finding]:
-    messages, history = live.queues[name].messages or 0, live.queues[name].history
+    messages, history = live.depth(name), live.queues[name].history
     is_fed = history is not None and _what_goes_on(history.taken_in.steps(MINUTE)) > 0
     if messages or is_fed:  # a short delay can keep step with the samples, which then show none
         fact = f"holds {count(messages, 'rejected message')}{', and more keep coming' if is_fed else ''}."
@@ -240,7 +240,7 @@ def _retrying(org: int, name: str, live: Live) -> Iterator[Finding]:
 def _parked(org: int, live: Live) -> Iterator[Finding]:
     """Dead letters are parked too, but have a finding of their own."""
     name = names.parked(org)
-    if name in live.queues and (messages := live.queues[name].messages):
+    if messages := live.depth(name):
         fact = f"holds {count(messages, 'message')} that nothing retries."
         yield Finding("messages-parked", name, fact, how_to_release(name), org, size=messages)
 
@@ -253,9 +253,8 @@ def how_to_release(name: str, old_ones: str = "") -> str:
 
 
 def unrouted_messages(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Finding]:
-    queue = live.queues.get(names.UNROUTED)
-    if queue and queue.messages:
-        fact = f"holds {count(queue.messages, 'message')} that found no route."
+    if messages := live.depth(names.UNROUTED):
+        fact = f"holds {count(messages, 'message')} that found no route."
         remedy = f"Turn their flag on, and deploy. {how_to_release(names.UNROUTED, 'save unrouted.jsonl')}"
         yield Finding("unrouted-messages", names.UNROUTED, fact, remedy)
 
@@ -275,7 +274,7 @@ def unapplied_retry_limits(fleet: Fleet, live: Live, settings: Settings) -> Iter
 def quorum_refusal(org: int, limit: int, live: Live) -> Finding | None:
     """Refuse a retry limit where reading the fail queue would change the messages that stay in it."""
     name = names.fail(org)
-    kind = live.queues[name].type if name in live.queues else live.default_queue_type
+    kind = live.type_of(name)
     if kind == "classic":
         return None
     return Finding(

@@ -14,7 +14,7 @@ from orgpipes.text import count, some
 from orgpipes.topology import names
 from orgpipes.topology.fleet import Fleet
 from orgpipes.topology.live import Live
-from orgpipes.topology.policies import depth, is_within_reach, strongest, unsupported_keys
+from orgpipes.topology.policies import is_within_reach, strongest, unsupported_keys
 from orgpipes.topology.values import Pairs, Policy, Queue
 
 QUEUES_OF_ONE_ORG = 8  # the most that Proca declares for one
@@ -140,9 +140,8 @@ def share_out(fleet: Fleet, live: Live) -> NoRoom:
 
 def _unsupported(live: Live) -> dict[str, str]:
     """The keys that would take the retry policy off some fail queue, each with that queue's type."""
-    fail_queues = (queue for name, queue in live.queues.items() if names.is_fail_queue(name))
-    kinds = {live.default_queue_type, *(queue.type for queue in fail_queues)}
-    return {key: kind for kind in sorted(kinds) for key in unsupported_keys(kind, live.version)}
+    kinds = sorted(live.fail_queue_types)
+    return {key: kind for kind in kinds for key in unsupported_keys(kind, live.version)}
 
 
 def carried_keys(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Finding]:
@@ -171,7 +170,7 @@ def rival_policies(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Fin
                 "so rejected messages may never return.",
                 f"Narrow its pattern, or run: {_SET} retryPolicy.priority {policy.priority + 2}",
             )
-        keys = _keys_that_matter(policy, max(depth(names.fail(org), live) for org in orgs))
+        keys = _keys_that_matter(policy, max(live.depth(names.fail(org)) for org in orgs))
         lost = {key: text for key, text in keys.items() if key not in (*ours.carry, *ours.shadow)}
         delay = lost.pop("message-ttl", None)
         if lost:
@@ -208,7 +207,7 @@ def operator_policies(fleet: Fleet, live: Live, settings: Settings) -> Iterator[
     harmful |= dict.fromkeys(own, DISCARDING_KEYS | {"message-ttl"})
     for policy in live.operator_policies:
         hurting = {
-            name: _keys_that_matter(policy, depth(name, live)).keys() & harmful[name]
+            name: _keys_that_matter(policy, live.depth(name)).keys() & harmful[name]
             for name in harmful
             if policy in strongest(live.operator_policies, name, live)
         }

@@ -1,23 +1,21 @@
 """Whose is it? The org that each id stands for, the stack that manages the vhost, and each login."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from orgpipes.checks.finding import Finding
 from orgpipes.config.stack import Config, Settings
-from orgpipes.routes import Database, Org
+from orgpipes.routes import Database
 from orgpipes.text import count, some
 from orgpipes.topology import names, safeguards
 from orgpipes.topology.fleet import Fleet
-from orgpipes.topology.live import Live, LiveExchange, LiveQueue
-from orgpipes.topology.records import OrgRecord, StackRecord, latest_records, recorded_name
+from orgpipes.topology.live import Live, LiveExchange
+from orgpipes.topology.records import OrgRecord, StackRecord, recorded_name
 from orgpipes.topology.values import Login
 
 
 def new_owners(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Finding]:
-    changed = [org for org in fleet.database.orgs if _record(fleet, org).is_of_another(org)]
-    queues = _queues_by_org(live) if changed else {}
-    for org in changed:
-        record, obstacles = _record(fleet, org), _obstacles(org.id, queues.get(org.id, {}), live, settings)
+    for org in (org for org in fleet.database.orgs if fleet.records[org.id].is_of_another(org)):
+        record, obstacles = fleet.records[org.id], left_of_old_org(org.id, live, settings)
         fact = (
             f"stood for {record.name} (created {record.inserted_at}) and now stands for {org.name} "
             f"(created {org.inserted_at}). {'; '.join(obstacles) or 'Nothing is queued'}."
@@ -33,7 +31,7 @@ def new_owners(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Finding
     yield from wrong_database(fleet.database, fleet.records)
 
 
-def wrong_database(database: Database, records: dict[int, OrgRecord]) -> Iterator[Finding]:
+def wrong_database(database: Database, records: Mapping[int, OrgRecord]) -> Iterator[Finding]:
     """Report a database in which most of the recorded ids stand for other orgs."""
     recorded = [org for org in database.orgs if org.id in records and records[org.id].inserted_at]
     changed = [org.id for org in recorded if records[org.id].is_of_another(org)]
@@ -50,9 +48,8 @@ def wrong_database(database: Database, records: dict[int, OrgRecord]) -> Iterato
 
 def renamed_owners(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Finding]:
     """Without both times of creation, a new name may be a rename or another org."""
-    known = latest_records(live.records)
     for org in fleet.database.orgs:
-        record = known.get(org.id)
+        record = live.org_records.get(org.id)
         if record and not (record.inserted_at and org.inserted_at) and record.name != recorded_name(org):
             yield Finding(
                 "owner-renamed",
@@ -77,67 +74,39 @@ def unrecorded_owners(fleet: Fleet, live: Live, deployed: Collection[int | None]
 
 def without_record(orgs: Iterable[int], live: Live, deployed: Collection[int | None]) -> set[int]:
     """Only orgpipes binds a queue for dead letters, so that shows an earlier run even without the state."""
-    known = latest_records(live.records)
-    unknown = (org for org in orgs if org not in known)
+    unknown = (org for org in orgs if org not in live.org_records)
     return {org for org in unknown if org in deployed or safeguards.has_dead_letter_objects(org, live)}
 
 
-def holds_anything(org: int, live: Live, settings: Settings) -> bool:
-    """Tell whether another org under this id would take over a message or a client."""
-    return bool(_obstacles(org, _queues_by_org(live).get(org, {}), live, settings))
+def may_change_owner(org: int, deployed: Collection[int | None], live: Live, config: Config) -> bool:
+    """Tell whether an id that now stands for another org may pass to it in this run.
 
-
-def may_change_owner(
-    allowed: Collection[int],
-    deployed: Collection[int | None],
-    changed: Collection[int],
-    live: Live,
-    settings: Settings,
-) -> set[int]:
-    """Choose, of the `changed` ids, those that may pass to their new org in this run.
-
-    An id of which nothing is left needs no leave. An `allowed` one must hold no message and no connection.
+    An id of which nothing is left needs no leave. One that has leave must hold no message and no connection.
     """
-    queues = _queues_by_org(live) if changed else {}
-    accepted = set()
-    for org in changed:
-        has_client = org in settings.orgs and settings.orgs[org].client
-        is_unused = org not in queues and org not in deployed and not has_client
-        if is_unused or (org in allowed and not _obstacles(org, queues.get(org, {}), live, settings)):
-            accepted.add(org)
-    return accepted
+    if org not in live.queues_named_for and org not in deployed and not config.settings.of(org).client:
+        return True
+    return org in config.allow_new_owner and not left_of_old_org(org, live, config.settings)
 
 
-def _obstacles(org: int, queues: dict[str, LiveQueue], live: Live, settings: Settings) -> list[str]:
-    """List what is left of the old org. A connected client would go on to read the new org's messages."""
+def left_of_old_org(org: int, live: Live, settings: Settings) -> list[str]:
+    """List what another org would take over. A connected client would go on to read its messages."""
+    queues = {name: live.queues[name] for name in sorted(live.queues_named_for.get(org, ()))}
     found = [
         f"{name} holds {count(queue.messages, 'message')}"
-        for name, queue in sorted(queues.items())
+        for name, queue in queues.items()
         if queue.messages != 0
     ]
     found += [
         f"{name} has {count(queue.consumers, 'consumer')}"
-        for name, queue in sorted(queues.items())
+        for name, queue in queues.items()
         if name.startswith("cus.") and queue.consumers
     ]
-    if unrouted := live.queues.get(names.UNROUTED, LiveQueue()).messages:
+    if unrouted := live.depth(names.UNROUTED):
         found.append(f"{names.UNROUTED} must be empty, and holds {count(unrouted, 'message')} of any org")
     for login, peers in (live.connections or {}).items():
         if names.org_of_login(settings.vhost, login) == org:
             found.append(f"{login} is connected from {some(peers)}")
     return found
-
-
-def _queues_by_org(live: Live) -> dict[int, dict[str, LiveQueue]]:
-    queues: dict[int, dict[str, LiveQueue]] = {}
-    for name, queue in live.queues.items():
-        if (org := names.org_of(name)) is not None:
-            queues.setdefault(org, {})[name] = queue
-    return queues
-
-
-def _record(fleet: Fleet, org: Org) -> OrgRecord:
-    return fleet.records.get(org.id) or OrgRecord(org.id)
 
 
 def is_managing(record: StackRecord, config: Config, claimed_as: str) -> bool:

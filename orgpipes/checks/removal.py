@@ -21,10 +21,17 @@ from orgpipes.text import count, some
 from orgpipes.topology import names
 from orgpipes.topology.fleet import Fleet, routes_wanted, system_route
 from orgpipes.topology.live import Live
-from orgpipes.topology.records import announced_unbinds, latest_records, org_titles
-from orgpipes.topology.values import Binding, Login, Policy, Removable, Topology, describe, is_table_route
-
-Parts = Mapping[int | None, Topology]  # by org id, with None for the shared objects
+from orgpipes.topology.records import announced_unbinds, org_titles
+from orgpipes.topology.values import (
+    Binding,
+    Login,
+    Parts,
+    Policy,
+    Removable,
+    Topology,
+    describe,
+    is_table_route,
+)
 
 
 @dataclass(frozen=True)
@@ -81,7 +88,7 @@ def removals_for(
     if too_many(losing, fleet, config):
         # An old broker has the routes of many orgs deleted long ago. Nothing is published to those, so they
         # must not stop every deploy. Nor may they go unasked: a wrong database looks just the same.
-        deployed = latest_records(live.records) if in_state is None else in_state
+        deployed = live.org_records if in_state is None else in_state
         leftovers = {org for org in losing if org not in fleet.orgs and org not in deployed}
 
     if in_state is None or fleet.database.stale_reason:

@@ -15,10 +15,9 @@ from orgpipes.config.stack import Settings
 from orgpipes.routes import table_queues
 from orgpipes.text import count, some
 from orgpipes.topology import names, safeguards
-from orgpipes.topology.fleet import Fleet
+from orgpipes.topology.fleet import Fleet, fail_binding
 from orgpipes.topology.live import Live, LiveExchange, LiveQueue
-from orgpipes.topology.policies import catches_unrouted, depth, effective_keys, imposed_keys, is_within_reach
-from orgpipes.topology.safeguards import rival_policy
+from orgpipes.topology.policies import catches_unrouted, effective_keys, imposed_keys, is_within_reach
 from orgpipes.topology.values import Binding, is_safeguard
 
 # The keys with which a queue dead-letters a message by itself, each with RabbitMQ's name for the cause.
@@ -62,18 +61,13 @@ def unkept_dead_letters(fleet: Fleet, live: Live, settings: Settings) -> Iterato
     for org, topology in fleet.orgs.items():
         name = names.dead(org)
         if is_somebody_elses(org, live):
-            fact, remedy = (
-                "is not as we declare it, so it is somebody else's.",
-                "Empty it, delete it, and deploy.",
-            )
+            fact = "is not as we declare it, so it is somebody else's."
+            yield Finding("safeguard-missing", name, fact, "Empty it, delete it, and deploy.", org)
         elif _lacks_room(org, live) and not topology.dead_letters:
             fact = (
                 "has no room under max-queues beside Proca's, so a limit on a work queue can lose messages."
             )
-            remedy = "Raise the limit, and deploy again."
-        else:
-            continue
-        yield Finding("safeguard-missing", name, fact, remedy, org)
+            yield Finding("safeguard-missing", name, fact, "Raise the limit, and deploy again.", org)
 
 
 def expiring_queues(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Finding]:
@@ -84,17 +78,17 @@ def expiring_queues(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Fi
         yield Finding("queue-expires", name, fact, "Keep that key off Proca's queues.", org)
 
 
-def dropped_rejections(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Finding]:
+def dropped_rejections(fleet: Fleet, live: Live) -> Iterator[Finding]:
     for org in fleet.orgs:
         fail = names.fail(org)
-        if fail in live.queues and Binding(fail, fail, "") not in live.bindings:
+        if fail in live.queues and fail_binding(org) not in live.bindings:
             fact = "is not bound to its exchange, so every message that the org's consumers reject is lost."
             yield Finding("rejections-dropped", fail, fact, "Run: orgpipes deploy", org)
 
 
 def is_fail_queue_unbound(org: int, live: Live) -> bool:
     fail = names.fail(org)
-    return fail in live.exchanges and fail in live.queues and Binding(fail, fail, "") not in live.bindings
+    return fail in live.exchanges and fail in live.queues and fail_binding(org) not in live.bindings
 
 
 def is_somebody_elses(org: int, live: Live) -> bool:
@@ -108,8 +102,8 @@ def _delays_that_would_drop(fleet: Fleet, live: Live) -> dict[int, tuple[str, st
     found = {}
     for org, name, keys in _queues_with("overflow", fleet, live):
         # A quorum queue takes a dead letter even when it is full.
-        refuses = keys["overflow"] == "reject-publish" and _type_of(name, live) == "classic"
-        if refuses and is_within_reach(keys, depth(name, live) + depth(names.fail(org), live)):
+        refuses = keys["overflow"] == "reject-publish" and live.type_of(name) == "classic"
+        if refuses and is_within_reach(keys, live.depth(name) + live.depth(names.fail(org))):
             cause = f"{name} has overflow=reject-publish, so it would refuse a retry while it is full"
             found[org] = cause, "Remove that key from its policy, or raise the length limit."
     unkept = [org for org in fleet.delays if not _will_be_kept(org, fleet, live)]
@@ -155,16 +149,12 @@ def _will_be_kept(org: int, fleet: Fleet, live: Live) -> bool:
     return is_planned or safeguards.has_dead_letter_objects(org, live)
 
 
-def _type_of(queue: str, live: Live) -> str:
-    return live.queues[queue].type if queue in live.queues else live.default_queue_type
-
-
 def _causes_in(queue: str, live: Live) -> list[str]:
     keys = imposed_keys(queue, live)
-    if _type_of(queue, live) == "quorum" and not live.version.startswith("3."):
+    if live.type_of(queue) == "quorum" and not live.version.startswith("3."):
         keys.setdefault("delivery-limit", _DEFAULT_DELIVERY_LIMIT)
     limits = {key: keys[key] for key in _CAUSES if key in keys and not keys[key].startswith("-")}
-    if not is_within_reach(keys, depth(queue, live)):
+    if not is_within_reach(keys, live.depth(queue)):
         limits = {key: text for key, text in limits.items() if _CAUSES[key] != "maxlen"}
     return [f"{queue} has {key}={text} ({_CAUSES[key]})" for key, text in limits.items()]
 
@@ -204,19 +194,17 @@ def dead_ends(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Finding]
         remedy = f"Bind it to {retry} with the key {key or name}"
         if not key:
             remedy += f", and give it a policy with dead-letter-routing-key={name}"
+        remedy += "."
         fact = f"dead-letters to {fail}, and nothing leads back from {retry}"
         has_delay = fail in live.queues and "message-ttl" in effective_keys(fail, live)
-        is_dropping = has_delay and not catches_unrouted(retry, live)
-        if _will_be_caught(org, fleet, live) and not is_dropping:
+        if has_delay and not catches_unrouted(retry, live):
+            yield Finding("retry-dropped", name, f"{fact}: its rejected messages are dropped.", remedy, org)
+        elif _will_be_caught(org, fleet, live):
             fact += f": its rejected messages go to {names.UNROUTED}."
-            yield Finding("retry-unrouted", name, fact, f"{remedy}.", org)
-        elif is_dropping:
-            yield Finding(
-                "retry-dropped", name, f"{fact}: its rejected messages are dropped.", f"{remedy}.", org
-            )
+            yield Finding("retry-unrouted", name, fact, remedy, org)
         elif (fail in wanted or fail in live.queues) and org not in fleet.spared:
             fact += ": with a delay and nothing to catch them, its rejected messages would be dropped."
-            yield Finding("retry-dead-end", name, fact, f"{remedy}.", org)
+            yield Finding("retry-dead-end", name, fact, remedy, org)
 
 
 def broken_loops(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Finding]:
@@ -262,4 +250,4 @@ def _will_be_caught(org: int, fleet: Fleet, live: Live) -> bool:
     """Tell whether, after this run, what the org's retry exchange cannot route is kept."""
     retry = names.retry(org)
     has_own_arguments = retry in live.exchanges and live.exchanges[retry].traits
-    return fleet.catches_unrouted and not has_own_arguments and rival_policy(retry, live) is None
+    return fleet.catches_unrouted and not has_own_arguments and safeguards.rival_policy(retry, live) is None

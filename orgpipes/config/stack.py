@@ -125,6 +125,9 @@ class OrgSettings(Block):
     client_logins: Annotated[tuple[Annotated[int, Field(ge=1)], ...], Field(min_length=1)] = (1,)
 
 
+_NO_OVERRIDES = OrgSettings()
+
+
 class Settings(Block):
     database_url: SecretStr = SecretStr("")
     amqp_url: SecretStr = SecretStr("")
@@ -191,10 +194,12 @@ class Settings(Block):
     def amqp(self) -> AmqpSettings:
         return AmqpSettings(self.vhost, self.amqp_url.get_secret_value().strip(), self.other_amqp_vhost())
 
+    def of(self, org: int) -> OrgSettings:
+        return self.orgs.get(org, _NO_OVERRIDES)
+
     def retry_limit_of(self, org: int) -> int | None:
-        own = self.orgs.get(org)
-        limit = self.retry_limit if own is None or own.retry_limit is None else own.retry_limit
-        return limit or None
+        own = self.of(org).retry_limit
+        return (self.retry_limit if own is None else own) or None
 
     def other_amqp_vhost(self) -> str:
         """Give the AMQP URL's vhost if it is not the stack's.
@@ -310,15 +315,15 @@ def parse(
         raise Refusal(f"The stack config is invalid. {_explain(error.errors()[0])}") from None
     return Config(
         settings,
-        _provider(foreign, environ),
-        foreign,
-        _allow_removal(environ),
-        environ.get("ORGPIPES_ALLOW_BROKER_VERSION", ""),
-        environ.get("ORGPIPES_EXPECT", "").strip(),
-        _allow_new_owner(environ),
-        stack and f"{project}/{stack.rpartition('/')[2]}",
-        environ.get("ORGPIPES_ALLOW_NEW_STACK", "").strip(),
-        frozenset(secret_keys),
+        provider=_provider(foreign, environ),
+        foreign=foreign,
+        allow_removal=_allow_removal(environ),
+        allow_broker_version=environ.get("ORGPIPES_ALLOW_BROKER_VERSION", ""),
+        expect=environ.get("ORGPIPES_EXPECT", "").strip(),
+        allow_new_owner=_allow_new_owner(environ),
+        stack=stack and f"{project}/{stack.rpartition('/')[2]}",
+        allow_new_stack=environ.get("ORGPIPES_ALLOW_NEW_STACK", "").strip(),
+        secret_keys=frozenset(secret_keys),
     )
 
 

@@ -1,13 +1,12 @@
 """From a snapshot to a plan. Every command gets its findings and its steps here."""
 
 import hashlib
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 from orgpipes.checks import drift, health, mistakes, obstacles, owners, removal, retry_loop
 from orgpipes.checks.finding import PHASES, Finding, gravest_first
 from orgpipes.config.stack import Config, Settings
-from orgpipes.plan import wanted
 from orgpipes.plan.steps import (
     Add,
     DropLine,
@@ -21,16 +20,15 @@ from orgpipes.plan.steps import (
     Step,
     StoreLine,
     Unblock,
-    blocked_by,
 )
+from orgpipes.plan.wanted import Wanted, extra_queue_of, fleet_on, hold_back, without_backoff_changes
 from orgpipes.routes import Database
 from orgpipes.stack.last_deploy import changes_since_last_deploy
 from orgpipes.stack.state import State, component_name
 from orgpipes.text import count, some
 from orgpipes.topology import names
-from orgpipes.topology.fleet import Fleet
+from orgpipes.topology.fleet import Fleet, fail_binding
 from orgpipes.topology.live import Live
-from orgpipes.topology.names import LOGIN_TAG
 from orgpipes.topology.policies import WITHHELD_SECONDS, delayed_orgs, growing_first, imposed_keys, strongest
 from orgpipes.topology.records import (
     StackRecord,
@@ -41,7 +39,7 @@ from orgpipes.topology.records import (
     managing_stack,
     settings_lines,
 )
-from orgpipes.topology.values import Binding, Login, Policy, Topology, describe, is_safeguard, org_of_value
+from orgpipes.topology.values import Binding, Login, Policy, describe, is_safeguard, org_of_value
 
 MOST_ORGS_PLANNED_ALONE = 100  # for more, it is quicker to plan the whole fleet
 
@@ -89,44 +87,42 @@ def plan_for(snapshot: Snapshot, only: Collection[int] | None = None) -> Plan:
     # A plan for some orgs holds no policy, and no route may come before the delay.
     if only is not None and len(only) <= MOST_ORGS_PLANNED_ALONE and delayed_orgs(live.policies) >= set(only):
         return _for_some_orgs(snapshot, database, live, frozenset(only))
-    fleet = wanted.fleet_on(
-        database, live, snapshot.state, config, slowed=snapshot.slowed, refused=snapshot.refused
-    )
-    return plan_fleet(snapshot, fleet, live)
+    return plan_fleet(snapshot, fleet_on(snapshot, database, live), live)
 
 
 def plan_fleet(snapshot: Snapshot, fleet: Fleet, live: Live) -> Plan:
     config, settings, state = snapshot.config, snapshot.config.settings, snapshot.state
     findings = [*_stack_findings(snapshot), *_check(fleet, live, config), *_refusals(snapshot)]
-    findings += owners.unrecorded_owners(fleet, live, state.urns if state else ())
-    blocked = blocked_by(findings)
-    parts = wanted.less_what_errors_hold_back(fleet, live, state, findings)
-    declared = wanted.with_what_must_stay(parts, fleet, live, state, settings, findings) if state else {}
-    going = removal.removals_for(fleet, live, config, blocked, state.topologies if state else None, declared)
+    findings += owners.unrecorded_owners(fleet, live, snapshot.deployed)
+    wanted = hold_back(snapshot, fleet, live, findings)
+    in_state = state.topologies if state else None
+    going = removal.removals_for(fleet, live, config, wanted.blocked, in_state, wanted.declared)
     leaving = [value for value in going.from_state if isinstance(value, Binding)]
 
-    additions = _additions(parts, blocked, fleet, live, state, settings)
-    claim, records = _records(snapshot, fleet, live)
+    additions = _additions(wanted, live, state)
+    claim, records = _records(wanted, live, snapshot)
     steps: list[Step] = [*additions, *_no_longer_needed(fleet, live), *records]
-    steps += _unblocking(fleet, live, additions, findings)
+    steps += _unblocking(wanted, live, additions, findings)
     if state is None:  # the other two phases need it; a fail queue can be cleared without
         steps = [step for step in steps if step.phase == "add" or isinstance(step, Unblock)]
     else:
         over, contested = removal.announcements(live, state.topologies, leaving)
-        new_logins, new_passwords, logins = _logins(declared, parts, fleet, live, state, config)
+        new_logins, new_passwords = _changed_logins(wanted, state, config)
+        logins = _logins_to_set(wanted, live, state, settings, new_passwords)
         steps = [*logins, *steps, *map(DropLine, over)]  # logins first: some routes wait for them
-        steps.append(RunPulumi(declared, new_logins, new_passwords, tuple(contested)))
+        steps.append(RunPulumi(wanted.declared, new_logins, new_passwords, tuple(contested)))
         steps += (
             Remove(value, "pulumi", isinstance(value, Login) or live.has(value)) for value in going.from_state
         )
         steps += (Remove(value, "remove") for value in going.unlisted)
         steps.sort(key=lambda step: PHASES.index(step.phase))
 
-    steady = wanted.without_backoff_changes(fleet, live, settings)
-    findings += [*going.findings, *_drift(steps), *drift.missing_objects(steady, live, settings, blocked)]
+    findings += [*going.findings, *_drift(steps)]
+    steady = without_backoff_changes(fleet, live, settings)
+    findings += drift.missing_objects(steady, live, settings, wanted.blocked)
     findings += drift.unlisted_routes(fleet, live, settings, leaving)
-    for rule in (retry_loop.dropped_rejections, drift.retired_queues):
-        findings += rule(fleet, live, settings)
+    findings += retry_loop.dropped_rejections(fleet, live)
+    findings += drift.retired_queues(fleet, live)
     return Plan(snapshot, gravest_first(findings), tuple(steps), fleet, claim)
 
 
@@ -137,42 +133,32 @@ def _no_longer_needed(fleet: Fleet, live: Live) -> Iterator[Step]:
     yield from (DropOldExchange(name) for name in names.OLD_DEAD_EXCHANGES if name in live.exchanges)
 
 
-def _additions(
-    parts: dict[int | None, Topology],
-    blocked: Collection[int],
-    fleet: Fleet,
-    live: Live,
-    state: State | None,
-    settings: Settings,
-) -> list[Add]:
+def _additions(wanted: Wanted, live: Live, state: State | None) -> list[Add]:
     """List what the broker lacks, logins aside. A new owner's routes wait for its new password."""
-    changing_owner = _changing_owner(fleet, live)
     steps = []
-    for org, topology in parts.items():
-        missing = drift.missing(replace(topology, logins=()), org, live, settings)
+    for org, topology in wanted.to_add.items():
+        missing = [value for value in topology if not (isinstance(value, Login) or live.has(value))]
         policies = growing_first([value for value in missing if isinstance(value, Policy)], live.policies)
         for value in (*policies, *(value for value in missing if not isinstance(value, Policy))):
             is_repair = state is not None and state.has(org, value)
-            must_wait = org in changing_owner and value in topology.routes
+            must_wait = org in wanted.changing_owner and value in topology.routes
             steps.append(Add(value, "pulumi" if must_wait else "add", is_repair))
-    steps += (
-        Add(_fail_binding(org)) for org in sorted(blocked) if retry_loop.is_fail_queue_unbound(org, live)
-    )
-    return steps
+    # Even an org that an error keeps as it is gets this binding back.
+    unbound = (org for org in sorted(wanted.blocked) if retry_loop.is_fail_queue_unbound(org, live))
+    return steps + [Add(fail_binding(org)) for org in unbound]
 
 
-def _unblocking(fleet: Fleet, live: Live, additions: list[Add], findings: list[Finding]) -> list[Step]:
+def _unblocking(wanted: Wanted, live: Live, additions: list[Add], findings: list[Finding]) -> list[Step]:
     """Plan to clear each fail queue that is blocked, or that gets its first delay in this run.
 
     A delay applies only to messages that arrive after it, and only the first in a queue can expire. A line on
     the broker keeps the task for the next run, in case this one cannot do it.
     """
-    noted = blocked_fail_queues(live.records)
+    fleet, noted = wanted.fleet, blocked_fail_queues(live.records)
     blocked = noted | {finding.org for finding in findings if finding.code == "fail-queue-blocked"}
     writes_delay = any(names.is_our_policy(step.value.name) for step in additions)
     # The statistics may not show a new org's first rejections yet. For a whole fleet, lines take too long.
     are_few = len(fleet.orgs.keys() - delayed_orgs(live.policies)) <= MOST_ORGS_PLANNED_ALONE
-    held_back = blocked_by(findings)
     steps: list[Step] = [DropLine(blocked_line(org)) for org in sorted(noted - fleet.orgs.keys())]
     for org in fleet.orgs:
         queue = live.queues.get(names.fail(org))
@@ -181,7 +167,7 @@ def _unblocking(fleet: Fleet, live: Live, additions: list[Add], findings: list[F
         gains_delay = writes_delay and not _has_delay(org, fleet, live)
         if gains_delay and (queue.messages or are_few) and org not in noted:
             steps.append(StoreLine(blocked_line(org), "add"))
-        if (gains_delay or org in blocked) and org not in held_back:
+        if (gains_delay or org in blocked) and org not in wanted.blocked:
             steps.append(Unblock(org, queue.messages or 0))
     return steps
 
@@ -198,11 +184,6 @@ def _has_delay(org: int, fleet: Fleet, live: Live) -> bool:
     return seconds != WITHHELD_SECONDS if is_ours else seconds <= fleet.delays[org]
 
 
-def _fail_binding(org: int) -> Binding:
-    """Even an org that an error keeps as it is gets this back: without it, each rejection is lost."""
-    return Binding(names.fail(org), names.fail(org), "")
-
-
 def _drift(steps: list[Step]) -> Iterator[Finding]:
     lost: dict[int | None, list[str]] = {}
     for step in steps:
@@ -217,9 +198,7 @@ def _refusals(snapshot: Snapshot) -> Iterator[Finding]:
     for value, reason in snapshot.refused.items():
         code = "safeguard-missing" if is_safeguard(value) else "object-refused"
         fact, remedy = f"was not created. {reason}", "Put that right and deploy again."
-        yield Finding(
-            code, describe(value), fact, remedy, org_of_value(value), only=wanted.extra_queue_of(value)
-        )
+        yield Finding(code, describe(value), fact, remedy, org_of_value(value), only=extra_queue_of(value))
 
 
 def _check(fleet: Fleet, live: Live, config: Config) -> list[Finding]:
@@ -248,7 +227,7 @@ def _from_what_is_known(snapshot: Snapshot) -> Plan:
     """Without the database or the broker there is no step, and no finding about an org."""
     findings = list(_stack_findings(snapshot))
     if (live := snapshot.live) is not None:
-        nobody = wanted.fleet_on(Database(orgs=()), live, snapshot.state, snapshot.config)
+        nobody = fleet_on(snapshot, Database(orgs=()), live)
         findings += (finding for finding in _check(nobody, live, snapshot.config) if finding.org is None)
     return Plan(snapshot, gravest_first(findings))
 
@@ -268,7 +247,7 @@ def _for_some_orgs(snapshot: Snapshot, database: Database, live: Live, orgs: fro
     findings = [
         finding for finding in plan.findings if finding.code not in ("wrong-database", "override-unused")
     ]
-    findings += owners.wrong_database(database, latest_records(live.records))
+    findings += owners.wrong_database(database, live.org_records)
     steps = tuple(step for step in plan.steps if not _changes_a_policy(step, live))
     return replace(plan, snapshot=snapshot, findings=gravest_first(findings), steps=steps, only=orgs)
 
@@ -280,7 +259,7 @@ def _changes_a_policy(step: Step, live: Live) -> bool:
     return isinstance(step, DropPolicy | DropOldExchange)
 
 
-def _records(snapshot: Snapshot, fleet: Fleet, live: Live) -> tuple[str, list[Step]]:
+def _records(wanted: Wanted, live: Live, snapshot: Snapshot) -> tuple[str, list[Step]]:
     """Give the stack's claim, and the steps that write the broker's records.
 
     The add phase says only whom a new id stands for. Its config may not have been deployed, so it retires no
@@ -291,12 +270,12 @@ def _records(snapshot: Snapshot, fleet: Fleet, live: Live) -> tuple[str, list[St
         steps += _settings(snapshot, live, claim)
     if owners.needs_migration(live):
         steps.append(MigrateRecords())
-    known, waiting_for_password = latest_records(live.records), _changing_owner(fleet, live)
-    lost = owners.without_record(fleet.orgs, live, snapshot.state.urns if snapshot.state else ())
-    for org, record in fleet.records.items():
+    known, lost = live.org_records, owners.without_record(wanted.fleet.orgs, live, snapshot.deployed)
+    for org, record in wanted.fleet.records.items():
         if record == known.get(org):
             continue
-        if org in waiting_for_password or org in lost or (org in known and record.owner == known[org].owner):
+        has_same_owner = org in known and record.owner == known[org].owner
+        if has_same_owner or org in lost or org in wanted.changing_owner:
             steps.append(StoreLine(record.line, "pulumi"))
         else:
             owner_alone = replace(record, password_version=1, first_login=1)
@@ -304,13 +283,6 @@ def _records(snapshot: Snapshot, fleet: Fleet, live: Live) -> tuple[str, list[St
             if owner_alone != record:
                 steps += [StoreLine(record.line, "pulumi"), DropLine(owner_alone.line)]
     return claim, steps
-
-
-def _changing_owner(fleet: Fleet, live: Live) -> set[int]:
-    """Find the orgs whose old owner has a password that works until the pulumi phase."""
-    known = latest_records(live.records)
-    with_logins = (org for org, topology in fleet.orgs.items() if topology.logins and org in known)
-    return {org for org in with_logins if fleet.records[org].owner > known[org].owner}
 
 
 def _settings(snapshot: Snapshot, live: Live, claim: str) -> list[Step]:
@@ -338,55 +310,43 @@ def _claim(snapshot: Snapshot, live: Live) -> tuple[str, list[Step]]:
     return found.claim, []
 
 
-def _logins(
-    declared: Mapping[int | None, Topology],
-    parts: Mapping[int | None, Topology],
-    fleet: Fleet,
-    live: Live,
-    state: State,
-    config: Config,
-) -> tuple[tuple[Login, ...], tuple[Login, ...], list[Add]]:
-    """Give the logins that Pulumi creates, those that get a new password, and the steps that set logins.
-
-    Every password that replaces another is set by a step, since Pulumi would leave the connections open.
-    """
-    new = (
-        login for org, part in declared.items() for login in part.logins if login not in state.of(org).logins
-    )
-    rotated = _new_passwords(declared, fleet, state, config)
-    ours = {name for name, user in live.users.items() if LOGIN_TAG in user.tags}
-    replaced = [login for login in rotated if login.name in ours]
-    changing_owner, steps = _changing_owner(fleet, live), [Add(login, "pulumi") for login in replaced]
-    for org, part in parts.items():
-        for login in (login for login in part.logins if login not in replaced):
-            is_wrong = bool(drift.missing(Topology(logins=(login,)), org, live, config.settings))
-            if login in state.of(org).logins and is_wrong:
-                steps.append(Add(login, "pulumi", is_repair=True))
-            elif login.name in ours and (is_wrong or org in changing_owner):
-                steps.append(Add(login, "pulumi"))
-    return tuple(new), tuple(rotated), steps
-
-
-def _new_passwords(
-    declared: Mapping[int | None, Topology], fleet: Fleet, state: State, config: Config
-) -> list[Login]:
-    existing = {
-        org: logins
-        for org, topology in declared.items()
-        if org is not None
-        and (logins := [login for login in topology.logins if login in state.of(org).logins])
-    }
+def _changed_logins(
+    wanted: Wanted, state: State, config: Config
+) -> tuple[tuple[Login, ...], tuple[Login, ...]]:
+    """Give the logins that Pulumi creates, and those that get a new password."""
+    logins = [
+        (org, login) for org, part in wanted.declared.items() if org is not None for login in part.logins
+    ]
+    new = tuple(login for org, login in logins if login not in state.of(org).logins)
+    existing = [(org, login) for org, login in logins if login in state.of(org).logins]
     if not existing:
-        return []
+        return new, ()
     is_new_secret = "clientSecret" in changes_since_last_deploy(state, config, None).keys
     last_records = latest_records(state.client_records)
 
-    def is_changing(org: int) -> bool:
-        record = fleet.records.get(org)
-        if is_new_secret or record is None:  # a stale database may lack the org
-            return is_new_secret
+    def has_new_record(org: int) -> bool:
+        record = wanted.fleet.records.get(org)
+        if record is None:  # a stale database may lack the org
+            return False
         last_version = state.outputs.get(component_name(org), {}).get("clientPasswordVersion")
         last_owner = last_records[org].owner if org in last_records else 1
         return (last_version, last_owner) != (record.password_version, record.owner)
 
-    return [login for org, logins in existing.items() if is_changing(org) for login in logins]
+    return new, tuple(login for org, login in existing if is_new_secret or has_new_record(org))
+
+
+def _logins_to_set(
+    wanted: Wanted, live: Live, state: State, settings: Settings, new_passwords: Collection[Login]
+) -> list[Add]:
+    """A password that replaces another is set by a step, since Pulumi would leave the connections open."""
+    ours = {name for name, user in live.users.items() if names.LOGIN_TAG in user.tags}
+    replaced = [login for login in new_passwords if login.name in ours]
+    steps = [Add(login, "pulumi") for login in replaced]
+    for org, part in wanted.to_add.items():
+        for login in (login for login in part.logins if login not in replaced):
+            is_wrong = drift.is_missing(login, live, settings)
+            if login in state.of(org).logins and is_wrong:
+                steps.append(Add(login, "pulumi", is_repair=True))
+            elif login.name in ours and (is_wrong or org in wanted.changing_owner):
+                steps.append(Add(login, "pulumi"))
+    return steps

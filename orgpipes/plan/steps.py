@@ -22,9 +22,9 @@ from orgpipes.topology.live import Live
 from orgpipes.topology.values import (
     Binding,
     Login,
+    Parts,
     Policy,
     Removable,
-    Topology,
     Value,
     describe,
     keeps_dead_letters,
@@ -50,6 +50,11 @@ class Snapshot:
     refused: Mapping[Value, str] = field(default_factory=dict)  # what the broker would not create, and why
     is_reviewed: bool = True  # otherwise its settings are not passed on to watchers
     remembered_claim: str = ""  # a watcher's `Plan.claim` from before, which stands in for the state's
+
+    @property
+    def deployed(self) -> Collection[int | None]:
+        """Give the orgs that the state is known to list."""
+        return self.state.urns if self.state else ()
 
     @property
     def claimed_as(self) -> str:
@@ -120,9 +125,9 @@ class Unblock:
 
 @dataclass(frozen=True)
 class RunPulumi:
-    """Have Pulumi bring its state in line. `declared` goes by org id, with None for the shared part."""
+    """Have Pulumi bring its state in line."""
 
-    declared: dict[int | None, Topology]
+    declared: Parts
     new_logins: tuple[Login, ...] = ()
     new_passwords: tuple[Login, ...] = ()
     contested: tuple[str, ...] = ()  # another run's announcements to unbind a route that this one wants

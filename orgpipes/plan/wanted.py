@@ -1,14 +1,18 @@
-"""What a run can have of the wanted fleet on this broker, given its owners, its room and its errors."""
+"""What a run can have of the wanted fleet on this broker, given its owners, its room and its errors.
 
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import replace
+`fleet_for` builds the fleet, once. `fleet_on` leaves out the safeguards and delays that this broker cannot
+have, and the checks judge the result. `hold_back` then leaves out what their errors forbid.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from orgpipes.checks import owners
 from orgpipes.checks.finding import Finding
 from orgpipes.checks.obstacles import share_out
 from orgpipes.checks.retry_loop import is_somebody_elses, withheld_delays
-from orgpipes.config.stack import Config, Settings
-from orgpipes.plan.steps import blocked_by
+from orgpipes.config.stack import Settings
+from orgpipes.plan.steps import Snapshot, blocked_by
 from orgpipes.routes import Database, Org
 from orgpipes.stack.last_deploy import has_recorded_owners
 from orgpipes.stack.state import State, component_name
@@ -20,6 +24,7 @@ from orgpipes.topology.records import OrgRecord, latest_records, recorded_name, 
 from orgpipes.topology.values import (
     Binding,
     Login,
+    Parts,
     Topology,
     Value,
     describe,
@@ -29,29 +34,25 @@ from orgpipes.topology.values import (
 )
 
 
-def fleet_on(
-    database: Database,
-    live: Live,
-    state: State | None,
-    config: Config,
-    *,
-    slowed: Collection[int] = (),
-    refused: Collection[Value] = (),
-) -> Fleet:
-    """Work out the wanted fleet, less the safeguards that the broker has no room for or has `refused`."""
-    settings = config.settings
-    remembered = live
-    if state is not None:
-        # The state has a copy of the clients' records, so that dead passwords stay dead on a rebuilt broker.
-        remembered = replace(live, records=with_copies(live.records, state.client_records))
-        guessed = _owners_by_name(database, remembered, state, config)
-        remembered = replace(live, records=remembered.records.union(record.line for record in guessed))
-    known = latest_records(remembered.records)
-    changed = {org.id for org in database.orgs if org.id in known and known[org.id].is_of_another(org)}
-    deployed, candidates = state.urns if state else (), () if database.stale_reason else changed
-    new_owners = owners.may_change_owner(config.allow_new_owner, deployed, candidates, live, settings)
+@dataclass(frozen=True)
+class Wanted:
+    fleet: Fleet
+    blocked: frozenset[int]  # the orgs that an error keeps as the state has them
+    changing_owner: frozenset[int]  # those whose old owner has a password that works until the pulumi phase
+    to_add: Parts  # what may go on the broker
+    declared: Parts  # for Pulumi: that, and whatever its state must not lose. Empty without the state.
 
-    fleet = fleet_for(database, settings, remembered, slowed=slowed, new_owners=new_owners)
+
+def fleet_on(snapshot: Snapshot, database: Database, live: Live) -> Fleet:
+    """Work out the wanted fleet, less the safeguards that the broker has no room for or has refused."""
+    config, settings, refused = snapshot.config, snapshot.config.settings, snapshot.refused
+    remembered = _remembered(database, live, snapshot.state, settings) if snapshot.state else live
+    known = remembered.org_records
+    changed = {org.id for org in database.orgs if org.id in known and known[org.id].is_of_another(org)}
+    candidates = () if database.stale_reason else changed
+    new_owners = {org for org in candidates if owners.may_change_owner(org, snapshot.deployed, live, config)}
+
+    fleet = fleet_for(database, settings, remembered, slowed=snapshot.slowed, new_owners=new_owners)
     no_room = set(share_out(fleet, live).others)
     if names.UNROUTED in no_room or any(is_safeguard(v) and not keeps_dead_letters(v) for v in refused):
         fleet = fleet.without_unrouted_queue()
@@ -60,13 +61,8 @@ def fleet_on(
 
     held_back = {org_of_value(value) for value in refused if not extra_queue_of(value)}
     held_back |= changed - new_owners
-    fleet = fleet.without_dead_letters(
-        [
-            org
-            for org in fleet.orgs
-            if org in held_back or names.dead(org) in no_room or is_somebody_elses(org, live)
-        ]
-    )
+    held_back |= {org for org in fleet.orgs if names.dead(org) in no_room or is_somebody_elses(org, live)}
+    fleet = fleet.without_dead_letters(fleet.orgs.keys() & held_back)
     return fleet.with_policies(withheld_delays(fleet, live, settings), settings, live.policies)
 
 
@@ -78,56 +74,51 @@ def without_backoff_changes(fleet: Fleet, live: Live, settings: Settings) -> Fle
     return steady.with_policies(fleet.spared, settings, live.policies)
 
 
-def less_what_errors_hold_back(
-    fleet: Fleet, live: Live, state: State | None, findings: Sequence[Finding]
-) -> dict[int | None, Topology]:
-    """Leave out what an error holds back. The result goes by org id, with None for the shared part."""
+def hold_back(snapshot: Snapshot, fleet: Fleet, live: Live, findings: Sequence[Finding]) -> Wanted:
+    """Leave out what an error holds back, but have Pulumi keep that as the state has it."""
+    state, blocked = snapshot.state, blocked_by(findings)
     # Creating a vhost that exists would reset its description, its tags and its default queue type.
     is_their_vhost = live.vhost_exists and not (state and state.of(None).vhosts)
-    parts: dict[int | None, Topology] = {
+    to_add: dict[int | None, Topology] = {
         None: replace(fleet.shared, vhosts=()) if is_their_vhost else fleet.shared
     }
-    blocked = blocked_by(findings)
-    parts |= {org: topology for org, topology in fleet.orgs.items() if org not in blocked}
+    to_add |= {org: topology for org, topology in fleet.orgs.items() if org not in blocked}
     for finding in findings:
-        if finding.only and finding.org in parts:
-            parts[finding.org] = Topology.of(
-                value for value in parts[finding.org] if _subject(value) != finding.only
+        if finding.only and finding.org in to_add:
+            to_add[finding.org] = Topology.of(
+                value for value in to_add[finding.org] if _subject(value) != finding.only
             )
-    return parts
+
+    declared = _declared(to_add, fleet, live, state, snapshot.config.settings, findings) if state else {}
+
+    known = live.org_records
+    with_logins = (org for org, topology in fleet.orgs.items() if topology.logins and org in known)
+    changing_owner = frozenset(org for org in with_logins if fleet.records[org].owner > known[org].owner)
+    return Wanted(fleet, blocked, changing_owner, to_add, declared)
 
 
-def with_what_must_stay(
-    parts: dict[int | None, Topology],
-    fleet: Fleet,
-    live: Live,
-    state: State,
-    settings: Settings,
-    findings: Sequence[Finding],
-) -> dict[int | None, Topology]:
-    """Give Pulumi these parts, and beside them, as the state has it, whatever must not be removed."""
-    parts, blocked = dict(parts), blocked_by(findings)
+def _declared(
+    to_add: Parts, fleet: Fleet, live: Live, state: State, settings: Settings, findings: Sequence[Finding]
+) -> Parts:
+    declared, blocked = dict(to_add), blocked_by(findings)
     held_back = {finding.only for finding in findings if finding.only}
     for org, deployed in state.topologies.items():
         is_frozen = org in blocked or bool(fleet.database.stale_reason)
-        if org is None or not (is_frozen or (held_back and org in parts)):
-            continue
-        # The state has no password, so a login that stays is the config's. One that it has dropped goes.
-        existing = {login.name for login in deployed.logins}
-        logins = [
-            login for login in _wanted_logins(org, fleet, live, state, settings) if login.name in existing
-        ]
-        kept = (
-            value
-            for value in replace(deployed, logins=tuple(logins))
-            if is_frozen or _subject(value) in held_back
-        )
-        by_name = {describe(value): value for value in (*kept, *parts.get(org, ()))}
-        joined = Topology.of(by_name.values())
-        parts[org] = replace(
-            joined, logins=tuple(sorted(joined.logins, key=lambda login: names.login_number(login.name)))
-        )
-    return parts
+        if org is not None and (is_frozen or (held_back and org in to_add)):
+            # The state has no password, so a login that stays is the config's. One that it has dropped goes.
+            existing = {login.name for login in deployed.logins}
+            logins = _wanted_logins(org, fleet, live, state, settings)
+            staying = replace(deployed, logins=tuple(login for login in logins if login.name in existing))
+            kept = (value for value in staying if is_frozen or _subject(value) in held_back)
+            declared[org] = _joined(*kept, *to_add.get(org, ()))
+    return declared
+
+
+def _joined(*values: Value) -> Topology:
+    """Of two values with one name, the later counts."""
+    joined = Topology.of({describe(value): value for value in values}.values())
+    logins = sorted(joined.logins, key=lambda login: names.login_number(login.name))
+    return replace(joined, logins=tuple(logins))
 
 
 def _wanted_logins(org: int, fleet: Fleet, live: Live, state: State, settings: Settings) -> tuple[Login, ...]:
@@ -147,15 +138,21 @@ def _subject(value: Value) -> str:
     return value.destination if isinstance(value, Binding) else value.name
 
 
-def _owners_by_name(database: Database, live: Live, state: State, config: Config) -> Iterator[OrgRecord]:
-    """Stand in for a lost record where the id had another name at the last deploy, and still has messages."""
+def _remembered(database: Database, live: Live, state: State, settings: Settings) -> Live:
+    """Fill in from the state what the broker's records have lost.
+
+    The state has a copy of the clients' records, so that dead passwords stay dead on a rebuilt broker. And an
+    id that had another name at the last deploy, and still has messages, is taken for that other org's.
+    """
+    live = replace(live, records=with_copies(live.records, state.client_records))
     if not has_recorded_owners(state):
-        return  # the first release kept no records, so a new name may be an old rename
-    known = latest_records(live.records)
+        return live  # the first release kept no records, so a new name may be an old rename
+    guessed = []
     for org in database.orgs:
         last_name = state.outputs.get(component_name(org.id), {}).get("name", printable(org.name))
-        if org.id in known or last_name == printable(org.name) or not org.inserted_at:
+        if org.id in live.org_records or last_name == printable(org.name) or not org.inserted_at:
             continue
-        if owners.holds_anything(org.id, live, config.settings):
+        if owners.left_of_old_org(org.id, live, settings):
             name = recorded_name(org.model_copy(update={"name": last_name}))
-            yield OrgRecord(org.id, inserted_at="unknown", name=name)
+            guessed.append(OrgRecord(org.id, inserted_at="unknown", name=name).line)
+    return replace(live, records=live.records.union(guessed)) if guessed else live

@@ -13,7 +13,7 @@ from orgpipes.routes import ROUTES, Database, Org
 from orgpipes.topology import names, safeguards
 from orgpipes.topology.live import MINUTE, Live
 from orgpipes.topology.policies import current_delays, delay_for, next_delay, policies_for
-from orgpipes.topology.records import OrgRecord, latest_records, record_for
+from orgpipes.topology.records import OrgRecord, record_for
 from orgpipes.topology.values import (
     EVERYTHING,
     SYSTEM_EVENTS,
@@ -28,8 +28,6 @@ from orgpipes.topology.values import (
     is_safeguard,
     keeps_dead_letters,
 )
-
-_DEFAULTS = OrgSettings()
 
 
 @dataclass(frozen=True)
@@ -88,21 +86,19 @@ def fleet_for(
     The ids in `new_owners` may pass to another org.
     """
     live = live or Live("")
-    known, is_supported = latest_records(live.records), safeguards.can_keep_dead_letters(live.version)
+    is_supported = safeguards.can_keep_dead_letters(live.version)
     orgs, records = {}, {}
     for org in database.orgs:
-        own = settings.orgs.get(org.id, _DEFAULTS)
-        records[org.id] = record_for(org, own, known.get(org.id), org.id in new_owners)
+        records[org.id] = record_for(org, settings, live.org_records.get(org.id), org.id in new_owners)
         orgs[org.id] = wanted_for(org, settings, records[org.id])
         if is_supported:
             orgs[org.id] = replace(orgs[org.id], dead_letters=safeguards.dead_letter_objects(org.id))
     shared = _shared(settings)
     if is_supported:
         shared = replace(shared, dead_letters=safeguards.shield_policies(settings.retry_policy, live))
-    types = {queue.type for name, queue in live.queues.items() if names.is_fail_queue(name)}
-    is_quorum = {live.default_queue_type, *types} == {"quorum"}
     delays = _delays_of_deleted_orgs(database, settings, live)
     delays |= delays_for(orgs, settings, live, backoff=True, slowed=slowed)
+    is_quorum = live.fail_queue_types == {"quorum"}
     fleet = Fleet(database, shared, orgs, delays, records=records, is_quorum=is_quorum)
     return fleet.with_policies((), settings, live.policies)
 
@@ -124,7 +120,7 @@ def delays_for(
     """Choose each org's retry delay, in seconds. Without `backoff` each stays in the tier that it is in."""
     current, delays = current_delays(live.policies), {}
     for org in orgs:
-        base = settings.orgs.get(org, _DEFAULTS).retry_delay_seconds or settings.retry_delay_seconds
+        base = settings.of(org).retry_delay_seconds or settings.retry_delay_seconds
         depth = _fail_queue_depth(org, base, live, backoff)
         delay = delay_for(base, settings.retry_backoff, depth, current.get(org, base))
         delays[org] = next_delay(delay, settings.retry_backoff) if org in slowed else delay
@@ -133,7 +129,7 @@ def delays_for(
 
 def wanted_for(org: Org, settings: Settings, record: OrgRecord | None = None) -> Topology:
     """Build one org's exchanges, queues, bindings and logins."""
-    own = settings.orgs.get(org.id, _DEFAULTS)
+    own = settings.of(org.id)
     routes = [
         Binding(names.exchange(org.id, route.stage), route.queue_of(org.id), EVERYTHING, route.reason)
         for route in ROUTES
@@ -155,17 +151,20 @@ def wanted_for(org: Org, settings: Settings, record: OrgRecord | None = None) ->
             *(_work_queue(name, fail) for name in in_loop),
             *(Queue(queue.name) for queue in own.extra_queues if not queue.retry),
         ),
-        retry_bindings=(Binding(fail, fail, ""), *(Binding(retry, name, name) for name in in_loop)),
+        retry_bindings=(fail_binding(org.id), *(Binding(retry, name, name) for name in in_loop)),
         routes=tuple(routes),
-        logins=_logins(record or record_for(org, own, None, False), own, settings.vhost)
-        if own.client
-        else (),
+        logins=_logins(record or record_for(org, settings), own, settings.vhost) if own.client else (),
     )
 
 
 def exchanges_of(org: int) -> tuple[Exchange, ...]:
     stages = (Exchange(names.exchange(org, stage), "topic") for stage in names.STAGES)
     return (*stages, Exchange(names.fail(org), "fanout"), Exchange(names.retry(org), "direct"))
+
+
+def fail_binding(org: int) -> Binding:
+    """Give the way into the fail queue. Without it, each rejection is lost."""
+    return Binding(names.fail(org), names.fail(org), "")
 
 
 def system_route(org: int) -> Binding:

@@ -2,13 +2,13 @@
 
 import base64
 import hashlib
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate, pairwise
 
-from orgpipes.topology.names import SYSTEM_QUEUE, UNROUTED
-from orgpipes.topology.records import lines_about
+from orgpipes.topology.names import SYSTEM_QUEUE, UNROUTED, is_fail_queue, org_of
+from orgpipes.topology.records import OrgRecord, latest_records, lines_about
 from orgpipes.topology.values import Binding, Exchange, Login, Pairs, Policy, Queue, Value, Vhost
 
 NOTHING = "^$"  # the permission that matches no name
@@ -193,6 +193,32 @@ class Live:
     nodes: tuple[LiveNode, ...] = ()
     unreadable: tuple[str, ...] = ()  # what the broker would not show, such as "network partitions"
     statistics_off: str = ""  # why the counts or their history are missing, and the way out
+
+    @cached_property
+    def org_records(self) -> Mapping[int, OrgRecord]:
+        return latest_records(self.records)
+
+    @cached_property
+    def queues_named_for(self) -> Mapping[int | None, list[str]]:
+        """Sort the queues by the org id in their names. `ownership.py` goes by their wiring."""
+        named: dict[int | None, list[str]] = {}
+        for name in self.queues:
+            named.setdefault(org_of(name), []).append(name)
+        return named
+
+    @cached_property
+    def fail_queue_types(self) -> frozenset[str]:
+        """Give the types that the fail queues have, and the one that a new one would have."""
+        types = (queue.type for name, queue in self.queues.items() if is_fail_queue(name))
+        return frozenset({self.default_queue_type, *types})
+
+    def type_of(self, queue: str) -> str:
+        """Give the type that a queue has, or will have once it is declared."""
+        return self.queues[queue].type if queue in self.queues else self.default_queue_type
+
+    def depth(self, queue: str) -> int:
+        """Count a queue's messages. One that is missing, or has no statistics yet, has none."""
+        return (self.queues[queue].messages or 0) if queue in self.queues else 0
 
     @cached_property
     def has_unrouted_queue(self) -> bool:

@@ -15,7 +15,7 @@ from itertools import count
 
 from orgpipes.config.stack import RetryPolicy, Tier
 from orgpipes.topology import names
-from orgpipes.topology.live import Live, LiveQueue
+from orgpipes.topology.live import Live
 from orgpipes.topology.values import Policy, pairs
 
 # The policy keys that only some types of queue support.
@@ -52,7 +52,7 @@ def unsupported_keys(kind: str, version: str) -> frozenset[str]:
 
 def strongest(policies: Iterable[Policy], queue: str, live: Live) -> list[Policy]:
     """Return the policy that the queue gets; several where they tie."""
-    kind = live.queues[queue].type if queue in live.queues else live.default_queue_type
+    kind = live.type_of(queue)
     kinds = ("all", "queues", "streams" if kind == "stream" else f"{kind}_queues")
     unsupported = unsupported_keys(kind, live.version)
     matching = [
@@ -109,10 +109,6 @@ def is_within_reach(keys: Mapping[str, str], messages: int) -> bool:
     sizes = {"max-length": 1, "max-length-bytes": MESSAGE_BYTES}
     limits = (int(keys[key]) // size for key, size in sizes.items() if keys.get(key, "").isdecimal())
     return any(limit < 2 * messages + HEADROOM for limit in limits)
-
-
-def depth(queue: str, live: Live) -> int:
-    return live.queues.get(queue, LiveQueue()).messages or 0
 
 
 def _merged(keys: dict[str, str], stronger: Iterable[tuple[str, str]]) -> dict[str, str]:

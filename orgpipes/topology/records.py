@@ -142,12 +142,14 @@ def _parse(line: str) -> OrgRecord | None:
     return OrgRecord(org, owner, serial, password_version, first_login, inserted_at, name)
 
 
-def record_for(org: Org, own: OrgSettings, known: OrgRecord | None, accept_new_owner: bool) -> OrgRecord:
+def record_for(
+    org: Org, settings: Settings, known: OrgRecord | None = None, accept_new_owner: bool = False
+) -> OrgRecord:
     """Work out the record that a run leaves. An id keeps its recorded owner until a new one is accepted."""
     fresh = OrgRecord(
         org.id,
-        password_version=own.client_password_version,
-        first_login=min(own.client_logins),
+        password_version=settings.of(org.id).client_password_version,
+        first_login=min(settings.of(org.id).client_logins),
         inserted_at=org.inserted_at or "",
         name=recorded_name(org),
     )
@@ -251,15 +253,15 @@ def as_deployed(config: Config, records: frozenset[str]) -> Config:
             "The last deploy recorded settings that this orgpipes lacks. Upgrade this one."
         ) from None
     update = {key: getattr(deployed, key) for key in deployed.model_fields_set}
-    update["orgs"] = _with_logins_of(config.settings.orgs, deployed.orgs)
+    update["orgs"] = _with_logins_of(config.settings, deployed)
     return replace(config, settings=config.settings.model_copy(update=update))
 
 
-def _with_logins_of(own: dict[int, OrgSettings], deployed: dict[int, OrgSettings]) -> dict[int, OrgSettings]:
+def _with_logins_of(own: Settings, deployed: Settings) -> dict[int, OrgSettings]:
     default, orgs = OrgSettings(), {}
-    for org in own.keys() | deployed.keys():
-        update = {key: getattr(deployed.get(org, default), key) for key in _WATCHED_ORG_KEYS}
-        orgs[org] = own.get(org, default).model_copy(update=update)
+    for org in own.orgs.keys() | deployed.orgs.keys():
+        update = {key: getattr(deployed.of(org), key) for key in _WATCHED_ORG_KEYS}
+        orgs[org] = own.of(org).model_copy(update=update)
     return {org: settings for org, settings in orgs.items() if settings != default}
 
 

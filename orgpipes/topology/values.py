@@ -1,6 +1,6 @@
 """RabbitMQ's nouns. Everything is durable, nothing is auto-delete, and all of it lives in one vhost."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -98,7 +98,7 @@ class Topology:
     retry_bindings: tuple[Binding, ...] = ()
     routes: tuple[Binding, ...] = ()
     logins: tuple[Login, ...] = ()
-    dead_letters: tuple[Value, ...] = ()  # the objects of `dead_letters.py`, which are in no other field
+    dead_letters: tuple[Value, ...] = ()  # what keeps dead letters, which is in no other field
 
     def __iter__(self) -> Iterator[Value]:
         yield from self.vhosts + self.policies + self.exchanges + self.queues
@@ -122,6 +122,9 @@ class Topology:
             tuple(value for value in found if isinstance(value, Login)),
             tuple(dead_letters),
         )
+
+
+Parts = Mapping[int | None, Topology]  # by org id, with None for the shared objects
 
 
 def is_table_route(binding: Binding) -> bool:
