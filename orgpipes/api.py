@@ -20,25 +20,17 @@ if TYPE_CHECKING:
     from orgpipes.topology.values import Login, Topology
 
 _HOMES = {
-    "Database": "orgpipes.routes",
-    "DatabaseSettings": "orgpipes.config.stack",
-    "Fleet": "orgpipes.topology.fleet",
-    "Live": "orgpipes.topology.live",
-    "Login": "orgpipes.topology.values",
-    "Org": "orgpipes.routes",
-    "OrgArgs": "components.topology",
-    "OrgTopology": "components.topology",
-    "Refusal": "orgpipes.errors",
-    "Republisher": "components.republisher",
-    "RepublisherSettings": "orgpipes.config.republisher",
-    "Settings": "orgpipes.config.stack",
-    "SharedArgs": "components.topology",
-    "SharedTopology": "components.topology",
-    "Topology": "orgpipes.topology.values",
-    "fleet_for": "orgpipes.topology.fleet",
-    "password_of": "orgpipes.topology.fleet",
-    "read_database": "orgpipes.proca",
-    "run": "orgpipes.program",
+    "components.republisher": ["Republisher"],
+    "components.topology": ["OrgArgs", "OrgTopology", "SharedArgs", "SharedTopology"],
+    "orgpipes.config.republisher": ["RepublisherSettings"],
+    "orgpipes.config.stack": ["DatabaseSettings", "Settings"],
+    "orgpipes.errors": ["Refusal"],
+    "orgpipes.proca": ["read_database"],
+    "orgpipes.program": ["run"],
+    "orgpipes.routes": ["Database", "Org"],
+    "orgpipes.topology.fleet": ["Fleet", "fleet_for", "password_of"],
+    "orgpipes.topology.live": ["Live"],
+    "orgpipes.topology.values": ["Login", "Topology"],
 }
 __all__ = [
     "Database",
@@ -64,13 +56,14 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    home = next((module for module, names in _HOMES.items() if name in names), None)
+    if home is None:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    if _HOMES[name].startswith("components."):
+    if home.startswith("components."):
         from orgpipes.stack.user_program import share_folder_name
 
         share_folder_name("components")
-    return getattr(import_module(_HOMES[name]), "read" if name == "read_database" else name)
+    return getattr(import_module(home), "read" if name == "read_database" else name)
 
 
 def __dir__() -> list[str]:

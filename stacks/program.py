@@ -49,9 +49,8 @@ def run() -> None:
 
 def run_whole_fleet(config: Config, handover: WholeFleet | None = None) -> None:
     """Read, plan, and carry the plan out around the declaration."""
-    from orgpipes.plan import (
-        executor,  # these are slow to import, and most of a deploy's runs need none of them
-    )
+    # These are slow to import, and most of a deploy's runs need none of them.
+    from orgpipes.plan import executor
     from orgpipes.plan.gather import read
     from orgpipes.plan.planner import plan_for
 
@@ -129,9 +128,8 @@ def _outputs(plan: Plan, engine: EngineProcess, handover: WholeFleet | None) -> 
         return outputs | handover.outputs
     if engine.is_partial:
         # An engine that was not found probably has no targets, and its user needs the orgs' outputs.
-        return (kept_outputs(plan.state.outputs) if engine.arguments else outputs) | last_deploy_outputs(
-            plan.state
-        )
+        outputs = kept_outputs(plan.state.outputs) if engine.arguments else outputs
+        return outputs | last_deploy_outputs(plan.state)
     return outputs | plan.changes.now.as_outputs(republisher_resources=0)  # `declare` counts them
 
 
@@ -148,8 +146,10 @@ def _read_state(engine: EngineProcess) -> State:
 
 
 def declare(declaration: Declaration, config: Config) -> pulumi.Output[Any]:
-    """Returns an output that resolves once every resource is in place."""
-    outputs, passwords = dict(declaration.outputs), _passwords(declaration, config)
+    """Hand a declaration to Pulumi. Returns an output that resolves once every resource is in place."""
+    logins = (*declaration.logins, *(login for part in declaration.orgs.values() for login in part.logins))
+    passwords = {login.name: password_of(login, config.settings) for login in logins}
+    outputs = dict(declaration.outputs)
     topology = _declare_topology(declaration, config, passwords, _hook(declaration, config))
     pending: list[pulumi.Output[None]] = [pulumi.Output.from_input(topology)]
     if passwords:
@@ -166,17 +166,8 @@ def declare(declaration: Declaration, config: Config) -> pulumi.Output[Any]:
     # Pulumi stores outputs as soon as they resolve. A deploy has not finished before its resources have.
     done = pulumi.Output.all(*pending)
     for key, value in outputs.items():
-        pulumi.export(key, _once(done, value) if key == LAST_DEPLOY else value)
+        pulumi.export(key, done.apply(lambda _: outputs[LAST_DEPLOY]) if key == LAST_DEPLOY else value)
     return done
-
-
-def _once(done: pulumi.Output[Any], value: object) -> pulumi.Output[object]:
-    return done.apply(lambda _: value)
-
-
-def _passwords(declaration: Declaration, config: Config) -> dict[str, str]:
-    declared = (login for topology in declaration.orgs.values() for login in topology.logins)
-    return {login.name: password_of(login, config.settings) for login in (*declaration.logins, *declared)}
 
 
 def _hook(declaration: Declaration, config: Config) -> pulumi.ResourceHook | None:

@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+from itertools import chain
 
 from orgpipes import api
 from tests.support.site import ROOT
@@ -11,7 +12,7 @@ from tests.support.site import ROOT
 def test_every_name_loads_and_the_manual_lists_exactly_those():
     section = (ROOT / "docs/api.md").read_text().partition("## The names")[2].partition("\n## ")[0]
     documented = re.findall(r"^\| `(\w+)", section, re.MULTILINE)
-    assert sorted(documented) == sorted(api.__all__) == sorted(api._HOMES)
+    assert sorted(documented) == sorted(api.__all__) == sorted(chain(*api._HOMES.values()))
     assert all(callable(getattr(api, name)) for name in api.__all__)
 
 

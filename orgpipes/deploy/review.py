@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from orgpipes.checks.finding import Finding, contents
-from orgpipes.config.stack import OrgSettings
 from orgpipes.plan.runs import NOTHING, Run
 from orgpipes.plan.steps import WHAT_A_RUN_WILL_DO, Add, DropPolicy, MigrateRecords, Plan, digest_of
 from orgpipes.report import findings
@@ -251,10 +250,8 @@ def _config_lines(plan: Plan) -> Iterator[str]:
 
 
 def _orgs_affected(path: str, plan: Plan) -> list[int]:
-    overrides, no_override = plan.snapshot.config.settings.orgs, OrgSettings()
-
     def is_affected(org: int) -> bool:
-        own = overrides.get(org, no_override)
+        own = plan.snapshot.config.settings.of(org)
         match path:
             case "retryDelaySeconds":
                 return own.retry_delay_seconds is None

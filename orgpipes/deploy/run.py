@@ -62,7 +62,7 @@ def deploy(config: Config, engine: Engine, read_state: Callable[[], State], opti
             raise Refusal(finding.sentence)
     runs = _runs(plan, engine)
     asks_pulumi = options.preview and not (plan.stops() or config.expect)
-    steps = further_steps(runs, engine, plan.changes.secret_keys) if asks_pulumi else []
+    steps = _further_steps(runs, engine, plan.changes.secret_keys) if asks_pulumi else []
     if options.markdown:
         print(review.plan_as_markdown(plan, runs, steps), flush=True)
     else:
@@ -87,8 +87,10 @@ def pulumi_and_remove(plan: Plan, runs: list[Run], engine: Engine) -> bool:
     _tell(executor.announce_unbinds(plan))
     others: tuple[str, ...] = ()
     try:
-        if not run_pulumi(runs, engine):
-            return False
+        for place, run in enumerate(runs, 1):
+            say(f"Pulumi run {place}/{len(runs)}: {_title(run)}.")
+            if not _up(run, engine):
+                return False
         others = plan.pulumi.contested  # that run has ended, as this one had the lock
         if unlisted := plan.removals(["remove"]):
             say(f"Removing {count(len(unlisted), 'object')} that the state does not list.")
@@ -206,49 +208,44 @@ def _wait_for(lock: StackLockedError, deadline: float | None, options: DeployOpt
     return deadline
 
 
-def run_pulumi(runs: list[Run], engine: Engine) -> bool:
-    """Stop at the first run that fails. Returns whether all succeeded."""
-    return all(_up(run, engine, f"{place}/{len(runs)}") for place, run in enumerate(runs, 1))
-
-
 @contextmanager
-def start_pulumi(run: Run, engine: Engine, *arguments: str, **env: str) -> Iterator[subprocess.Popen[str]]:
+def _start_pulumi(run: Run, engine: Engine, *arguments: str, **env: str) -> Iterator[subprocess.Popen[str]]:
     """Start a Pulumi command for just this run's part of the stack."""
     arguments += tuple(f"--target={urn}" for urn in run.targets)
     with hand_over(run.handover) as variables, engine.start(*arguments, env=env | variables) as process:
         yield process
 
 
-def _up(run: Run, engine: Engine, place: str) -> bool:
-    match run.scope:
-        case "orgs":
-            title, flags, env = count(len(run.orgs), "org"), ["--skip-preview"], _NO_CHECKPOINTS
-        case "republisher":
-            title = "the republisher" if len(run.targets) == 1 else "the resources with a new provider"
-            flags, env = [], _CHECKPOINTS
-        case "topology":
-            title, flags, env = "all of RabbitMQ's resources", ["--skip-preview"], _NO_CHECKPOINTS
-        case "everything":
-            title, flags, env = "everything", ["--skip-preview"], _CHECKPOINTS
-    say(f"Pulumi run {place}: {title}.")
-    with start_pulumi(run, engine, *_UP, *flags, **env) as process:
-        lines = iter(process.stdout or ())
-        for line in lines:
+def _title(run: Run) -> str:
+    if run.scope == "orgs":
+        return count(len(run.orgs), "org")
+    if run.scope == "republisher":
+        return "the republisher" if len(run.targets) == 1 else "the resources with a new provider"
+    return "all of RabbitMQ's resources" if run.scope == "topology" else "everything"
+
+
+def _up(run: Run, engine: Engine) -> bool:
+    """Run `pulumi up`, and pass its log on. Returns whether it succeeded."""
+    flags = [] if run.scope == "republisher" else ["--skip-preview"]
+    env = _NO_CHECKPOINTS if run.scope in ("orgs", "topology") else _CHECKPOINTS
+    with _start_pulumi(run, engine, *_UP, *flags, **env) as process:
+        log = iter(process.stdout or ())
+        for line in log:
             if any(sign in line for sign in _LOCKED):
-                raise StackLockedError("".join([line, *lines]).strip().removeprefix("error: "))
+                raise StackLockedError("".join([line, *log]).strip().removeprefix("error: "))
             if not _NOISE.fullmatch(line):
                 sys.stderr.write(line)
     return process.returncode == 0
 
 
-def further_steps(runs: list[Run], engine: Engine, secret_keys: Collection[str]) -> list[str]:
+def _further_steps(runs: list[Run], engine: Engine, secret_keys: Collection[str]) -> list[str]:
     """Ask Pulumi for the steps that the plan cannot tell: Google Cloud's, and those of the user's own code.
 
     The last run covers all that the earlier ones do beyond the plan, so one preview is enough.
     """
     if not runs or runs[-1].scope == "orgs":
         return []
-    with start_pulumi(runs[-1], engine, "preview", "--json") as process:
+    with _start_pulumi(runs[-1], engine, "preview", "--json") as process:
         output, _ = process.communicate()
     try:
         report, _ = json.JSONDecoder().raw_decode(output, output.index("{\n"))

@@ -18,7 +18,6 @@ from orgpipes.broker import writer
 from orgpipes.broker.amqp import AmqpConnection
 from orgpipes.broker.management import Management
 from orgpipes.broker.survey import survey
-from orgpipes.broker.writer import migrate_records
 from orgpipes.checks.finding import Finding
 from orgpipes.checks.health import delay_seconds, is_blocked
 from orgpipes.config.stack import Config
@@ -54,9 +53,9 @@ class AddOutcome:
 
 def add(plan: Plan) -> AddOutcome:
     """Carry out the add phase, or after a stop only what cannot wait."""
-    outcome = AddOutcome(plan)
     if plan.stops(["add"]):
         return _add_in_spite_of_a_stop(plan)
+    outcome = AddOutcome(plan)
     if not any(step.phase == "add" for step in plan.steps):
         return outcome
     additions = plan.each(Add, ["add"])
@@ -123,7 +122,7 @@ def _holding_messages(orgs: list[int], live: Live, config: Config) -> list[int]:
     """Count over AMQP if there is a URL, since statistics lag. A run with nothing to move needs none."""
     orgs = [org for org in orgs if names.fail(org) in live.queues]
     if not config.amqp.url:
-        return [org for org in orgs if live.queues[names.fail(org)].messages]
+        return [org for org in orgs if live.depth(names.fail(org))]
     with AmqpConnection(config.amqp) as connection:
         return [org for org in orgs if connection.count(names.fail(org))[0]]
 
@@ -154,9 +153,8 @@ def announce_unbinds(plan: Plan) -> list[Finding]:
 
     A deploy that wants one of them then waits for the lock, on any backend, even with nothing else to do.
     """
-    return _perform(
-        plan.snapshot.config, [StoreLine(line, "pulumi") for line in unbinding_lines(plan.leaving)]
-    )
+    steps = [StoreLine(line, "pulumi") for line in unbinding_lines(plan.leaving)]
+    return _perform(plan.snapshot.config, steps)
 
 
 def withdraw_announcements(plan: Plan, others: Iterable[str]) -> None:
@@ -212,9 +210,8 @@ def _create(api: Management, outcome: AddOutcome, steps: list[Add]) -> None:
     refused = {failure.value: failure.reason for failure in failures}
     outcome.done += [step for step in steps if step.value not in refused]
     if refused:
-        outcome.plan = plan_for(
-            replace(plan.snapshot, refused={**plan.snapshot.refused, **refused}), plan.only
-        )
+        snapshot = replace(plan.snapshot, refused={**plan.snapshot.refused, **refused})
+        outcome.plan = plan_for(snapshot, plan.only)
         known = set(plan.findings)
         outcome.findings += [
             finding for finding in outcome.plan.findings_for(["add"]) if finding not in known
@@ -241,7 +238,7 @@ def _tidy(api: Management, steps: Sequence[Step]) -> list[Finding]:
         writer.add_records(api, [step.line for step in steps if isinstance(step, StoreLine)])
         writer.remove_records(api, [step.line for step in steps if isinstance(step, DropLine)])
         if MigrateRecords() in steps:
-            migrate_records(api)
+            writer.migrate_records(api)
     except Refusal as refusal:
         writer.refuse_if_gone(api)
         fact = f"could not be written, so another stack or a reused id may go unnoticed. {refusal}"

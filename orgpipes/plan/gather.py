@@ -1,4 +1,4 @@
-"""Reads the broker, the database and the state. The only module here with effects."""
+"""Reads the broker, the database and the state. It changes none of them."""
 
 from collections.abc import Callable, Collection
 from contextlib import suppress

@@ -70,8 +70,9 @@ def pulumi_runs(plan: Plan, prefix: str) -> list[Run]:
 def _runs_for_resources(plan: Plan, prefix: str) -> list[Run]:
     config, state, changes = plan.snapshot.config, plan.state, plan.changes
     runs = list(_batches(plan, prefix))
-    is_topology_due = config.settings.topology and bool(state.urns) and changes.reach_all_topology
-    if is_topology_due := is_topology_due or len(runs) > MOST_BATCHES:
+    reaches_every_org = config.settings.topology and bool(state.urns) and changes.reach_all_topology
+    is_topology_due = reaches_every_org or len(runs) > MOST_BATCHES
+    if is_topology_due:
         runs = []
     has_own_resources = bool(plan.snapshot.own_code or state.own_resources)
     is_untargeted = is_topology_due and not has_own_resources
@@ -81,9 +82,8 @@ def _runs_for_resources(plan: Plan, prefix: str) -> list[Run]:
     outdated = _own_with_an_old_provider(state) if is_republisher_due or is_topology_due else []
     if is_republisher_due or outdated:
         outputs = runs[-1].handover.outputs if runs else kept_outputs(state.outputs)
-        declaration = Declaration(
-            None, {}, True, _updated(outputs, {REPUBLISHER_OUTPUT: None}), plan.pulumi.logins
-        )
+        outputs = _updated(outputs, {REPUBLISHER_OUTPUT: None})
+        declaration = Declaration(None, {}, True, outputs, plan.pulumi.logins)
         runs.append(Run("republisher", declaration, [f"{prefix}{REPUBLISHER}**", *outdated]))
     if is_topology_due:
         targets = [] if is_untargeted else [f"{prefix}{SHARED}**", f"{prefix}{ORG}**"]

@@ -9,7 +9,7 @@ import hashlib
 import json
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cache
 from importlib.metadata import version
 from typing import Any, Self
@@ -83,11 +83,9 @@ class DeployInputs:
         """Give the output that says that a deploy has finished. A stack that holds nothing has none."""
         if not self.program:
             return {}
-        values = {"config": self.config, "secrets": self.secrets, "program": self.program}
-        counted = {
-            "republisherResources": republisher_resources
-        }  # shows one that a failed delete left behind
-        return {LAST_DEPLOY: {"version": VERSION, "finished": True, **values, **counted}}
+        stored = {"version": VERSION, "finished": True, **asdict(self)}
+        # The count shows a resource that a failed delete left behind.
+        return {LAST_DEPLOY: stored | {"republisherResources": republisher_resources}}
 
     def value(self, path: str) -> str:
         return self.config.get(path, _default(path))
@@ -130,15 +128,13 @@ class Changes:
         if self.is_unfinished:
             return ["the last deploy did not finish"]
         named_elsewhere = (_NOT_DEPLOYED, _FOR_ALL_RESOURCES, _FOR_THE_REPUBLISHER)
-        ours = [path for path in self.keys if ":" not in path and path != "clientSecret"]
+        ours = (path for path in self.keys if ":" not in path and path != "clientSecret")
+        others = [path for path in ours if not any(kind.fullmatch(path) for kind in named_elsewhere)]
+        reaches_all = self._has(_FOR_ALL_RESOURCES)
         causes = {
-            "orgpipes, its RabbitMQ provider, or a key for all resources has changed": self._has(
-                _FOR_ALL_RESOURCES
-            ),
+            "orgpipes, its RabbitMQ provider, or a key for all resources has changed": reaches_all,
             "clientSecret has changed": "clientSecret" in self.keys,
-            "the topology's config has changed": any(
-                not any(kind.fullmatch(path) for kind in named_elsewhere) for path in ours
-            ),
+            "the topology's config has changed": bool(others),
             "the republisher's config, code or provider has changed": self.reach_republisher,
             "the project's own program has changed": self.reach_own_code,
         }

@@ -18,6 +18,7 @@ import pytest
 
 from tests.support.proca import DELIVER, declare
 from tests.support.site import eventually
+from tests.topology.support import put_policy
 
 DELAY_SECONDS = 2
 REJECTED, FRESH = ("old1", "old2", "old3"), ("new1", "new2", "new3")
@@ -45,7 +46,7 @@ class Org:
 
     def policy(self, definition, queue=None, kind="policies"):
         queue = queue or self.work
-        put_policy(self.site, f"theirs-{queue}", f"^{re.escape(queue)}$", definition, kind=kind)
+        put_policy(self.site, f"theirs-{queue}", f"^{re.escape(queue)}$", 0, definition, kind=kind)
 
     def publish(self, bodies, expiration=None, stage="deliver"):
         properties = pika.BasicProperties(delivery_mode=2, expiration=expiration)
@@ -73,11 +74,6 @@ class Org:
             channel = connection.channel()
             assert all(channel.basic_get(self.work)[0] for _ in range(6))
             connection._impl._transport._sock.shutdown(socket.SHUT_RDWR)  # with no goodbye
-
-
-def put_policy(site, name, pattern, definition, priority=0, kind="policies"):
-    policy = {"pattern": pattern, "definition": definition, "priority": priority, "apply-to": "queues"}
-    site.api.put(f"{kind}/{site.vhost}/{name}", json=policy).raise_for_status()
 
 
 def policy(**definition):
@@ -262,7 +258,7 @@ def check_catch_all_policies(site, org):
     parked = f"org.{org.id}.parked"
     org.channel.queue_declare(parked, durable=True)
     for definition, priority, left in (({"max-length": 2}, 0, 2), ({"message-ttl": 100}, 50, 0)):
-        put_policy(site, "catch-all", ".*", definition, priority)
+        put_policy(site, "catch-all", ".*", priority, definition)
         org.publish(REJECTED + FRESH)
         org.publish(FRESH, stage="confirm.action")
         for body in FRESH:

@@ -68,6 +68,10 @@ def added(plan, *phases):
     return [step.value for step in plan.each(Add, phases or ["add"])]
 
 
+def codes(plan):
+    return [finding.code for finding in plan.findings_for()]
+
+
 def stored_lines(plan):
     """The lines that each phase stores, but for the settings, which every first deploy stores."""
     steps = [step for step in plan.each(StoreLine) if not step.line.startswith("v2 settings ")]

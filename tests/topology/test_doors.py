@@ -81,7 +81,7 @@ def snapshots(draw):
 @contextlib.contextmanager
 def world(snapshot):
     """Have every source answer from the snapshot, and note what would be carried out."""
-    seen = SimpleNamespace(added=[], recorded=[], warnings=[], out=io.StringIO())
+    seen = SimpleNamespace(added=[], given_to_pulumi=[], warnings=[], out=io.StringIO())
     with pytest.MonkeyPatch.context() as patch, contextlib.redirect_stdout(seen.out):
         patch.setattr(gather, "survey", lambda _: snapshot.live)
         patch.setattr(proca, "read", lambda _: snapshot.database)
@@ -89,10 +89,12 @@ def world(snapshot):
         patch.setattr(Engine, "config", lambda _: snapshot.config)
         patch.setattr("orgpipes.process.never_collect_garbage", lambda: None)
         patch.setattr(executor, "add", lambda plan: seen.added.append(plan) or executor.AddOutcome(plan))
-        patch.setattr(executor, "before_pulumi", lambda plan: seen.recorded.append(plan) or [])
+        patch.setattr(executor, "before_pulumi", lambda plan: seen.given_to_pulumi.append(plan) or [])
         patch.setattr(executor, "unblock", lambda *_: "")
         patch.setattr(executor, "announce_unbinds", lambda plan: [])
-        patch.setattr(deploying, "pulumi_and_remove", lambda plan, *_: seen.recorded.append(plan) or True)
+        patch.setattr(
+            deploying, "pulumi_and_remove", lambda plan, *_: seen.given_to_pulumi.append(plan) or True
+        )
         patch.setattr(program, "_read_state", lambda _: snapshot.state)
         patch.setattr(program, "find_engine", lambda: EngineProcess("pulumi", ("up",)))
         patch.setattr(program, "declare", lambda *_: SimpleNamespace(apply=lambda _: None))
@@ -121,13 +123,13 @@ def test_every_door_gives_the_same_findings_and_steps(snapshot):
     with world(snapshot) as deployed, contextlib.suppress(deploying.DeployFailedError, Refusal):
         engine = Engine("dev", project_name="orgpipes")
         deploying.deploy(snapshot.config, engine, lambda: snapshot.state, deploying.DeployOptions())
-    assert deployed.added == deployed.recorded == ([] if plan.stops() else [plan])
+    assert deployed.added == deployed.given_to_pulumi == ([] if plan.stops() else [plan])
     if not plan.stops():
         assert all(line in deployed.out.getvalue() for line in worded(plan.findings_for()))
 
     with world(snapshot) as updated, contextlib.suppress(Refusal):
         program.run_whole_fleet(snapshot.config)
-    assert updated.added == updated.recorded == ([] if plan.stops() else [plan])
+    assert updated.added == updated.given_to_pulumi == ([] if plan.stops() else [plan])
     if not plan.stops():
         found = worded(plan.findings_for())
         assert updated.warnings[: len(found)] == found
@@ -185,7 +187,7 @@ def test_a_deploy_that_stays_contested_gives_that_reason():
             deploying.DeployFailedError, match="In each of 4 rounds, another run was about to"
         ):
             deploying.deploy(snapshot.config, engine, lambda: snapshot.state, deploying.DeployOptions())
-    assert len(seen.recorded) == 4
+    assert len(seen.given_to_pulumi) == 4
 
 
 @pytest.mark.parametrize(

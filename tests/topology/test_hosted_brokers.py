@@ -7,15 +7,11 @@ import pytest
 from orgpipes.topology.live import Live, LiveQueue
 from orgpipes.topology.policies import imposed_keys
 from orgpipes.topology.values import Policy, pairs
-from tests.topology.support import SECRET, added, config, delivering, fleet, live_of, planned
+from tests.topology.support import SECRET, added, codes, config, delivering, fleet, live_of, planned
 
 
 def catch_all(**keys):
     return Policy("host", ".*", 0, pairs({key.replace("_", "-"): value for key, value in keys.items()}))
-
-
-def codes(plan):
-    return [finding.code for finding in plan.findings_for()]
 
 
 @pytest.mark.parametrize("kind", ["policies", "operator_policies"])

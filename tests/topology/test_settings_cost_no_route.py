@@ -10,16 +10,12 @@ from orgpipes.routes import Org
 from orgpipes.stack.state import State
 from orgpipes.topology.live import Live, LiveQueue, LiveUser
 from orgpipes.topology.values import Binding, Exchange, Policy, Queue
-from tests.topology.support import SECRET, added, config, delivering, fleet, live_of, planned, state_of
+from tests.topology.support import SECRET, added, codes, config, delivering, fleet, live_of, planned, state_of
 
 EMPTY = Live("4.2.5")
 EXTRA = {"orgs": {"1": {"extraQueues": [{"name": "cus.1.x", "exchanges": ["deliver"]}]}}}
 CLIENT = {"clientSecret": SECRET, "orgs": {"1": {"client": True}}}
 SHORT = Policy("short", r"^cus\.1\.", 0, (("max-length", "2"),))
-
-
-def codes(plan):
-    return [finding.code for finding in plan.findings_for()]
 
 
 @pytest.mark.parametrize(
