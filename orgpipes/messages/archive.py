@@ -104,7 +104,7 @@ class Archive:
         readable = {key: value for key, value in vars(message.properties).items() if value is not None}
         readable.pop("raw", None)
         owner = None if message.org is None else self._owners.get(message.org)
-        record = {
+        fields = {
             "version": VERSION,
             "id": message.id,
             "vhost": self._vhost,
@@ -117,7 +117,7 @@ class Archive:
             "properties": readable,
             "properties_base64": b64encode(message.properties.raw).decode(),
         }
-        return json.dumps(record | body_as_json(message.body), default=str, skipkeys=True) + "\n"
+        return json.dumps(fields | body_as_json(message.body), default=str, skipkeys=True) + "\n"
 
 
 def body_as_json(body: bytes) -> dict[str, str]:
@@ -222,20 +222,20 @@ def _load(path: Path, vhost: str) -> Iterator[SavedLine]:
 
 def _parse(line: bytes, vhost: str, place: str) -> tuple[QueuedMessage, Owner]:
     try:
-        record = json.loads(line)
-        if record.get("version", 1) > VERSION:
+        fields = json.loads(line)
+        if fields.get("version", 1) > VERSION:
             raise Refusal(f"{place} was saved by a newer orgpipes. Upgrade, and run again.")
-        properties = ReceivedProperties().decode(b64decode(record["properties_base64"], validate=True))
-        if "body" in record:
-            body = record["body"].encode()
+        properties = ReceivedProperties().decode(b64decode(fields["properties_base64"], validate=True))
+        if "body" in fields:
+            body = fields["body"].encode()
         else:
-            body = b64decode(record["body_base64"], validate=True)
-        saved_in, queue, origin = record["vhost"], record["queue"], record["origin"]
-        exchange, org = record.get("exchange", ""), record.get("org", names.org_of(queue))
-        key = str(record.get("routing_key", origin)) if queue == origin else origin
+            body = b64decode(fields["body_base64"], validate=True)
+        saved_in, queue, origin = fields["vhost"], fields["queue"], fields["origin"]
+        exchange, org = fields.get("exchange", ""), fields.get("org", names.org_of(queue))
+        key = str(fields.get("routing_key", origin)) if queue == origin else origin
         message = QueuedMessage(queue, exchange, key, properties, body, queue_org=org)
         # An older file is taken to be the first owner's. One that says that it had no owner is nobody's.
-        owner = Owner(**record["owner"]) if record.get("owner") else Owner("", "", int("owner" not in record))
+        owner = Owner(**fields["owner"]) if fields.get("owner") else Owner("", "", int("owner" not in fields))
         if len(origin.encode()) > 255 or not isinstance(exchange, str) or not isinstance(org, int | None):
             raise ValueError
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError, StructError, AMQPError):
