@@ -2,6 +2,9 @@
 
 import re
 import ssl
+import threading
+from collections import defaultdict
+from functools import partial
 from typing import Any, Self
 from urllib.parse import quote
 
@@ -48,13 +51,16 @@ class Management:
         self.username = settings.username
         self.vhost = settings.vhost
         try:
-            self._client = httpx.Client(
+            new_client = partial(
+                httpx.Client,
                 base_url=f"{self.endpoint}/api/",
                 auth=(self.username, settings.password),
                 timeout=httpx.Timeout(60, connect=10),
                 verify=_tls_context(settings),
                 proxy=settings.proxy or None,
             )
+            # By thread: a shared pool can take a connection for idle and close it under another thread.
+            self._clients = defaultdict(new_client, {threading.get_ident(): new_client()})
         except (OSError, ValueError, ImportError, httpx.InvalidURL) as error:
             raise Refusal(
                 f"Cannot use the broker's endpoint, proxy or certificate files ({type(error).__name__}). "
@@ -65,7 +71,8 @@ class Management:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._client.close()
+        for client in list(self._clients.values()):
+            client.close()
 
     def call(
         self,
@@ -82,7 +89,7 @@ class Management:
         url = "/".join(quote(part, safe="") for part in path)
         request = f"{method} /api/{url}"
         try:
-            reply = self._client.request(method, url, **options)
+            reply = self._clients[threading.get_ident()].request(method, url, **options)
         except (httpx.HTTPError, UnicodeError) as error:
             raise Refusal(f"Cannot reach the broker at {self.endpoint}: {_explain(error)}") from None
         if reply.status_code in allow or (reply.is_success and not reply.content):

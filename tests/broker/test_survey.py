@@ -1,5 +1,7 @@
 import gc
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pika
 import psutil
@@ -183,3 +185,25 @@ def test_what_answers_in_the_place_of_the_management_api_is_named(site):
 def test_the_form_of_an_endpoint_is_given_without_its_password(endpoint):
     message = refusal(survey, ManagementSettings("proca", endpoint, "u", "p"))
     assert "like https://HOST:15671" in message and "hunter2" not in message
+
+
+def test_no_two_threads_share_a_connection():
+    class ClientPort(BaseHTTPRequestHandler):
+        protocol_version = "HTTP/1.1"
+
+        def do_GET(self):
+            self.send_response(200)
+            self.send_header("Content-Length", "5")
+            self.end_headers()
+            self.wfile.write(b"%5d" % self.client_address[1])
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), ClientPort) as server, ThreadPoolExecutor(2) as pool:
+        pool.submit(server.serve_forever, 0.01)
+        settings = ManagementSettings("proca", f"http://127.0.0.1:{server.server_port}", "user", "password")
+        try:
+            with Management(settings) as api:
+                ports = api.call("GET", "a"), pool.submit(api.call, "GET", "a").result(), api.call("GET", "a")
+        finally:
+            server.shutdown()
+
+    assert ports[0] == ports[2] != ports[1]
