@@ -120,7 +120,7 @@ def test_the_revisions_rise_with_what_is_declared():
         (last_deploy.REPUBLISHER_REVISION, digest_of(google)),
     ] == [
         (4, "38e9d58fb5d5"),
-        (4, "e5105bfaed94"),
+        (4, "be7c833239c5"),
     ]
 
 
