@@ -1,6 +1,6 @@
 """Measures `orgpipes watch --apply --metrics` at its default pace, and prints Markdown tables.
 
-Each fleet gets fresh servers. With no option it takes about four minutes.
+Each fleet gets fresh servers. With no option it takes about seven minutes.
 """
 
 import argparse
@@ -134,7 +134,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--unbind-orgs", type=int, default=300, help="the fleet for unbinds; 0 for none")
     parser.add_argument("--orgs", type=int, default=1000, help="the fleet for all else")
-    parser.add_argument("--rest-seconds", type=int, default=75, help="how long the watcher is left at rest")
+    parser.add_argument("--rest-seconds", type=int, default=240, help="at rest; it must span full looks")
     parser.add_argument("--busy", action="store_true", help="also time flags while looks never pause")
     arguments = parser.parse_args()
     exit_on_signals()
