@@ -12,7 +12,7 @@ demo: $(INSTALLED)
 
 # More workers than cores, because many tests wait for a server.
 test: lint
-	$(BIN)/pytest -n 6 --dist worksteal
+	$(BIN)/pytest -n 4 --dist worksteal
 
 # Lint, types and every test that needs no server.
 quick: lint

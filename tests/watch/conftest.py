@@ -92,7 +92,7 @@ class Watch:
         series = 'source_last_success_timestamp_seconds{source="broker"}'
         for _ in range(3):
             now = time.time()
-            eventually(lambda since=now: self.metrics()[series] > since)
+            eventually(lambda since=now: self.metrics().get(series, 0) > since)
 
 
 @pytest.fixture
