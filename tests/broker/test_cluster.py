@@ -175,7 +175,8 @@ def test_a_release_that_loses_the_queues_leader_loses_no_message(site, servers):
     fill_fail_queue(site, servers, 5000)
 
     release_while_node_3_is_killed(site, servers, through=servers.nodes[0])
-    site.orgpipes(*RELEASE)
+    # Until the new leader's first statistics, a run cannot rule out held messages, and says to run again.
+    eventually(lambda: site.orgpipes(*RELEASE), timeout=60)
 
     assert doubles_after_all_arrived(site, 5000) <= 1000
 
