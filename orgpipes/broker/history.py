@@ -28,6 +28,8 @@ def queues_in_trouble(live: Live) -> Iterator[str]:
     for queues in queues_by_org(live).values():
         holding = [name for name in queues.retrying if live.queues[name].messages]
         yield from holding
+        if holding:  # whether dead letters are arriving tells a blocked fail queue from a busy one
+            yield from (name for name in queues.parked if name.endswith(".dead") and live.depth(name))
         for name in queues.work:
             queue = live.queues[name]
             if queue.delivered <= queue.acked:  # it has never rejected or held a message

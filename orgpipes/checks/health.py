@@ -179,14 +179,24 @@ def is_blocked(name: str, live: Live) -> bool:
     return queue.history is not None and _has_let_nothing_out(name, queue.history, delay, live)
 
 
+def _may_pass_dead_letters(name: str, depth: float, seconds: float, live: Live) -> bool:
+    """Each dead letter that passes a fail queue leaves a copy in org.N.dead, which then grows."""
+    org = names.org_of(name)
+    if org is None or depth > live.depth(names.dead(org)):
+        return False
+    history = live.queues.get(names.dead(org), LiveQueue()).history
+    if history is None or not history.messages.reaches_back(seconds):
+        return True
+    return history.messages.lowest(seconds) < live.depth(names.dead(org))
+
+
 def _has_let_nothing_out(name: str, history: History, delay: float, live: Live) -> bool:
     """Compare the queue's growth over two delays with what was rejected into it. The difference has left."""
     seconds, depth = max(2 * (delay + LAG_SECONDS), COUNTER_LAG_SECONDS + STEP_SECONDS), history.messages
     if not depth.reaches_back(seconds) or depth.lowest(seconds) == 0 or depth.has_fallen(seconds):
         return False
-    org = names.org_of(name)
-    if org is not None and depth.ago(0) <= live.depth(names.dead(org)):
-        return False  # dead letters may be passing through it, which no counter shows
+    if _may_pass_dead_letters(name, depth.ago(0), seconds, live):
+        return False  # no counter shows those
     # The counters lag. So that this never makes a queue look blocked, they are read over a longer time.
     came_in = history.taken_in.rise(seconds + 2 * STEP_SECONDS)
     growth = depth.ago(COUNTER_LAG_SECONDS) - depth.ago(seconds)

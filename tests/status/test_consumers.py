@@ -266,3 +266,11 @@ def test_on_a_broker_a_failing_consumer_is_told_from_a_bad_message_and_from_a_bl
 
     assert [site.depth(queue) for queue in ("org.2.parked", "org.2.fail", "cus.2.deliver")] == [77, 0, 0]
     assert failing["rejectedPerMinute"] > 77 > one_bad["rejectedPerMinute"] > 0
+
+
+def test_dead_letters_that_arrived_long_ago_hide_no_block():
+    wanted, live, _ = look(play([], 1, until=300, old=9), 300)
+    unchanged = History(messages=Series((140,) * 61))
+    live.queues["org.1.dead"] = replace(live.queues["org.1.dead"], messages=140, history=unchanged)
+
+    assert "fail-queue-blocked" in [found.code for found in verified(wanted, live, config())]
