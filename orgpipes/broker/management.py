@@ -56,6 +56,8 @@ class Management:
                 base_url=f"{self.endpoint}/api/",
                 auth=(self.username, settings.password),
                 timeout=httpx.Timeout(60, connect=10),
+                # RabbitMQ closes a connection after 5 idle seconds, and drops a request sent just then.
+                limits=httpx.Limits(keepalive_expiry=2),
                 verify=_tls_context(settings),
                 proxy=settings.proxy or None,
             )

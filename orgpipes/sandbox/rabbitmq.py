@@ -45,8 +45,11 @@ class RabbitMQ:
 
     def api(self) -> httpx.Client:
         url, auth = f"http://127.0.0.1:{self.api_port}/api/", ("sandbox", self.password)
+        limits = httpx.Limits(keepalive_expiry=2)  # the broker closes a connection after 5 idle seconds
         # Plain HTTP: `verify=False` only saves loading the certificates.
-        return httpx.Client(base_url=url, auth=auth, timeout=120, trust_env=False, verify=False)
+        return httpx.Client(
+            base_url=url, auth=auth, timeout=120, limits=limits, trust_env=False, verify=False
+        )
 
     def version(self) -> str:
         with self.api() as api:

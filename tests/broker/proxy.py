@@ -39,7 +39,10 @@ class Proxy(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.upstream, self.rules, self.requests = upstream, rules, []
         self.endpoint = f"http://127.0.0.1:{self.server_port}"
-        self.client = httpx.Client(timeout=120, trust_env=False, verify=False)
+        # No connection is used twice: the broker, or another thread, could close it meanwhile.
+        self.client = httpx.Client(
+            timeout=120, headers={"Connection": "close"}, trust_env=False, verify=False
+        )
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
     def __exit__(self, *_):

@@ -1,6 +1,8 @@
 import gc
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pika
@@ -187,23 +189,38 @@ def test_the_form_of_an_endpoint_is_given_without_its_password(endpoint):
     assert "like https://HOST:15671" in message and "hunter2" not in message
 
 
-def test_no_two_threads_share_a_connection():
-    class ClientPort(BaseHTTPRequestHandler):
-        protocol_version = "HTTP/1.1"
+class ClientPort(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
 
-        def do_GET(self):
-            self.send_response(200)
-            self.send_header("Content-Length", "5")
-            self.end_headers()
-            self.wfile.write(b"%5d" % self.client_address[1])
+    def do_GET(self):
+        self.send_response(200)
+        self.send_header("Content-Length", "5")
+        self.end_headers()
+        self.wfile.write(b"%5d" % self.client_address[1])
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), ClientPort) as server, ThreadPoolExecutor(2) as pool:
-        pool.submit(server.serve_forever, 0.01)
+
+@pytest.fixture
+def port_teller():
+    """A client of a server that answers every request with the port that it came from."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), ClientPort) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
         settings = ManagementSettings("proca", f"http://127.0.0.1:{server.server_port}", "user", "password")
-        try:
-            with Management(settings) as api:
-                ports = api.call("GET", "a"), pool.submit(api.call, "GET", "a").result(), api.call("GET", "a")
-        finally:
-            server.shutdown()
+        with Management(settings) as api:
+            yield api
+        server.shutdown()
+
+
+def test_no_two_threads_share_a_connection(port_teller):
+    ask = partial(port_teller.call, "GET", "a")
+    with ThreadPoolExecutor(1) as pool:
+        ports = ask(), pool.submit(ask).result(), ask()
 
     assert ports[0] == ports[2] != ports[1]
+
+
+@pytest.mark.slow
+def test_a_connection_is_given_up_well_before_the_broker_closes_it_at_five_seconds(port_teller):
+    first = port_teller.call("GET", "a")
+    time.sleep(2.5)
+
+    assert port_teller.call("GET", "a") != first
