@@ -19,7 +19,7 @@ from orgpipes.broker.amqp import AmqpConnection
 from orgpipes.broker.management import Management
 from orgpipes.broker.survey import survey
 from orgpipes.checks.finding import Finding
-from orgpipes.checks.health import delay_seconds, is_blocked
+from orgpipes.checks.health import delay_seconds
 from orgpipes.config.stack import Config
 from orgpipes.errors import Refusal
 from orgpipes.messages.mover import clear_fail_queue
@@ -130,7 +130,7 @@ def _holding_messages(orgs: list[int], live: Live, config: Config) -> list[int]:
 def _wait_for_statistics(cleared: list[int], live: Live, config: Config) -> None:
     """They lag, so a `verify` or a deploy that follows at once would find these queues still blocked."""
     deadline = time.monotonic() + 2 * LAG_SECONDS
-    while any(is_blocked(names.fail(org), live) for org in cleared) and time.monotonic() < deadline:
+    while any(live.depth(names.fail(org)) for org in cleared) and time.monotonic() < deadline:
         time.sleep(1)
         live = survey(config.management)
 

@@ -15,6 +15,8 @@ from orgpipes.plan.steps import Unblock, digest_of
 from orgpipes.stack.state import State
 from orgpipes.topology.records import blocked_fail_queues
 from orgpipes.topology.values import Policy
+from tests.broker.proxy import editing
+from tests.broker.support import proxy_for
 from tests.support import proca
 from tests.topology.support import (
     config,
@@ -89,6 +91,27 @@ def test_one_fail_queue_that_cannot_be_cleared_holds_up_no_other(site):
     assert executor.unblock(plan).startswith("org.1.fail could not be cleared")
     assert (site.depth("org.1.fail"), drain(channel, "cus.2.deliver")) == (1, [b"yesterday's"])
     assert blocked_fail_queues(read(site.config()).live.records) == {1}
+
+
+def test_a_clearing_ends_only_when_the_statistics_show_it(site):
+    site.add_org(1, custom_action_deliver=True)
+    channel = site.channel()
+    proca.declare(channel, 1, proca.DELIVER)
+    rejected_days_ago(channel, 1, 1, "yesterday's")
+    old_counts = []
+
+    def lag(row):
+        if row.get("name") == "org.1.fail" and "messages" in row and old_counts:
+            row["messages"] = old_counts.pop()
+
+    counted(site, "org.1.fail", 1)
+    with proxy_for(site, editing("/api/queues", lag)) as proxy:
+        plan = plan_for(read(site.config({"RABBITMQ_ENDPOINT": proxy.endpoint})))
+        executor.add(plan)
+        old_counts += [1, 1, 1]
+        assert executor.unblock(plan) == ""
+
+    assert old_counts == []
 
 
 def test_a_preview_hides_no_delay():
