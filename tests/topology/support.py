@@ -116,9 +116,9 @@ def drain(channel, queue):
 
 
 def counted(site, queue, messages, **more):
-    """Wait until the management API's statistics have caught up."""
-    wanted = {"messages": messages, **more}
-    eventually(lambda: wanted.items() <= site.api.get(f"queues/{site.vhost}/{queue}").json().items())
+    """Wait until the list of queues shows that. The broker caches the list, so it trails a single queue."""
+    wanted = {"name": queue, "messages": messages, **more}.items()
+    eventually(lambda: any(wanted <= row.items() for row in site.api.get(f"queues/{site.vhost}").json()))
 
 
 def put_policy(site, name, pattern, priority, definition, kind="policies", apply_to="queues"):
