@@ -11,6 +11,7 @@ from typing import Any
 
 from orgpipes.broker.management import Management
 from orgpipes.errors import Refusal
+from orgpipes.topology import names
 from orgpipes.topology.live import HISTORY_SECONDS, MANY, STEP_SECONDS, History, Live, Series
 from orgpipes.topology.ownership import dead_letter_exchange, queues_by_org
 
@@ -25,11 +26,13 @@ _COUNTERS = ("publish", "deliver_get", "deliver_no_ack", "get_no_ack", "redelive
 
 def queues_in_trouble(live: Live) -> Iterator[str]:
     """Choose the queues whose history could show a failing consumer, or a blocked fail queue."""
-    for queues in queues_by_org(live).values():
+    for org, queues in queues_by_org(live).items():
         holding = [name for name in queues.retrying if live.queues[name].messages]
         yield from holding
-        if holding:  # whether dead letters are arriving tells a blocked fail queue from a busy one
-            yield from (name for name in queues.parked if name.endswith(".dead") and live.depth(name))
+        if holding and live.depth(names.dead(org)):
+            yield names.dead(
+                org
+            )  # whether dead letters are arriving tells a blocked fail queue from a busy one
         for name in queues.work:
             queue = live.queues[name]
             if queue.delivered <= queue.acked:  # it has never rejected or held a message
@@ -40,12 +43,12 @@ def queues_in_trouble(live: Live) -> Iterator[str]:
                 yield from (name, fail) if fail in live.queues else (name,)
 
 
-def with_history(api: Management, live: Live, names: Iterable[str]) -> Live:
+def with_history(api: Management, live: Live, chosen: Iterable[str]) -> Live:
     """Fill in `history` for these queues. A failure is told in `statistics_off`, and stops nothing."""
     if live.statistics_off:
         return live
     queues = dict(live.queues)
-    unread = [name for name in names if queues[name].history is None]
+    unread = [name for name in chosen if queues[name].history is None]
     columns = [f"{name}_details.samples" for name in _DEPTHS]
     columns += (f"message_stats.{name}_details.samples" for name in _COUNTERS)
     try:
@@ -71,13 +74,13 @@ def _with_intake(live: Live) -> Live:
     return replace(live, queues=queues)
 
 
-def with_exchange_history(api: Management, live: Live, names: Iterable[str]) -> Live:
+def with_exchange_history(api: Management, live: Live, chosen: Iterable[str]) -> Live:
     """Do the same for exchanges, whose history has only what was published."""
     if live.statistics_off:
         return live
     exchanges = dict(live.exchanges)
     try:
-        for row in _rows(api, "exchanges", names, ["message_stats.publish_in_details.samples"]):
+        for row in _rows(api, "exchanges", chosen, ["message_stats.publish_in_details.samples"]):
             history = History(published=_series(row.get("message_stats"), "publish_in"))
             exchanges[row["name"]] = replace(exchanges[row["name"]], history=history)
     except (Refusal, KeyError, TypeError, AttributeError) as error:
@@ -90,7 +93,7 @@ def _without_history(live: Live, error: Exception) -> Live:
     return replace(live, statistics_off=f"Its samples could not be read. {cause}")
 
 
-def _rows(api: Management, kind: str, names: Iterable[str], columns: list[str]) -> Iterator[Row]:
+def _rows(api: Management, kind: str, chosen: Iterable[str], columns: list[str]) -> Iterator[Row]:
     params = {
         "columns": ",".join(["name", *columns]),
         "use_regex": "true",
@@ -101,22 +104,26 @@ def _rows(api: Management, kind: str, names: Iterable[str], columns: list[str]) 
         "msg_rates_age": HISTORY_SECONDS,
         "msg_rates_incr": STEP_SECONDS,
     }
-    wanted = dict.fromkeys(names)
-    for name_filter in _filters(wanted):
+    wanted = set(chosen)
+    for name_filter in _filters(sorted(wanted)):
         rows = api.call("GET", kind, api.vhost, params=params | {"name": name_filter}, timeout=20)["items"]
         yield from (row for row in rows if row["name"] in wanted)  # the filter ignores letter case
 
 
-def _filters(names: Iterable[str]) -> Iterator[str]:
-    """Put the names in as few filters as the broker accepts."""
-    choices = ""
-    for name in map(re.escape, names):
-        if len(f"{choices}|{name}".encode()) > MAX_FILTER_LENGTH:
-            yield f"^({choices})$"
-            choices = ""
-        choices = f"{choices}|{name}" if choices else name
-    if choices:
-        yield f"^({choices})$"
+def _filters(wanted: list[str]) -> list[str]:
+    """Match the names with few filters, since the broker lists the whole vhost for each.
+
+    Names that differ only in the org's id share the rest, as in `org[.](7|12)[.]fail`.
+    """
+    ids = defaultdict(list)
+    for name in wanted:
+        before, id, after = re.split("([0-9]+|$)", name, maxsplit=1)
+        ids[re.escape(before), re.escape(after)].append(id)
+    choices = "|".join(f"{before}({'|'.join(own)}){after}" for (before, after), own in ids.items())
+    if len(choices.encode()) <= MAX_FILTER_LENGTH:
+        return [f"^({choices})$"] if wanted else []
+    half = len(wanted) // 2
+    return _filters(wanted[:half]) + _filters(wanted[half:])
 
 
 def _history(row: Row, queue_type: str) -> History:

@@ -9,6 +9,7 @@ import pika
 import psutil
 import pytest
 
+from orgpipes.broker.history import with_history
 from orgpipes.broker.management import Management
 from orgpipes.broker.survey import survey
 from orgpipes.config.stack import ManagementSettings
@@ -47,6 +48,26 @@ def test_many_full_fail_queues_fit_todays_filter_and_all_get_their_history(site)
 
     with proxy_for(site, todays_limits, every_queue_holds_a_message) as proxy:
         eventually(lambda: all(q.history for q in read(site, endpoint=proxy.endpoint).queues.values()))
+
+
+def test_the_history_of_a_hundred_orgs_and_of_odd_names_takes_one_request(site):
+    declare_fail_queues(site, range(1, 101))
+    odd = ["no digit (+)", "a|b.7.*", "7", "zoë 2"]
+    channel = site.channel()
+    for name in odd:
+        channel.queue_declare(name, durable=True)
+    eventually(lambda: all(queue.messages == 0 for queue in read(site).queues.values()))
+    live = read(site)
+    chosen = {*odd, *(f"org.{id}.fail" for id in range(2, 101))}
+
+    with (
+        proxy_for(site) as proxy,
+        Management(settings_of(site.env, site.vhost, endpoint=proxy.endpoint)) as api,
+    ):
+        live = with_history(api, live, chosen)
+
+    assert {name for name, queue in live.queues.items() if queue.history} == chosen
+    assert len(proxy.requests) == 1
 
 
 def test_a_failure_to_read_history_stops_nothing_and_is_told(site):
