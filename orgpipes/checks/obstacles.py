@@ -168,7 +168,7 @@ def rival_policies(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Fin
                 subject,
                 f"has priority {policy.priority} on {queues}, and the retry policy has {ours.priority}, "
                 "so rejected messages may never return.",
-                f"Narrow its pattern, or run: {_SET} retryPolicy.priority {policy.priority + 2}",
+                f"Raise ours, and then deploy: {_SET} retryPolicy.priority {policy.priority + 2}",
             )
         keys = _keys_that_matter(policy, max(live.depth(names.fail(org)) for org in orgs))
         lost = {key: text for key, text in keys.items() if key not in (*ours.carry, *ours.shadow)}

@@ -24,6 +24,7 @@ COMMAND_SECONDS = 400
 WATCHER_SECONDS = 90
 OLD_DELAY_SECONDS, OLD_QUEUE = 7, "cus.1.dropped"  # in the config files of an old watcher
 OUR_PRIORITY = 10
+BLOCK_SHOWS_SECONDS = 40  # a fail queue is judged by at least 25 s of samples
 DELIVERIES = 22  # RabbitMQ 4 dead-letters from a quorum queue after 20 returns
 
 
@@ -72,6 +73,7 @@ class History:
         self.backup, self.had_deployed_at_backup = None, False
         self.leftover_twins = []
         self.interruptions = 0
+        self.blocks_show_at = 0  # when what was rejected under a stronger policy has come to look blocked
 
     def fault(self, text):
         self.faults.append(f"Step {self.traffic.step}: {text}")
@@ -119,6 +121,7 @@ class History:
             self._expect_all_from_watchers()
             self._expect_no_blocked_retries("With a watcher running")
         self._kill_watchers()
+        time.sleep(max(self.blocks_show_at - time.monotonic(), 0))
         getattr(self, self.script.last_deploy)()
         self._expect_no_blocked_retries("After the last deploy")
         for org in self.deleted:
@@ -256,6 +259,8 @@ class History:
     def clear_policies(self):
         for name in self._foreign_policies():
             self.site.api.delete(f"policies/{self.site.vhost}/{name}").raise_for_status()
+            if int(name.removeprefix("theirs-")) > OUR_PRIORITY:
+                self.blocks_show_at = time.monotonic() + BLOCK_SHOWS_SECONDS
 
     def _foreign_policies(self):
         policies = self.site.api.get(f"policies/{self.site.vhost}").raise_for_status().json()
