@@ -17,6 +17,7 @@ from orgpipes.broker.survey import survey
 from orgpipes.cli.app import app
 from orgpipes.config.stack import parse
 from orgpipes.errors import Refusal
+from orgpipes.messages import reader
 from orgpipes.stack.command import Engine
 from orgpipes.topology import safeguards
 from tests.broker.support import add_user, consuming
@@ -121,6 +122,18 @@ class Broker:
         eventually(lambda: re.search(rf"{wanted}\b", str(self.site.api.get(url).json())), 60)
         time.sleep(0.2)
 
+    @staticmethod
+    def impatient():
+        """For a command that is meant to give up on a queue that another client has."""
+        return patch.multiple(reader, BUSY_SECONDS=0.3, CONSUMER_SECONDS=0.3)
+
+    def stall(self, queue, seconds):
+        """Keeps a quorum queue from answering, as a slow disk does."""
+        process = f"'{self.site.vhost}_{queue}'"
+        self.site.servers.rabbitmq.rabbitmqctl(
+            "eval", f"sys:suspend({process}), timer:apply_after({seconds * 1000}, sys, resume, [{process}])."
+        )
+
     def names(self, kind):
         rows = self.site.api.get(f"{kind}/{self.site.vhost}").raise_for_status().json()
         return {row["name"] for row in rows if row["name"][:4] in ("org.", "cus.", "wrk.")}
@@ -206,7 +219,7 @@ class Broker:
 
 @pytest.fixture
 def broker(site, monkeypatch):
-    monkeypatch.setattr("orgpipes.messages.reader.BUSY_SECONDS", 0.3)
+    monkeypatch.setattr(reader, "BUSY_SECONDS", 30)  # a quorum queue learns late that a reader has left
     broker = Broker(site)
     if site.api.get(f"vhosts/{site.vhost}").json().get("default_queue_type") == "quorum":
         broker.lift_delivery_limit(".*")

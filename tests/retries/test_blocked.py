@@ -1,5 +1,6 @@
 """Reading a blocked fail queue makes the broker send on the overdue messages behind its first."""
 
+import time
 from dataclasses import replace
 
 import pytest
@@ -39,11 +40,11 @@ def test_a_report_leaves_a_blocked_queue_unread_unless_allowed(site, broker):
     broker.unroute(1)
 
     def is_blocked_by_its_history():  # which a look does not reset, as it does the idle time
+        time.sleep(2)
         live = broker.live()
-        return is_blocked(
-            "org.1.fail",
-            replace(live, queues={n: replace(q, idle_seconds=0) for n, q in live.queues.items()}),
-        )
+        queue = live.queues["org.1.fail"] = replace(live.queues["org.1.fail"], idle_seconds=0)
+        # While the samples that it compares still show the rejections, the verdict can change back.
+        return queue.history and not queue.history.taken_in.rise(35) and is_blocked("org.1.fail", live)
 
     eventually(is_blocked_by_its_history, 120)
 

@@ -36,6 +36,7 @@ def test_they_are_listed_shown_and_counted_by_cause(site, quorum, monkeypatch):
     quorum.expect("org.1.dead", 1)
     quorum.put("wrk.1.sqs", "pushed out", "pushed out too", "stays")
     quorum.expect("org.1.dead", 3)
+    quorum.expect("org.1.fail", 3)
     quorum.expire("cus.2.deliver", "expired")
     quorum.expect("org.2.dead", 1)
 
@@ -65,7 +66,7 @@ def test_they_are_listed_shown_and_counted_by_cause(site, quorum, monkeypatch):
     quorum.drain("wrk.1.sqs", 1)
     quorum.retries("release", "--parked", "--queue", "cus.1.deliver", "--apply")
     assert quorum.drain("cus.1.deliver", 1) == ["requeued"]
-    assert depths(quorum, "org.1.fail", "org.1.dead") == [0, 2]
+    eventually(lambda: depths(quorum, "org.1.fail", "org.1.dead") == [0, 2])
 
 
 COMMANDS = (("release",), ("release", "--parked"), ("park",), ("save", "FILE", "--parked"), ("save", "FILE"))
@@ -140,7 +141,7 @@ def test_while_the_other_half_cannot_be_read_neither_is_moved(site, broker, busy
     if not options:
         broker.fail("cus.1.deliver", "rejected")
 
-    with broker.channel.connection.channel() as other:
+    with broker.channel.connection.channel() as other, broker.impatient():
         other.basic_consume(busy, lambda *_: None)
         (unread,) = broker.retries("release", *options, "--apply", code=1)["unread"]
 

@@ -10,6 +10,7 @@ import pytest
 
 from orgpipes.messages.commands import Command
 from tests.support.site import ROOT, eventually
+from tests.topology.support import counted
 
 
 def signature(email="ada@example.org", reference="Ref-1"):
@@ -99,8 +100,7 @@ def test_the_references_beside_the_address_are_followed_and_printed(site, broker
 
 
 @pytest.mark.parametrize("kind", ["classic", "quorum"])
-def test_a_queue_from_which_a_client_holds_messages_is_named(site, kind, request, monkeypatch):
-    monkeypatch.setattr("orgpipes.messages.reader.CONSUMER_SECONDS", 0.3)
+def test_a_queue_from_which_a_client_holds_messages_is_named(site, kind, request):
     broker, holder, received = request.getfixturevalue(kind), site.channel(), []
     broker.lift_delivery_limit(".*")
     broker.org(1, "cus.N.deliver", "wrk.N.sqs")
@@ -111,12 +111,18 @@ def test_a_queue_from_which_a_client_holds_messages_is_named(site, kind, request
     tag = holder.basic_consume("wrk.1.sqs", lambda *_: received.append(None))
     eventually(lambda: holder.connection.process_data_events() or len(received) == 5)
     holder.basic_cancel(tag)
+    if kind == "quorum":  # only its statistics tell what a client holds
+        counted(site, "cus.1.deliver", 5)
+        counted(site, "wrk.1.sqs", 5)
 
-    unread = erase(broker, "--apply", code=1)["unread"]
+    with broker.impatient():
+        unread = erase(broker, "--apply", code=1)["unread"]
 
     assert sorted(reason.split()[0] for reason in unread) == ["cus.1.deliver", "org.1.fail", "wrk.1.sqs"]
     assert any(reason.startswith("wrk.1.sqs has 5 messages that a client holds unacked") for reason in unread)
     holder.close()
+    for queue in ("cus.1.deliver", "wrk.1.sqs"):
+        broker.expect(queue, 5)
     assert erase(broker, "--apply", file="again")["moved"] == 11
 
 
@@ -142,7 +148,7 @@ def test_a_consumer_that_comes_back_during_the_read_leaves_none_behind(site, cla
 
 def test_bad_messages_that_go_round_do_not_stop_an_erasure_or_escape_it(site, classic):
     classic.org(1, "wrk.N.sqs")
-    classic.delay(1, 3000)
+    classic.delay(1, 10_000)
     tries = []
 
     with classic.consumer("wrk.1.sqs", lambda body: time.sleep(0.2) or tries.append(body)):

@@ -140,7 +140,8 @@ def test_a_queue_that_another_client_reads_is_passed_over(broker):
     broker.channel.basic_qos(prefetch_count=1)
     broker.channel.basic_consume("org.1.fail", lambda *_: None)
 
-    assert "org.1.fail has a consumer" in broker.retries("list", "--detail", code=1)["unread"][0]
+    with broker.impatient():
+        assert "org.1.fail has a consumer" in broker.retries("list", "--detail", code=1)["unread"][0]
 
 
 def test_a_connection_that_is_refused_says_why_and_hides_the_password(site, broker):

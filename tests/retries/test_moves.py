@@ -30,6 +30,7 @@ def test_release_reports_first_and_then_returns_each_to_its_own_queue(site, brok
 
 
 def test_release_unblocks_a_fail_queue_and_the_retry_loop_then_runs(site, broker):
+    broker.catch_unrouted()  # or the release refuses once the statistics show the block
     broker.org(1)
     broker.fail("cus.1.deliver", "before the policy")
     broker.delay(1, 100)

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 from datetime import UTC, datetime
 
 from tests.support.proca import declare
@@ -279,12 +280,18 @@ def test_the_manuals_examples_offboard_an_org_and_bring_its_messages_back(site, 
     page = (ROOT / "docs/offboarding.md").read_text()
     _, offboard, bring_back = re.findall(r"^```sh\n(.*?)^```", page, re.DOTALL | re.MULTILINE)
 
+    def run(example, **env):
+        for line in example.splitlines():
+            program, *arguments = shlex.split(line, comments=True)
+            assert program == "orgpipes"
+            site.orgpipes(*arguments, env=env)
+
     site.sql("DELETE FROM orgs WHERE id = 7")
-    site.run("sh", "-ec", offboard)
+    run(offboard)
     assert site.api.get(f"policies/{site.vhost}/orgpipes-retry").json()["pattern"] == r"^org\.(1)\.fail$"
     assert site.api.get(f"queues/{site.vhost}/cus.7.deliver").status_code == 404
 
     site.add_org(7, custom_action_deliver=True, custom_action_confirm=True)
-    site.run("sh", "-ec", bring_back, env={"ORGPIPES_ALLOW_NEW_OWNER": "7"})
+    run(bring_back, ORGPIPES_ALLOW_NEW_OWNER="7")
     assert broker.drain("cus.7.deliver", 2) == ["dead letter", "signature"]
     assert broker.drain("cus.7.confirm.action", 1) == ["confirmation"]

@@ -53,12 +53,15 @@ def test_a_message_is_parked_at_the_limit_and_gets_a_fresh_count_when_released(s
 def test_those_under_the_limit_keep_their_delay_order_and_count(site, classic, look):
     classic.org(1)
     classic.delay(1, 5000)
+    classic.put("cus.1.deliver", "a", "b", "c")
+    tags = [classic.get("cus.1.deliver")[0].delivery_tag for _ in range(3)]
     start = time.monotonic()
-    classic.fail("cus.1.deliver", "a", "b", "c")
+    classic.channel.basic_nack(tags[-1], multiple=True, requeue=False)
 
     while not site.depth("cus.1.deliver"):  # a read that restarted the delay would hold them for ever
         look(retryLimit=3)
         assert time.monotonic() < start + 60
+        time.sleep(0.5)
 
     assert time.monotonic() > start + 5
     arrived = [classic.get("cus.1.deliver") for _ in range(3)]
