@@ -14,7 +14,7 @@ from orgpipes.broker.message import QueuedMessage, is_work_queue
 from orgpipes.checks.finding import Finding
 from orgpipes.checks.removal import too_many, unbind_command, unwanted
 from orgpipes.checks.retry_loop import is_somebody_elses
-from orgpipes.config.stack import Config
+from orgpipes.config.stack import AmqpSettings, Config
 from orgpipes.errors import Refusal
 from orgpipes.messages.archive import Archive
 from orgpipes.messages.commands import new_file_name
@@ -357,10 +357,8 @@ class Prune:
                 _delete_exchange(reader.connection, name, self._bindings)
             elif reader.live.queues[name].type == "classic":
                 reader.connection.ask("queue_delete", name, if_unused=True, if_empty=True)
-            elif any(reader.connection.count(name)):  # a quorum queue refuses both conditions
+            elif any(reader.connection.count(name)) or not _delete_if_idle(reader.settings, name):
                 return _IN_USE
-            else:
-                reader.connection.ask("queue_delete", name)
         except ChannelClosedError as error:
             if error.code != PRECONDITION_FAILED:
                 raise
@@ -393,6 +391,19 @@ def _bound_again(api: Management, queue: str) -> str:
         if not _is_retry_binding(binding):
             return f"it was just bound to {binding.source}"
     return ""
+
+
+def _delete_if_idle(settings: AmqpSettings, queue: str) -> bool:
+    """Delete a quorum queue, which refuses a conditional delete. Say whether it was deleted.
+
+    RabbitMQ counts no message and no consumer for one that takes over 250 ms to answer. So this consumes
+    from it, and believes only a count that includes that consumer.
+    """
+    with AmqpConnection(settings) as probe:
+        if any(probe.batches(queue, 1)) or probe.count(queue) != (0, 1) or probe.inbox:
+            return False
+        probe.ask("queue_delete", queue)
+    return True
 
 
 def _delete_exchange(connection: AmqpConnection, name: str, bindings: list[Binding]) -> None:

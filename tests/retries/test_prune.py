@@ -76,7 +76,8 @@ def test_a_queue_that_is_not_idle_is_kept(site, kind, request):
     broker.put("cus.5.deliver", "unacked")
     assert holder.basic_get("cus.5.deliver")[0]  # no consumer, and too recent for the statistics
 
-    done = broker.orgpipes("prune", "--apply", code=1)
+    with broker.impatient():
+        done = broker.orgpipes("prune", "--apply", code=1)
 
     kept = {name: why.partition(". To save")[0] for name, why in reasons(done).items() if name[:4] == "cus."}
     # Whoever holds a quorum queue's message counts as a consumer.
@@ -95,6 +96,16 @@ def test_a_queue_that_is_not_idle_is_kept(site, kind, request):
     assert broker.drain("cus.5.deliver", 1) == ["unacked"]
     assert broker.drain("org.7.fail", 1) == ["waiting, org gone"]
     assert "deleted queue cus.3.deliver" in broker.follow(reasons(done)["cus.3.deliver"]).stdout
+
+
+def test_a_quorum_queue_that_is_slow_to_answer_is_not_taken_for_empty(quorum):
+    retire(quorum, 1)
+    quorum.put("cus.1.deliver", "a", "b")
+    quorum.stall("cus.1.deliver", 5)
+
+    quorum.orgpipes("prune", "--apply", code=1)
+
+    assert quorum.drain("cus.1.deliver", 2) == ["a", "b"]
 
 
 def test_whatever_a_hand_made_object_leans_on_is_kept(site, broker):
