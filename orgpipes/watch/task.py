@@ -48,15 +48,16 @@ class Source:
 
     def report(self, problem: str) -> None:
         """Take in how one try went. "" is a success. A problem is logged once, however long it lasts."""
-        if problem and problem != self.problem:
-            log(f"{problem.rstrip('.')}. Still trying.", "error")
-        elif self.problem and not problem:
-            log(f"{self.title} is back.")
-        self.problem = problem
+        earlier, self.problem = self.problem, problem
         if problem:
             self.failures += 1
         else:
             self.last_success, self.failures = time.time(), 0
+        # Last, so that whoever has read the line finds the same in the metrics.
+        if problem and problem != earlier:
+            log(f"{problem.rstrip('.')}. Still trying.", "error")
+        elif earlier and not problem:
+            log(f"{self.title} is back.")
 
 
 class Task:
