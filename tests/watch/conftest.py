@@ -1,9 +1,7 @@
 import json
-import subprocess
-import sys
+import os
 import time
 import uuid
-from pathlib import Path
 
 import httpx
 import pytest
@@ -11,6 +9,7 @@ import pytest
 from orgpipes.broker.management import Management
 from orgpipes.config.stack import ManagementSettings
 from orgpipes.sandbox.processes import free_port
+from tests.support.forked import _CONTEXT, _main
 from tests.support.site import eventually
 
 
@@ -56,22 +55,29 @@ class Watch:
     def __init__(self, site, arguments, env, own_pace, folder):
         self._log = site.dir / f"watch-{uuid.uuid4().hex}.log"
         self.port = free_port()
-        quick = ["--interval", "0.1", *(() if own_pace else ("--broker-interval", "0.3"))]
-        words = [word.replace("PORT", str(self.port)) for word in arguments]
-        with self._log.open("w") as log:
-            self.process = subprocess.Popen(
-                [Path(sys.executable).with_name("orgpipes"), "watch", *quick, *words],
-                cwd=folder or site.dir,
-                env=site.env | env,
-                stdout=log,
-                stderr=log,
-            )
+        quick = ["--interval", "0.3", *(() if own_pace else ("--broker-interval", "0.7"))]
+        words = ["watch", *quick, *(word.replace("PORT", str(self.port)) for word in arguments)]
+        variables = site.env | {"PULUMI_STACK": "dev"} | env  # which saves asking Pulumi for the name
+        self._log.touch()
+        self.process = _CONTEXT.Process(
+            target=_main, args=(words, folder or site.dir, variables, None, self._log, self._log)
+        )
+        self.process.start()
+
+    def send_signal(self, number):
+        os.kill(self.process.pid, number)
+
+    def exit_code(self, timeout=60):
+        """None if it still runs after that long."""
+        self.process.join(timeout)
+        return self.process.exitcode
 
     def log(self):
-        return self._log.read_text()
+        """Without a line that is still being written."""
+        return "".join(self._log.read_text().rpartition("\n")[:2])
 
     def says(self, text, times=1):
-        eventually(lambda: self.log().count(text) >= times or self.process.poll() is not None, timeout=120)
+        eventually(lambda: self.log().count(text) >= times or not self.process.is_alive(), timeout=120)
         assert self.log().count(text) >= times, self.log()
 
     def audit(self):
@@ -79,7 +85,7 @@ class Watch:
         return [line for line in lines if "audit" in line]
 
     def get(self, path):
-        return httpx.get(f"http://127.0.0.1:{self.port}{path}", trust_env=False, verify=False)
+        return httpx.get(f"http://127.0.0.1:{self.port}{path}", timeout=60, trust_env=False, verify=False)
 
     def metrics(self):
         """The value of each series, by its name and labels as the scrape spells them."""
@@ -88,7 +94,7 @@ class Watch:
         return {series.removeprefix("orgpipes_"): float(value) for series, _, value in rows}
 
     def wait_for_a_whole_look(self):
-        """The first look to end may have started earlier, and the second's repairs follow its end."""
+        """The first look to end may have started earlier, and the second's repairs begin at its end."""
         series = 'source_last_success_timestamp_seconds{source="broker"}'
         for _ in range(3):
             now = time.time()
@@ -108,6 +114,6 @@ def start_watch():
     yield start
     for watch in started:
         watch.process.kill()
-        watch.process.wait()
+        watch.process.join()
         print(watch.log())  # shown when the test fails
     assert not any("Traceback" in watch.log() for watch in started)

@@ -164,7 +164,7 @@ def test_an_org_whose_endpoint_is_down_goes_up_a_tier_and_comes_back(vhost, star
 
     look_ends(applier, look(ON, slowed={1}, **tiers), ON)
     assert delays() == {"orgpipes-retry": 30_000, "orgpipes-retry-600s": 600_000}
-    eventually(lambda: "messages" in vhost.api.get(f"queues/{vhost.name}/org.1.fail").json())
+    eventually(lambda: look(ON).live.queues["org.1.fail"].messages is not None)
     look_ends(applier, look(ON, **tiers), ON)
     assert delays() == {"orgpipes-retry": 30_000}
     lines = audit(capsys)

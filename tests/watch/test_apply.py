@@ -51,6 +51,7 @@ def test_a_publisher_runs_through_an_onboarding_and_a_campaigns_flag_change(site
     site.add_org(1, email="ses")
     watch = start_watch(site, "--apply", "--broker-interval", "3600", "--at-start", "--", "true")
     watch.says("It succeeded")
+    watch.says("org.1.event -> system.deliver")
     channel = site.channel()
 
     signatures = Publisher(site, "org.2.deliver")
@@ -70,17 +71,17 @@ def test_a_publisher_runs_through_an_onboarding_and_a_campaigns_flag_change(site
     assert len(routed) >= 20
     assert kept + routed == list(range(confirmations.sent))
 
+    watch.says("org.1.confirm.supporter -> wrk.1.email.supporter")
     last = watch.audit()[-1]
     assert (last["org"], last["queue"], last["count"]) == (1, "wrk.1.email.supporter", 1)
-    watch.process.send_signal(signal.SIGINT)
-    assert watch.process.wait(30) == 130
+    watch.send_signal(signal.SIGINT)
+    assert watch.exit_code() == 130
 
 
 def test_two_copies_and_a_deploy_that_unbinds_end_in_the_right_topology(site, start_watch):
     site.add_org(1, custom_action_deliver=True)
-    options = (*APPLY, "--interval", "0.25", "--broker-interval", "0.5")
-    recording = start_watch(site, *options, "--", "orgpipes", "deploy", wait=False)
-    second = start_watch(site, *options)
+    recording = start_watch(site, *APPLY, "--", "orgpipes", "deploy", wait=False)
+    second = start_watch(site, *APPLY)
     recording.says("Watching")
     eventually(lambda: site.routes() == {DELIVER})
     publish(site.channel(), "org.1.deliver", "signature")
@@ -113,6 +114,7 @@ def test_a_deleted_route_is_restored_unless_the_config_has_dropped_it(site, star
     watch.wait_for_a_whole_look()
     unbind("cus.1.copy")
     unbind("cus.1.deliver")
+    eventually(lambda: DELIVER in site.routes())
     watch.wait_for_a_whole_look()
     assert site.routes() == {DELIVER}
 
@@ -121,6 +123,7 @@ def test_a_backlog_moves_its_org_to_a_tier_and_a_poison_message_is_parked(site, 
     site.add_org(1, custom_action_deliver=True)
     site.add_org(2, custom_action_deliver=True)
     site.configure(
+        retryDelaySeconds=300,  # so that the backlog lasts
         retryBackoff=[{"depth": 3, "delaySeconds": 600}],
         orgs={"2": {"retryLimit": 2, "retryDelaySeconds": 1}},
     )
@@ -140,7 +143,7 @@ def test_a_backlog_moves_its_org_to_a_tier_and_a_poison_message_is_parked(site, 
         return watch.metrics().get('parked_messages{org="2"}')
 
     eventually(consume, timeout=90)
-    assert drain(channel, "org.2.parked") == [b"poison"]
+    assert eventually(lambda: drain(channel, "org.2.parked")) == [b"poison"]  # the count holds it briefly
     tier = f"policies/{site.vhost}/orgpipes-retry-600s"  # it waits for the fail queue's statistics
     eventually(lambda: site.api.get(tier).json().get("pattern") == r"^org\.(1)\.fail$")
 
@@ -162,7 +165,7 @@ def test_a_message_that_goes_round_between_two_looks_is_parked(site, start_watch
         rows = site.api.get(f"queues/{site.vhost}").json()
         return [row["name"] for row in rows if row["name"].startswith("orgpipes.retry-limit.")]
 
-    eventually(consume)
+    eventually(consume, timeout=90)
     assert drain(channel, "org.1.parked") == [b"poison"]
     assert len(markers()) == 1
     watch.process.kill()

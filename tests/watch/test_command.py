@@ -71,7 +71,7 @@ def test_watch_runs_for_topology_changes_only_and_outlives_an_outage(site, start
         with site.servers.postgres.connect() as admin:
             admin.execute(f"ALTER DATABASE {site.database} ALLOW_CONNECTIONS {allowed}")
 
-    watch = start_watch(site, "--", *fails_the_first_time)
+    watch = start_watch(site, "--", *fails_the_first_time, env={"PULUMI_STACK": ""})  # so Pulumi names it
     site.set_org(1, name="renamed", email="mailjet", action_schema_version=1)
     polled = sessions()
     eventually(lambda: sessions() > polled + 4)

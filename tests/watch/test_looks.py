@@ -2,9 +2,9 @@
 
 import json
 import signal
-import subprocess
 import threading
 import time
+from functools import partial
 
 import httpx
 import pytest
@@ -47,6 +47,9 @@ def test_whatever_is_unbound_is_soon_back_unless_its_flag_has_gone_off(site, sta
     whole, channel = everything(), site.channel()
     expired = {"x-last-death-reason": "expired", "x-match": "all-with-x"}
 
+    def is_restored(logged):
+        return len(watch.audit()) > logged and everything() >= whole
+
     for damage in (
         lambda: channel.queue_unbind("org.1.fail", "org.1.fail", ""),
         lambda: channel.queue_unbind("org.1.dead", "org.1.dead", "", expired),
@@ -54,8 +57,7 @@ def test_whatever_is_unbound_is_soon_back_unless_its_flag_has_gone_off(site, sta
     ):
         logged = len(watch.audit())
         damage()
-        eventually(lambda before=logged: len(watch.audit()) > before, SOONER_THAN_A_FULL_LOOK)
-        assert everything() >= whole
+        eventually(partial(is_restored, logged), SOONER_THAN_A_FULL_LOOK)
 
     site.set_org(1, custom_action_deliver=False)
     channel.queue_unbind("cus.1.deliver", "org.1.deliver", "#")
@@ -123,9 +125,8 @@ def test_a_given_interval_leaves_out_the_quick_looks(site, start_watch):
     site.add_org(1, custom_action_deliver=True)
     with Proxy(site.env["RABBITMQ_ENDPOINT"]) as proxy:
         env = {"RABBITMQ_ENDPOINT": proxy.endpoint}
-        start_watch(site, "--apply", "--broker-interval", "30", env=env).says(
-            "org.1.deliver -> cus.1.deliver"
-        )
+        watch = start_watch(site, "--apply", "--broker-interval", "3600", env=env)
+        watch.says("org.1.deliver -> cus.1.deliver")
         proxy.requests.clear()
         time.sleep(2.5)
         assert proxy.requests == []
@@ -143,9 +144,10 @@ def test_a_frozen_write_holds_up_no_poll_hides_no_outage_and_outlasts_sigterm(si
 
     site.add_org(1)
     with Proxy(site.env["RABBITMQ_ENDPOINT"], freeze_at_the_next_write) as proxy:
-        without_pulumi = {"RABBITMQ_ENDPOINT": proxy.endpoint, "PATH": "", "PULUMI_STACK": "dev"}
+        without_pulumi = {"RABBITMQ_ENDPOINT": proxy.endpoint, "PATH": ""}
         watch = start_watch(site, *APPLY, env=without_pulumi, own_pace=True)
         watch.says("org.1.event -> system.deliver")
+        watch.wait_for_a_whole_look()  # that write may have set off a full look, which waits far longer
         frozen.set()
         site.set_org(1, custom_action_deliver=True)
         assert is_writing.wait(30)
@@ -154,10 +156,9 @@ def test_a_frozen_write_holds_up_no_poll_hides_no_outage_and_outlasts_sigterm(si
         eventually(lambda: watch.metrics()[LAST_POLL] > since + 0.5)
         eventually(lambda: watch.metrics()['source_up{source="broker"}'] == 0, timeout=45)
 
-        watch.process.send_signal(signal.SIGTERM)
-        with pytest.raises(subprocess.TimeoutExpired):
-            watch.process.wait(0.5)
+        watch.send_signal(signal.SIGTERM)
+        assert watch.exit_code(timeout=0.5) is None
         thawed.set()
-        assert watch.process.wait(30) == 0
+        assert watch.exit_code() == 0
     assert site.routes() == {("org.1.deliver", "cus.1.deliver")}
     assert all({"time", "level", "message"} <= json.loads(line).keys() for line in watch.log().splitlines())

@@ -123,7 +123,8 @@ def test_health_fails_once_a_source_has_been_down_for_three_reads():
     serve("127.0.0.1", port, lambda: Status([source], (), None, None, None))
 
     def get(path, method="GET"):
-        reply = httpx.request(method, f"http://127.0.0.1:{port}{path}", trust_env=False, verify=False)
+        url = f"http://127.0.0.1:{port}{path}"
+        reply = httpx.request(method, url, timeout=60, trust_env=False, verify=False)
         return reply.status_code, reply.text
 
     for _ in range(3):

@@ -22,11 +22,11 @@ def test_a_watcher_on_the_wrong_stack_changes_nothing_and_parks_nothing(site, st
     dev.says("org.1.deliver -> cus.1.deliver")
 
     refused = start_watch(site, *APPLY, "--stack", "staging", wait=False)
-    assert refused.process.wait(60) == 2
+    assert refused.exit_code() == 2
     assert "is managed by the stack orgpipes/dev, and this is orgpipes/staging" in refused.log()
     assert delay(site) == 2000
 
-    dev.process.send_signal(signal.SIGSTOP)  # so that it cannot put its own delay back before it has noticed
+    dev.send_signal(signal.SIGSTOP)  # so that it cannot put its own delay back before it has noticed
     staging = start_watch(site, *APPLY, "--stack", "staging", env={"ORGPIPES_ALLOW_NEW_STACK": "staging"})
     staging.says("policy orgpipes-retry")
     (change,) = staging.audit()
@@ -34,8 +34,9 @@ def test_a_watcher_on_the_wrong_stack_changes_nothing_and_parks_nothing(site, st
         {"message-ttl": "2000"},
         {"message-ttl": "3000"},
     ]
-    dev.process.send_signal(signal.SIGCONT)
+    dev.send_signal(signal.SIGCONT)
     dev.says("[wrong-stack]")  # its own variable counted for its first look only
+    eventually(lambda: delay(site) == 3000)  # it may have been stopped in the middle of a look
 
     logged, channel = len(dev.audit()), site.channel()
     site.set_org(1, push="sqs")
@@ -68,6 +69,7 @@ def test_a_watcher_with_old_files_keeps_to_a_later_deploy_and_still_follows_flag
     channel = site.channel()
     publish(channel, "org.1.deliver", "rejected once")
     reject(channel, "cus.1.deliver")
+    eventually(lambda: site.depth("org.1.fail"))
     watch.wait_for_a_whole_look()
 
     assert site.routes() == {
