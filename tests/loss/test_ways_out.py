@@ -1,6 +1,6 @@
 """The ways to lose a message that orgpipes could cause or catch, on a real broker with no watcher.
 
-Each case is one org, and all share a deploy. An org's work queue holds three messages that nobody has
+Each case is one org, and all are built together. An org's work queue holds three messages that nobody has
 rejected, and three more are rejected once, just after the case's mistake is made.
 """
 
@@ -18,7 +18,7 @@ import pytest
 
 from tests.support.proca import DELIVER, declare
 from tests.support.site import eventually
-from tests.topology.support import put_policy
+from tests.topology.support import build, put_policy
 
 DELAY_SECONDS = 2
 REJECTED, FRESH = ("old1", "old2", "old3"), ("new1", "new2", "new3")
@@ -63,8 +63,11 @@ class Org:
 
     def requeue_until_empty(self):
         deadline = time.monotonic() + 60
-        while (method := self.channel.basic_get(self.work)[0]) and time.monotonic() < deadline:
-            self.channel.basic_nack(method.delivery_tag, requeue=True)
+        while time.monotonic() < deadline:
+            if method := self.channel.basic_get(self.work)[0]:
+                self.channel.basic_nack(method.delivery_tag, requeue=True)
+            elif self.site.depth(self.places["dead"]) == 6:  # or one is still on its way back
+                return
 
     def crash_until_empty(self):
         url = self.site.env["AMQP_URL"] + "?heartbeat=0&stack_timeout=60"
@@ -104,7 +107,7 @@ FOR_CLASSIC = (
     Case("max-length-bytes", policy(max_length_bytes=8), {"work": 2, "dead": 4}, "dead-letters", "maxlen"),
     Case(
         "message-ttl, set before the deploy",
-        before_deploy=policy(message_ttl=1500),
+        before_deploy=policy(message_ttl=6000),
         ends={"dead": 6},
         finding="dead-letters",
         cause="expired",
@@ -196,6 +199,14 @@ def wait_for_the_delay(site, orgs):
     eventually(lambda: not any(site.depth(org.fail) for org in orgs))
 
 
+def wait_for_depths(site, depths):
+    def have_arrived():
+        assert {queue: site.depth(queue) for queue in depths} == depths
+        return True
+
+    eventually(have_arrived, timeout=60)
+
+
 def drain(channel, queue):
     """Return the routing key, the body and the last cause of death of each message."""
     messages = []
@@ -227,6 +238,8 @@ def make_the_mistakes(site, orgs):
     for org, case in orgs.items():
         case.consumer(org)
     wait_for_the_delay(site, with_a_delay)
+    for org, case in orgs.items():
+        wait_for_depths(site, {queue: case.ends.get(place, 0) for place, queue in org.places.items()})
 
 
 def check_the_findings(site, orgs):
@@ -265,8 +278,9 @@ def check_catch_all_policies(site, org):
             org.channel.basic_publish("", parked, body)
         wait_for_the_delay(site, [org])
 
-        queues = (org.work, org.places["dead"], parked, UNROUTED)
-        assert [len(drain(org.channel, queue)) for queue in queues] == [left, 6 - left, 3, 3], definition
+        depths = {org.work: left, org.places["dead"]: 6 - left, parked: 3, UNROUTED: 3}
+        wait_for_depths(site, depths)
+        assert {queue: len(drain(org.channel, queue)) for queue in depths} == depths, definition
     site.api.delete(f"policies/{site.vhost}/catch-all").raise_for_status()
 
 
@@ -290,11 +304,11 @@ def test_each_way_out_of_a_queue_ends_as_the_manual_says(site, queue_type, caplo
         site.add_org(org.id, custom_action_deliver=True)
         declare(channel, org.id, DELIVER)
         case.before_deploy(org)
-    site.orgpipes("deploy")
+    build(site)
 
     make_the_mistakes(site, orgs)
 
-    eventually(lambda: check_the_findings(site, orgs), timeout=20)  # counts come from statistics, which lag
+    eventually(lambda: check_the_findings(site, orgs), timeout=60)  # counts come from statistics, which lag
     check_where_they_ended(channel, orgs)
     check_catch_all_policies(site, next(iter(orgs)))
     if queue_type == "classic":

@@ -2,6 +2,7 @@
 
 import heapq
 import json
+import time
 from collections import Counter, deque
 from dataclasses import replace
 from itertools import accumulate
@@ -251,6 +252,7 @@ def test_on_a_broker_a_failing_consumer_is_told_from_a_bad_message_and_from_a_bl
     publish(channel, "org.2.deliver", *[BAD] * 77)
 
     def seen():
+        time.sleep(2)  # the broker takes a sample only every five seconds
         publish(channel, "org.3.deliver", GOOD, GOOD, BAD)
         orgs = json.loads(site.orgpipes("status", "--format", "json", check=False).stdout)["orgs"]
         assert [(org["id"], org["findings"][0]["code"]) for org in orgs if org["findings"]] == [
@@ -262,6 +264,8 @@ def test_on_a_broker_a_failing_consumer_is_told_from_a_bad_message_and_from_a_bl
 
     with consuming(site, [f"cus.{org}.deliver" for org in (1, 2, 3)], lambda body: body == b"good"):
         failing, _, one_bad = eventually(seen, timeout=180)
+        site.configure(retryDelaySeconds=60)  # a park must read an org's queues within one delay
+        build(site)
         site.orgpipes(*failing["findings"][0]["remedy"].rpartition(": orgpipes ")[2].split())
 
     assert [site.depth(queue) for queue in ("org.2.parked", "org.2.fail", "cus.2.deliver")] == [77, 0, 0]

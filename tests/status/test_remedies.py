@@ -7,6 +7,7 @@ import time
 
 import pika
 
+from tests.support.site import eventually
 from tests.topology.support import build, counted, drain, publish, reject
 
 DAY = 86_400
@@ -28,12 +29,13 @@ def sent_days_ago(days, **properties):
 
 def test_the_remedies_for_dead_letters_and_parked_messages_take_their_own_queue_and_send_nothing_old(site):
     site.add_org(1, custom_action_deliver=True)
+    site.configure(retryDelaySeconds=600)
     build(site)
     channel = site.channel()
     for days, body in ((400, "parked long ago"), (1, "parked")):
         channel.basic_publish("org.1.deliver", "a.b", body, sent_days_ago(days))
         reject(channel, "cus.1.deliver")
-    counted(site, "org.1.fail", 2)
+    eventually(lambda: site.depth("org.1.fail") == 2)
     site.orgpipes("retries", "park", "--org", 1, "--apply")
     for days, body in ((400, "expired long ago"), (1, "expired"), (0, "expired too")):
         channel.basic_publish("org.1.deliver", "a.b", body, sent_days_ago(days, expiration="0"))
@@ -86,6 +88,7 @@ def test_a_remedy_repeats_the_stack_that_was_named(site):
     channel = site.channel()
     publish(channel, "org.1.deliver", "signature")
     reject(channel, "cus.1.deliver")
+    eventually(lambda: site.depth("org.1.fail") == 1)
     site.orgpipes("retries", "park", "--org", 1, "--apply")
     counted(site, "org.1.parked", 1)
     site.pulumi("stack", "init", "other")  # which selects it

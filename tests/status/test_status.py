@@ -1,6 +1,7 @@
 """`status` and `verify --org` on a real broker, as a user who has only the monitoring tag."""
 
 import json
+import time
 
 from tests.support.site import eventually
 from tests.topology.support import build, counted, monitor, publish, take
@@ -36,6 +37,7 @@ def test_the_fleet_and_one_org_on_a_broker_with_hand_made_queues(site):
         return site.orgpipes(*args, env=login, check=False)
 
     def in_full():
+        time.sleep(1)  # the broker takes a sample only every five seconds
         (org,) = json.loads(run("status", "--org", "clean-rivers", "--format", "json").stdout)["orgs"]
         queues = {queue.pop("name"): queue for queue in org["queues"]}
         assert queues["cus.2.deliver"] == {
