@@ -106,7 +106,7 @@ def test_a_vhost_that_has_stopped_is_seen_with_its_queues_by_any_user(site):
     )
 
     sick = [("error", "node-down", "node sandbox@localhost"), ("error", "queue-down", "org.1.fail")]
-    eventually(lambda: found(read(site, **plain_user))[:2] == sick, 10)
+    eventually(lambda: found(read(site, **plain_user))[:2] == sick)
 
 
 def test_an_exchange_catches_unrouted_messages_only_when_they_are_sure_to_reach_the_queue():

@@ -145,19 +145,19 @@ def test_the_queue_limit_and_the_connections_of_client_logins_are_read(site):
 
 def test_a_survey_leaves_no_connection_or_thread_behind_even_when_it_fails(site):
     def in_use():
-        ports = [
-            connection.raddr.port for connection in psutil.Process().net_connections() if connection.raddr
-        ]
-        return ports.count(site.servers.rabbitmq.api_port), threading.active_count()
+        """Each by itself, since what an earlier test left may end meanwhile."""
+        connected = (each for each in psutil.Process().net_connections() if each.raddr)
+        ports = {each.laddr.port for each in connected if each.raddr.port == site.servers.rabbitmq.api_port}
+        return ports | set(threading.enumerate())
 
     gc.collect()
     gc.disable()  # as in the commands
     try:
-        connections, threads = in_use()
+        before = in_use()
         for _ in range(3):
             read(site, has_logins=True)
             refusal(read, site, password="wrong")
-        assert in_use()[0] == connections and in_use()[1] <= threads
+        assert in_use() - before == set()
     finally:
         gc.enable()
 
