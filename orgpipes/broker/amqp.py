@@ -21,6 +21,7 @@ from orgpipes.errors import Refusal
 
 ANSWER_SECONDS = 60
 BATCH = 500
+LATE_SECONDS = 0.15  # RabbitMQ gives a quorum queue 0.25 s to count itself
 LARGEST_PREFETCH = 65_535  # 0 would mean "unlimited", which a quorum queue takes for 2,000
 SILENT_SECONDS = 15  # after which a queue that has messages and delivers none is given up
 
@@ -91,6 +92,7 @@ class AmqpConnection:
         self.consumers = 0  # how many `batches` has started
         self.unacked = 0  # of the messages that `batches` has yielded
         self._total_prefetch = 0
+        self._round_trip: float = ANSWER_SECONDS  # the quickest so far
         self._acked_queue = ""
         self._is_closing = False
         self._failure: AmqpError | None = None  # why the connection is of no more use
@@ -132,13 +134,21 @@ class AmqpConnection:
     def ask(self, method: str, *arguments: object, **options: object) -> Any:
         """Call a method of pika's channel, and return the broker's reply."""
         replies: list[Any] = []
-        getattr(self._channel(), method)(*arguments, **options, callback=replies.append)
+        channel, asked_at = self._channel(), time.monotonic()
+        getattr(channel, method)(*arguments, **options, callback=replies.append)
         self._wait(lambda: replies)
+        self._round_trip = min(self._round_trip, time.monotonic() - asked_at)
         return replies[0].method
 
     def count(self, queue: str) -> Counts:
-        reply = self.ask("queue_declare", queue, passive=True)
-        return Counts(reply.message_count, reply.consumer_count)
+        """Ask again after a late answer of none: RabbitMQ gives that for a quorum queue that is slow."""
+        deadline = time.monotonic() + ANSWER_SECONDS
+        while (asked_at := time.monotonic()) < deadline:
+            reply = self.ask("queue_declare", queue, passive=True)
+            counts = Counts(reply.message_count, reply.consumer_count)
+            if any(counts) or time.monotonic() < asked_at + self._round_trip + LATE_SECONDS:
+                return counts
+        raise QueueBusyError(f"{queue} did not answer in {ANSWER_SECONDS} s. Run again later.")
 
     def refuse_if_blocked(self) -> None:
         """Raise AlarmError under an alarm. The broker tells only a connection that has published."""

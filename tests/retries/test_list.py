@@ -58,6 +58,14 @@ def test_a_deep_quorum_queue_keeps_its_order(quorum):
     assert quorum.drain("org.1.fail", 2500) == bodies
 
 
+def test_a_quorum_queue_that_is_slow_to_answer_is_not_counted_as_empty(quorum):
+    quorum.org(1)
+    quorum.plant("cus.1.deliver", "a", "b")
+    quorum.stall("org.1.fail", 5)
+
+    assert quorum.retries("list")["orgs"][0]["retrying"] == 2
+
+
 def test_detail_counts_by_campaign(broker):
     broker.org(1)
     lunch, gmo = (json.dumps({"campaign": {"name": name}}) for name in ("lunch", "no_to_gmo"))

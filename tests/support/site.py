@@ -168,9 +168,14 @@ class Site(Project):
         return channel
 
     def depth(self, queue):
-        """Ready messages only."""
+        """Ready messages only. The broker answers 0 for a quorum queue that takes over 0.25 s."""
         with self._connect() as connection:
-            return connection.channel().queue_declare(queue, passive=True).method.message_count
+            channel = connection.channel()
+            while True:
+                asked_at = time.monotonic()
+                messages = channel.queue_declare(queue, passive=True).method.message_count
+                if messages or time.monotonic() < asked_at + 0.25:
+                    return messages
 
     def bindings(self):
         """Without those of the default exchange and of orgpipes's own exchanges."""
