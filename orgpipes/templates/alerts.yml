@@ -35,7 +35,7 @@ groups:
         labels:
           severity: critical
         annotations:
-          summary: "A consumer of org {{ $labels.org }} rejects nearly every message."
+          summary: "A consumer of org {{ $labels.org }} rejects nearly every message, or hangs."
           runbook: "orgpipes status --org {{ $labels.org }}"
           org_name: *org_name
 

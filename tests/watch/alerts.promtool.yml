@@ -79,7 +79,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, org: "1", code: endpoint-down}
             exp_annotations:
-              summary: A consumer of org 1 rejects nearly every message.
+              summary: A consumer of org 1 rejects nearly every message, or hangs.
               runbook: orgpipes status --org 1
               org_name: one
       - eval_time: 240m

@@ -31,7 +31,7 @@ ALERTS = {
     ),
     ("OrgpipesDeadLetters", "one", "RabbitMQ has parked messages of org 1 that nobody rejected. expired: 1."),
     ("OrgpipesFailQueueBlocked", "two", "Org 2 has no retries: nothing can leave its fail queue."),
-    ("OrgpipesEndpointDown", "three", "A consumer of org 3 rejects nearly every message."),
+    ("OrgpipesEndpointDown", "three", "A consumer of org 3 rejects nearly every message, or hangs."),
     ("OrgpipesErrorFound", "four", "The finding conflict of org 4 has lasted. Routes may be missing."),
 }
 
