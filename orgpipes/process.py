@@ -11,12 +11,13 @@ def collect_garbage_rarely() -> None:
     At Python's own pace, collecting takes half of such a command's CPU time.
     """
     gc.set_threshold(200_000, 2)
+    atexit.register(gc.freeze)  # or Python would still search everything for garbage as it exits
 
 
 def never_collect_garbage() -> None:
     """Suit a short command that needs everything it reads until it ends."""
     gc.disable()
-    atexit.register(gc.freeze)  # or Python would still search everything for garbage as it exits
+    atexit.register(gc.freeze)
 
 
 def collect_old_garbage_only_when_asked() -> None:

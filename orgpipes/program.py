@@ -2,11 +2,13 @@
 
 import pulumi
 
+from orgpipes import process
 from orgpipes.errors import Refusal
 from orgpipes.stack.user_program import share_folder_name
 
 
 def run() -> None:
+    process.collect_garbage_rarely()  # already for the imports
     try:
         share_folder_name("stacks")
     except Refusal as refusal:

@@ -36,6 +36,7 @@ FRESH_SECONDS = 0.25  # deletes that come this close together share one read of 
 
 def run() -> None:
     process.collect_garbage_rarely()
+    process.skip_the_command_line_of_httpx()
     with refusals_fail_the_run():
         share_folder_name("components")
         config = parse(pulumi.get_project(), all_config(), os.environ, pulumi.get_stack(), encrypted_keys())

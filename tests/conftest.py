@@ -6,6 +6,7 @@ from contextlib import ExitStack
 
 import pytest
 
+from orgpipes import process
 from orgpipes.sandbox import engine, pubsub
 from orgpipes.sandbox import servers as sandbox_servers
 from orgpipes.sandbox.processes import Processes
@@ -33,6 +34,9 @@ os.environ.update(
     PUBSUB_EMULATOR_HOST="127.0.0.1:1",  # a closed port, until a test names the emulator
     STORAGE_EMULATOR_HOST="http://127.0.0.1:1",
 )
+# The cores bound the suite, so Pulumi, the emulator and pytest itself spend less on memory and on compiling.
+os.environ.update(GOGC="400", JAVA_TOOL_OPTIONS="-XX:TieredStopAtLevel=1")
+process.collect_garbage_rarely()
 signal.signal(signal.SIGTERM, signal.default_int_handler)  # so a cancelled run still stops its servers
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would pass on ignoring it
 

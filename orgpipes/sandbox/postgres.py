@@ -85,7 +85,7 @@ SAMPLE_ORGS: dict[str, dict[str, Any]] = {
 
 def create_database(server: Postgres, name: str, schema: Literal["current", "2023"] = "current") -> None:
     with server.connect() as admin:
-        admin.execute(sql.SQL("CREATE DATABASE {}").format(sql.Identifier(name)))
+        admin.execute(sql.SQL("CREATE DATABASE {} STRATEGY file_copy").format(sql.Identifier(name)))
     with server.connect(name) as database:
         database.execute(files(__package__).joinpath("schema.sql").read_bytes())
         if schema == "current":

@@ -27,8 +27,8 @@ class Command:
             self._log,
             self._log,
         )
-        target = _run_pulumi if arguments[0] == "pulumi" else forked._main
-        self._process = forked._CONTEXT.Process(target=target, args=inputs)
+        target = _run_pulumi if arguments[0] == "pulumi" else forked.become_orgpipes
+        self._process = forked.CONTEXT.Process(target=target, args=inputs)
         self._process.start()
         self._exit_lock = threading.Lock()
 

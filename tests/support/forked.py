@@ -1,5 +1,6 @@
 """Runs the `orgpipes` command in a process that has its imports done, which saves a second a call."""
 
+import gc
 import json
 import multiprocessing
 import os
@@ -8,8 +9,8 @@ import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(
     [
         __name__,
         "orgpipes.cli.app",
@@ -25,7 +26,9 @@ def run_orgpipes(arguments, folder, env, config=None):
     """With `config`, the keys of the stack `dev`, the command starts no `pulumi` just to read those."""
     with TemporaryDirectory() as scratch:
         stdout, stderr = Path(scratch, "stdout"), Path(scratch, "stderr")
-        process = _CONTEXT.Process(target=_main, args=(arguments, folder, dict(env), config, stdout, stderr))
+        process = CONTEXT.Process(
+            target=become_orgpipes, args=(arguments, folder, dict(env), config, stdout, stderr)
+        )
         process.start()
         try:
             process.join(600)
@@ -35,9 +38,10 @@ def run_orgpipes(arguments, folder, env, config=None):
         return subprocess.CompletedProcess(command, process.exitcode, stdout.read_text(), stderr.read_text())
 
 
-def _main(arguments, folder, env, config, stdout, stderr):
+def become_orgpipes(arguments, folder, env, config, stdout, stderr):
     from orgpipes.cli.app import main
 
+    gc.freeze()  # or a collection would copy every page that it shares with the fork server
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(env)

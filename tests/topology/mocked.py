@@ -2,7 +2,6 @@
 
 import asyncio
 import contextvars
-import gc
 import json
 import runpy
 
@@ -45,7 +44,7 @@ class Recorder(mocks.MockMonitor):
 
 def register(orgs, /, live=EMPTY_BROKER, state=EMPTY_STATE, **keys):
     """The resources that a preview asks for. A `state` of None is left to the program to read."""
-    monitor, thresholds = Recorder(), gc.get_threshold()
+    monitor = Recorder()
 
     async def main():
         settings.reset_options()
@@ -60,8 +59,5 @@ def register(orgs, /, live=EMPTY_BROKER, state=EMPTY_STATE, **keys):
         patch.setattr("stacks.program.engine_has_hooks", lambda: False)
         if state is not None:
             patch.setattr(Engine, "export", lambda _: state)
-        try:
-            contextvars.Context().run(asyncio.run, main())  # Pulumi keeps its settings in context variables
-        finally:
-            gc.set_threshold(*thresholds)
+        contextvars.Context().run(asyncio.run, main())  # Pulumi keeps its settings in context variables
     return [request for request in monitor.requests if request.type != "pulumi:pulumi:Stack"]

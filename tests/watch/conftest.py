@@ -9,7 +9,7 @@ import pytest
 from orgpipes.broker.management import Management
 from orgpipes.config.stack import ManagementSettings
 from orgpipes.sandbox.processes import free_port
-from tests.support.forked import _CONTEXT, _main
+from tests.support.forked import CONTEXT, become_orgpipes
 from tests.support.site import eventually
 
 
@@ -59,8 +59,8 @@ class Watch:
         words = ["watch", *quick, *(word.replace("PORT", str(self.port)) for word in arguments)]
         variables = site.env | {"PULUMI_STACK": "dev"} | env  # which saves asking Pulumi for the name
         self._log.touch()
-        self.process = _CONTEXT.Process(
-            target=_main, args=(words, folder or site.dir, variables, None, self._log, self._log)
+        self.process = CONTEXT.Process(
+            target=become_orgpipes, args=(words, folder or site.dir, variables, None, self._log, self._log)
         )
         self.process.start()
 
