@@ -52,9 +52,9 @@ class Stop:
         self.error: Exception | None = None
         self.requested_at = self.publish_until = self.deadline = float("inf")
 
-    def request(self, reason: str, error: Exception | None = None, grace: float = GRACE_SECONDS) -> None:
+    def request(self, reason: str, error: Exception | None = None, grace: float | None = None) -> None:
         """Ask the run to end within `grace` seconds. It takes no lock, so a signal handler may call it."""
-        now = time.monotonic()
+        now, grace = time.monotonic(), grace or GRACE_SECONDS
         self.requested_at = min(self.requested_at, now)
         # Pub/Sub could take a publish that the deadline cuts off, with nothing recorded.
         self.publish_until = min(self.publish_until, now + max(grace - LAST_PUBLISH_SECONDS, grace / 2))
@@ -166,16 +166,16 @@ class Pipeline:
         return self._ending or "error"
 
     def _take(self) -> None:
+        now = time.monotonic()
         if self._in_hand or self._being_acked:
-            self._busy_at = time.monotonic()
+            self._busy_at = now
         if self._is_taking or self._ending or self._stop.reason:
             return
         room = self._window.to_take(len(self._waiting), len(self._in_hand))
         count = int(min(room, self._triage.inputs_wanted))
         if count and _size(self._in_hand + self._being_acked) < MAX_BYTES:
             self._is_taking = True
-            idle_seconds = time.monotonic() - self._busy_at
-            self._workers.start(partial(self._source.take, count, idle_seconds), self._on_taken)
+            self._workers.start(partial(self._source.take, count, now - self._busy_at), self._on_taken)
 
     def _on_taken(self, taken: TakenInputs) -> None:
         self._is_taking = False

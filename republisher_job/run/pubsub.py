@@ -25,7 +25,8 @@ from republisher_job.contract.message import MAX_REQUEST_MESSAGES, Output
 from republisher_job.errors import AbandonedError, CannotRunError, RunFailedError
 
 RETRY_PAUSES = (0.1, 0.3, 1.0, 3.0, 8.0, 15.0)
-POLL_TIMEOUT_SECONDS = 5
+POLL_TIMEOUT_SECONDS = 30  # generous, since a pull that is cut off may leave its messages hidden
+LEASE_TIMEOUT_SECONDS = 3  # short, so that a retry comes before the lease ends
 MAX_IDS_BYTES = 500_000  # of the 512 KB that an ack or deadline request may have
 REQUEST_BYTES = 2_000_000  # unless one output is larger; each request in flight is in memory several times
 # An ordering key takes 1 MB a second. Any second holds at most this rate and one request more.
@@ -205,7 +206,7 @@ class PubSubConnection:
             request = types.ModifyAckDeadlineRequest(
                 subscription=subscription, ack_ids=ids, ack_deadline_seconds=seconds
             )
-            self._call_with_ack_ids(self._subscriptions.modify_ack_deadline, request, 3)
+            self._call_with_ack_ids(self._subscriptions.modify_ack_deadline, request, LEASE_TIMEOUT_SECONDS)
 
     def _pull(self, subscription: str, count: int, seconds: float, at_once: bool) -> Sequence[Any] | None:
         request = types.PullRequest(subscription=subscription, max_messages=count, return_immediately=at_once)

@@ -20,6 +20,7 @@ from republisher_job.settings import LEDGER_OFF, PLACEHOLDER, JobSettings
 
 PROGRESS_SECONDS = 10
 LAST_PULL_SECONDS = 2  # after a stop, for a pull that is on its way to be answered
+CLOSING_SECONDS = 2  # after a signal, for the release of the inputs, and again for that of the ledger
 
 
 def run(settings: JobSettings, files: Sequence[str], supplied: Attributes, command: Sequence[str]) -> int:
@@ -160,7 +161,7 @@ class Task:
     def _shut_down(self) -> None:
         self._pulls.close()
         self._publishes.close()
-        patience = 2 if self._stop.reason == "signal" else 20
+        patience = CLOSING_SECONDS if self._stop.reason == "signal" else 20
         if not (released := self._leases.release(patience)):
             seconds = self._leases.seconds
             log("WARNING", "lease", f"Held inputs were not released; they return within {seconds} s.")
