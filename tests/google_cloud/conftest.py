@@ -16,7 +16,10 @@ class Cloud:
         self.project = f"test-{uuid.uuid4().hex[:12]}"
         self.block = {"project": self.project, "region": "europe-west1"}
         self.http = httpx.Client(
-            base_url=f"http://{host}/v1/projects/{self.project}/", timeout=60, trust_env=False
+            base_url=f"http://{host}/v1/projects/{self.project}/",
+            timeout=60,
+            trust_env=False,
+            limits=httpx.Limits(max_keepalive_connections=0),  # the server may close one during a deploy
         )
 
     def call(self, method, path, **body):

@@ -39,7 +39,7 @@ class Client:
 
     def subscribe(self, name, topic, **options):
         request = {"name": f"{self.project}/subscriptions/{name}", "topic": topic, **options}
-        return self.subscriber.create_subscription(request).name
+        return self.subscriber.create_subscription(request | {"ack_deadline_seconds": 600}).name
 
     def publish(self, topic, *bodies, **message):
         messages = [{"data": body, **message} for body in bodies]
@@ -84,7 +84,7 @@ def test_each_subscription_gets_what_was_published_after_it_was_made(client):
 
 def test_a_message_comes_back_when_released_or_lapsed_and_not_when_leased_or_acked(client):
     topic = client.topic("topic")
-    subscription = client.subscribe("subscription", topic, ack_deadline_seconds=600)
+    subscription = client.subscribe("subscription", topic)
     client.publish(topic, b"1", b"2", b"3", b"4")
     acked, released, lapsing = client.pull(subscription, 3)
     assert len(client.pull(subscription)) == 1
@@ -142,7 +142,7 @@ def test_errors_have_the_same_status(client):
 
 
 def test_rest_and_grpc_share_one_port_and_a_deleted_topic_leaves_its_backlog(client, host):
-    with httpx.Client(base_url=f"http://{host}/v1/{client.project}/", trust_env=False) as rest:
+    with httpx.Client(base_url=f"http://{host}/v1/{client.project}/", timeout=60, trust_env=False) as rest:
         topic = rest.put("topics/topic").json()["name"]
         subscription = client.subscribe("kept", topic)
         rest.post("topics/topic:publish", json={"messages": [{"data": "aGk="}]}).raise_for_status()

@@ -2,17 +2,22 @@ import io
 import sys
 import warnings
 from dataclasses import dataclass
+from functools import cache
 from uuid import uuid4
 
 import pytest
+import typer.main
 
 from republisher_job.cli import main
-from tests.republisher.world import World
+from tests.republisher.world import PATIENT, World, set_timers
+
+build_once = cache(typer.main.get_command)  # building the parser takes longer than most commands
 
 
 @pytest.fixture
-def world(emulator, tmp_path, command):
-    world = World(emulator, tmp_path, command)
+def world(emulator, tmp_path, command, monkeypatch):
+    set_timers(PATIENT, monkeypatch)
+    world = World(emulator, tmp_path, command, monkeypatch)
     yield world
     world.close()
     assert world.layer.violations == []
@@ -47,9 +52,13 @@ class Done:
 
 
 @pytest.fixture
-def command(capfd, monkeypatch, tmp_path):
-    """Runs `republisher ...` in this process, from an empty folder."""
+def command(capsys, monkeypatch, tmp_path):
+    """Runs `republisher ...` in this process, from an empty folder.
+
+    It captures only what Python writes: gRPC logs about other tests' servers at any moment.
+    """
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(typer.main, "get_command", build_once)
     warnings.filterwarnings("ignore", "The return_immediately flag")  # as Python does outside pytest
 
     def run(*arguments, stdin=b"", environ=None):
@@ -57,9 +66,10 @@ def command(capfd, monkeypatch, tmp_path):
             patch.setattr(sys, "argv", ["republisher", *arguments])
             patch.setattr(sys, "stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(stdin))))
             patch.setattr("signal.signal", lambda *_: None)  # pytest keeps its Ctrl-C
+            patch.setattr(sys, "setswitchinterval", lambda _: None)  # or later tests would inherit it
             for name, value in (environ or {}).items():
                 patch.setenv(name, value)
             main()
-        return Done(ended.value.code, *capfd.readouterr())
+        return Done(ended.value.code, *capsys.readouterr())
 
     return run

@@ -68,18 +68,30 @@ class Strict(grpc.GenericRpcHandler):
         self.hooks = {}
         self.calls = defaultdict(list)  # the requests that reached the emulator
         self.violations = []
-        self.closing = False
         self.outstanding = {}  # ack id to subscription, for what was delivered and not acked
         self._key_debt = {}  # ordering key to the time at which its bytes so far are within 1 MB a second
         self._upstream = grpc.insecure_channel(emulator, UNLIMITED)
-        self._server = grpc.server(ThreadPoolExecutor(32), [self], options=UNLIMITED)
+        self._start()
+
+    def close(self):
+        self._stop()
+        self._upstream.close()
+
+    def restart(self):
+        """Return once no call of a job that has ended can still reach the emulator."""
+        self._stop()
+        self._threads.shutdown()
+        self._start()
+
+    def _start(self):
+        self.closing, self._threads = False, ThreadPoolExecutor(32)
+        self._server = grpc.server(self._threads, [self], options=UNLIMITED)
         self.host = f"127.0.0.1:{self._server.add_insecure_port('127.0.0.1:0')}"
         self._server.start()
 
-    def close(self):
+    def _stop(self):
         self.closing = True
-        self._server.stop(None)
-        self._upstream.close()
+        self._server.stop(None).wait()
 
     def hang(self, until=lambda: False):
         while not (self.closing or until()):

@@ -29,6 +29,7 @@ class StrictStorage(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), partial(Handler, self.objects))
         self.host = f"http://127.0.0.1:{self.server_port}"
         self.lock = threading.Lock()
+        self.connections = set()  # a killed job's stay here until its last calls have been served
         self.reset()
         threading.Thread(target=self.serve_forever, args=[0.05], daemon=True).start()
 
@@ -41,6 +42,14 @@ class StrictStorage(ThreadingHTTPServer):
     def close(self):
         self.shutdown()
         self.server_close()
+
+    def process_request(self, request, address):
+        self.connections.add(request)
+        super().process_request(request, address)
+
+    def close_request(self, request):
+        super().close_request(request)
+        self.connections.discard(request)
 
     def handle_error(self, *_):
         """Say nothing when a killed job drops its connection."""

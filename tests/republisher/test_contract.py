@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from google.pubsub_v1 import types
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from republisher_job.contract.decision import Hold, Reject, Republish, Skip, decide, ledger_keys
@@ -16,7 +16,13 @@ from tests.republisher.strict import broken_limit
 from tests.republisher.world import results
 
 CASES = json.loads(Path(__file__).with_name("cases.json").read_text())
-seeded = settings(derandomize=True, deadline=None, database=None, max_examples=60)
+seeded = settings(
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=60,
+    suppress_health_check=[HealthCheck.too_slow],
+)
 
 
 def judge(data, attributes=None, **options):

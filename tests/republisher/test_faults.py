@@ -16,6 +16,7 @@ from google.auth.transport.grpc import AuthMetadataPlugin
 from google.oauth2.credentials import Credentials
 from google.pubsub_v1 import types
 
+from republisher_job.run.pipeline import GRACE_SECONDS
 from tests.republisher.strict import Fault
 from tests.republisher.world import ERRORS, INPUT, OUTPUT, eventually, results
 
@@ -44,6 +45,19 @@ def fail(status):
         raise Fault(status)
 
     return raising
+
+
+def lapse_after_a_second(layer):
+    """A pull that finds the leases of a killed job ended, but only once a second has passed."""
+    due = [time.monotonic() + 1]
+
+    def hook(_, forward):
+        if due and time.monotonic() > due[0]:
+            due.clear()
+            layer.lapse_leases()
+        return forward()
+
+    return hook
 
 
 def rerun(world, **variables):
@@ -140,12 +154,11 @@ def test_a_service_that_stays_down_is_a_failure_and_never_an_empty_subscription(
     assert "failed with UNAVAILABLE" in done.err
 
 
-def test_leases_outlast_a_slow_publish_and_progress_shows_meanwhile(world, monkeypatch):
+def test_leases_outlast_a_slow_publish_and_progress_shows_meanwhile(world):
     world.put(results([1]), attributes={"mode": "tx"})
     world.put(results([2]), attributes={"mode": "bulk"})
-    monkeypatch.setattr("republisher_job.run.inputs.SHORTEST_LEASE_SECONDS", 2)
-    monkeypatch.setattr("republisher_job.run.task.PROGRESS_SECONDS", 2)
-    world.layer.hooks["Publish"] = after(0, lambda forward: time.sleep(4) or forward())
+    # A lease lasts 10 s, and progress is logged as often.
+    world.layer.hooks["Publish"] = after(0, lambda forward: time.sleep(11) or forward())
     job = world.run("--where=mode=tx")
     assert (job.code, job.counts) == (0, {"republished": 1, "filtered": 1})
     assert len(world.layer.calls["delivered"]) == 2
@@ -162,6 +175,7 @@ def test_sigterm_finishes_what_it_can_and_releases_the_rest(world):
 
     world.put(results(range(200)), results(range(200, 400)))
     world.layer.hooks["Publish"] = after(0, one_slow_one_stuck)
+    world.timers["pipeline.GRACE_SECONDS"] = GRACE_SECONDS
     job = world.start()
     eventually(lambda: len(waiting) == 2)
     job.process.send_signal(signal.SIGTERM)
@@ -179,13 +193,13 @@ def test_sigterm_finishes_what_it_can_and_releases_the_rest(world):
 def test_a_pull_that_is_answered_just_after_sigterm_leaves_nothing_leased(backlog):
     def signal_before_answering(_, forward):
         reply = forward()
-        job.process.terminate()
+        eventually(lambda: backlog.jobs)
+        backlog.jobs[0].process.terminate()
         time.sleep(0.5)
         return reply
 
     backlog.layer.hooks["Pull"] = signal_before_answering
-    job = backlog.start()
-    done = job.finish()
+    done = backlog.start().finish()
     assert (done.code, done.summary["ended_by"]) == (1, "signal")
     backlog.layer.hooks.clear()
     backlog.run()  # with an idle time too short to outwait a lease
@@ -205,24 +219,18 @@ def test_a_default_run_outwaits_hidden_inputs_and_a_shorter_idle_time_is_warned_
     assert world.run("--max-inputs=1", idle_seconds=85).events("idle") == []
 
 
-def test_a_run_after_sigkill_waits_for_the_leased_inputs_whatever_its_idle_time(backlog, monkeypatch):
+def test_a_run_after_sigkill_waits_for_the_leased_inputs_whatever_its_idle_time(backlog):
     backlog.layer.hooks["Publish"] = after(0, lambda _: backlog.layer.hang())
     job = backlog.start()
-    eventually(lambda: sum(len(call.ack_ids) for call in backlog.layer.calls["ModifyAckDeadline"]) == 30)
+    leases = backlog.layer.calls["ModifyAckDeadline"]
+    eventually(lambda: len({ack_id for call in leases for ack_id in call.ack_ids}) >= 30)
     job.kill()
+    backlog.layer.restart()
     backlog.layer.hooks.clear()
-    backlog.hide_leases_for(3, monkeypatch)
+    backlog.hide_leases_for(3)
     backlog.put(results([1000]))
     assert backlog.run("--max-inputs=1").code == 0  # which leaves the waiting to the next run
-
-    def lapse_after_a_second(_, forward):
-        pulled_at.append(time.monotonic())
-        if pulled_at[-1] - pulled_at[0] > 1 and not backlog.layer.calls["lapsed"]:
-            backlog.layer.calls["lapsed"].append(backlog.layer.lapse_leases())
-        return forward()
-
-    pulled_at = []
-    backlog.layer.hooks["Pull"] = lapse_after_a_second
+    backlog.layer.hooks["Pull"] = lapse_after_a_second(backlog.layer)
     job = backlog.run()
     assert (job.code, backlog.contacts()) == (0, [*ELIGIBLE, 1000])
     assert job.events("idle")[0]["message"].startswith("The last run did not release its inputs.")
@@ -286,6 +294,8 @@ def test_the_run_stops_before_the_task_timeout_and_says_that_work_may_remain(bac
     job = backlog.run(timeout_seconds=2, contacts_per_second=10)
     assert (job.code, job.summary["ended_by"], job.summary["work_may_remain"]) == (1, "timeout", True)
     assert "work may remain" in job.summary["message"]
+    backlog.layer.restart()  # so short a timeout can cut a pull off
+    backlog.layer.lapse_leases()
     assert sorted(set(rerun(backlog))) == ELIGIBLE
 
 

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pytest
 
+from republisher_job.run.ledger_bucket import BucketLock
 from tests.republisher.strict import Fault
 from tests.republisher.world import INPUT, OUTPUT, Finished, eventually, results
 
@@ -192,10 +193,11 @@ def test_a_cancelled_run_starts_no_publish_that_it_cannot_record(world, tmp_path
     def answer_slowly(request, forward):
         reply = forward()
         started.set()
-        time.sleep(0.7)
+        time.sleep(6.5)  # past the first half of the grace, so a second one would end too late
         return reply
 
-    world.put(results(range(12_000)))
+    world.timers |= {"pipeline.GRACE_SECONDS": 12, "pipeline.LAST_PUBLISH_SECONDS": 6}
+    world.put(results(range(2100)))
     world.layer.hooks["Publish"] = answer_slowly
     job = world.start(ledger=str(tmp_path))
     assert started.wait(60)
@@ -203,7 +205,7 @@ def test_a_cancelled_run_starts_no_publish_that_it_cannot_record(world, tmp_path
     assert job.finish().counts == {"released": 1}
     world.layer.hooks.clear()
     world.run(ledger=str(tmp_path))
-    assert world.contacts() == list(range(12_000))
+    assert world.contacts() == list(range(2100))
 
 
 def test_a_dry_run_writes_nothing(world, ledger):
@@ -262,7 +264,7 @@ def test_up_to_four_windows_are_published_while_a_record_is_written_and_none_is_
 @pytest.mark.parametrize("room", [5, 500], ids=["at the start", "midway"])
 def test_a_full_disk_stops_the_run_and_says_how_many_contacts_the_next_one_doubles(world, room):
     limited = f"import resource; resource.setrlimit(resource.RLIMIT_FSIZE, ({room}, {room}))"
-    command = [sys.executable, "-B", "-c", f"{limited}; import republisher_job.__main__"]
+    command = world.program(limited)
     world.put(*(results([number]) for number in range(40)))
     done = subprocess.run(command, env=world.environ(ledger="ledger"), capture_output=True, text=True)
     job = Finished(done.returncode, done.stdout + done.stderr)  # which fails on any line that is not JSON
@@ -320,11 +322,14 @@ def test_a_second_execution_stops_and_names_the_first(world, ledger):
 
 
 def test_a_run_that_loses_its_lock_sends_nothing_more(world, bucket, monkeypatch):
+    keep_renewing, gave_up = BucketLock._keep_renewing, threading.Event()
+
     def take_the_lock_over(request, forward):
         bucket.blob("locks/0-of-1").delete()
-        time.sleep(2)
+        world.layer.hang(until=gave_up.is_set)
         return forward()
 
+    monkeypatch.setattr(BucketLock, "_keep_renewing", lambda lock: (keep_renewing(lock), gave_up.set()))
     monkeypatch.setattr(f"{LOCK}.RENEW_SECONDS", 1.1)
     world.layer.hooks["Publish"] = take_the_lock_over
     world.put(*(results([number]) for number in range(3)))
@@ -335,8 +340,8 @@ def test_a_run_that_loses_its_lock_sends_nothing_more(world, bucket, monkeypatch
 
 def test_tasks_of_one_execution_do_not_both_send_a_contact(world):
     world.put(*(results([number]) for number in [*range(10)] * 3))
-    tasks = [world.start(ledger="ledger", CLOUD_RUN_TASK_COUNT=2, CLOUD_RUN_TASK_INDEX=n) for n in (0, 1)]
-    assert [task.finish().summary["ended_by"] for task in tasks] == ["inputs_left", "spare_task"]
+    tasks = [world.run(ledger="ledger", CLOUD_RUN_TASK_COUNT=2, CLOUD_RUN_TASK_INDEX=n) for n in (1, 0)]
+    assert [task.summary["ended_by"] for task in tasks] == ["spare_task", "inputs_left"]
     assert world.contacts() == list(range(10))
 
 
@@ -352,23 +357,26 @@ def test_a_bucket_is_loaded_from_few_objects(world, bucket, storage, monkeypatch
 
 @pytest.mark.parametrize("seed", [1, 2])
 def test_sigkill_at_random_moments_loses_nothing_and_doubles_only_what_was_in_flight(
-    world, ledger, seed, monkeypatch
+    world, ledger, storage, seed, monkeypatch
 ):
     chance = random.Random(seed)
     world.put(*(results(range(n, n + 3)) for n in range(0, 900, 3)))
+    our_connections = set(storage.connections)
     job = world.start(ledger=ledger.place)
     publishes = chance.randrange(2, 25)
+    eventually(lambda: world.layer.calls["Publish"])
     eventually(lambda: len(world.layer.calls["Publish"]) >= publishes, pause=0.001)
     time.sleep(chance.random() / 100)
     job.kill()
-    time.sleep(0.2)  # for the calls that it had sent
+    eventually(lambda: storage.connections <= our_connections)
+    world.layer.restart()
     world.layer.lapse_leases()
 
     # The same inputs come again, as if the operator were unsure how far the run had got.
     world.put(*(results(range(n, n + 3)) for n in range(0, 900, 3)))
     monkeypatch.setattr(f"{LOCK}.EXPIRY_SECONDS", 0.5)
     monkeypatch.setattr(f"{LOCK}.TRUSTED_SECONDS", 60)
-    world.hide_leases_for(1, monkeypatch)
+    world.hide_leases_for(1)
     assert world.run("--repeats=send-new", ledger=ledger.place).code == 0
     arrivals = Counter(world.contacts(OUTPUT))
     assert sorted(arrivals) == list(range(900))

@@ -3,7 +3,7 @@
 from io import BytesIO
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from republisher_job.contract.decision import LedgerKeys, decide, ledger_keys
@@ -97,7 +97,7 @@ def test_a_count_says_how_many_lines_a_file_has_unless_it_is_spoilt(tmp_path):
     assert FolderStore(str(tmp_path)).contents() == (["old"], {"old": 12, "lost": 7})
 
 
-@settings(derandomize=True, max_examples=50, deadline=None)
+@settings(derandomize=True, max_examples=50, deadline=None, suppress_health_check=[HealthCheck.too_slow])
 @given(st.sets(st.integers(0, 300), min_size=1).map(sorted))
 def test_positions_survive_as_bits(positions):
     assert records.bits_of(positions) == sum(2**position for position in positions)

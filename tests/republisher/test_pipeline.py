@@ -18,7 +18,7 @@ from republisher_job.run.pipeline import Pipeline, Stop, Window
 from republisher_job.run.report import RunReport
 from republisher_job.run.triage import Triage
 from republisher_job.settings import JobSettings
-from tests.republisher.world import results
+from tests.republisher.world import PATIENT, results, set_timers
 
 
 class FakePubSub:
@@ -69,7 +69,8 @@ class FakePubSub:
 
 
 @pytest.mark.parametrize("seed", range(24))
-def test_nothing_is_acked_early_sent_twice_or_left_waiting(seed, tmp_path):
+def test_nothing_is_acked_early_sent_twice_or_left_waiting(seed, tmp_path, monkeypatch):
+    set_timers(PATIENT, monkeypatch)
     outstanding, fails = [1, 2, 10][seed % 3], seed % 4 == 0
     settings = JobSettings(project="p", max_outstanding_messages=outstanding, repeats="send-new")
     pubsub, stop, report = FakePubSub(random.Random(seed), settings, fails), Stop(), RunReport()

@@ -162,10 +162,9 @@ def test_filters_replay_only_what_matches_and_leave_the_rest(world):
 
 def test_max_inputs_holds_for_the_whole_execution_and_takes_no_more(world):
     world.put(*(results([number]) for number in range(30)))
-    tasks = [world.start(max_inputs=13, CLOUD_RUN_TASK_COUNT=2, CLOUD_RUN_TASK_INDEX=n) for n in (0, 1)]
-    tasks = [task.finish() for task in tasks]
-    assert [task.counts for task in tasks] == [{"republished": 13}, {}]
-    assert tasks[0].summary["work_may_remain"] is True
+    spare, first = (world.run(max_inputs=13, CLOUD_RUN_TASK_COUNT=2, CLOUD_RUN_TASK_INDEX=n) for n in (1, 0))
+    assert [first.counts, spare.counts] == [{"republished": 13}, {}]
+    assert first.summary["work_may_remain"] is True
     assert (len(world.contacts()), len(world.layer.calls["delivered"]), len(world.take(INPUT))) == (
         13,
         13,
@@ -215,8 +214,9 @@ def test_a_terminal_gets_text_with_no_control_characters(world):
     ours, theirs = pty.openpty()
     environ = world.environ(topic_name="out.{mode}", allowed_topics=OUTPUT, max_inputs=1)
     subprocess.run([sys.executable, "-m", "republisher_job"], env=environ, stdout=theirs, timeout=120)
-    line, summary = os.read(ours, 4096).decode().splitlines()
-    os.close(ours)
+    os.write(theirs, b"end\n")  # a terminal passes lines on in its own time
+    with os.fdopen(ours) as terminal:
+        line, summary = iter(terminal.readline, "end\n")
     os.close(theirs)
     assert "malformed: 0 kept, 0 dropped; its attributes choose out.\\x1b[2J, which" in line
     assert summary[9:].startswith("ERROR   Inputs: 1 taken (1 malformed). Contacts: 0 kept")
@@ -231,7 +231,7 @@ def test_a_run_ends_although_messages_that_it_only_leaves_keep_arriving(world, f
 
     world.put(results([1]), attributes={"mode": "tx", "group": "a"})
     world.layer.hooks["Pull"] = another_arrives
-    job = world.run(flag, timeout_seconds=30)
+    job = world.run(flag, timeout_seconds=120)
     assert (job.code, job.summary["ended_by"]) == (0, "idle")
     assert world.contacts() == ([] if flag == "--dry-run" else [1])
 

@@ -88,7 +88,10 @@ def test_a_bad_record_is_named_and_once_mended_only_it_is_sent(world):
     assert (world.contacts(), world.take(ERRORS)) == ([1, 2, 3, 4], [])
 
 
-def test_tasks_share_the_files_and_no_two_send_the_same_contact(world, bucket):
+def test_tasks_share_the_files_and_no_two_send_the_same_contact(world, bucket, request):
+    world.project = "shares"  # the topic's full path is part of the hash that shares the requests out
+    world.create(OUTPUT)
+    request.addfinalizer(lambda: world.delete(OUTPUT))
     for name, failures in ("a.json", [-1]), ("b.json", []):
         Path(name).write_bytes(b"\n".join(results([number, -1], failures) for number in range(40)))
     both = {"ledger": f"gs://{bucket.name}", "CLOUD_RUN_TASK_COUNT": 2, "repeats": "send-new"}

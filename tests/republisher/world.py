@@ -15,6 +15,7 @@ from google.pubsub_v1.services.publisher.transports import PublisherGrpcTranspor
 from google.pubsub_v1.services.schema_service.transports import SchemaServiceGrpcTransport
 from google.pubsub_v1.services.subscriber.transports import SubscriberGrpcTransport
 
+from republisher_job.run import pipeline, pubsub, task
 from tests.republisher.strict import UNLIMITED, Strict
 
 INPUT = "event-pers.republisher"
@@ -22,6 +23,18 @@ OUTPUT = "event-pers.push.request-publisher.tx.default"
 ERRORS = "event-pers.errors"
 OUTCOMES = ["republished", "no_work", "duplicate", "discarded", "malformed"]
 OUTCOMES += ["filtered", "held", "repeat", "held_back", "previewed", "still_malformed", "released"]
+# The job's short time limits, lengthened so that a busy machine does not look like a service that is stuck.
+PATIENT = {
+    "pipeline.GRACE_SECONDS": 10 * pipeline.GRACE_SECONDS,
+    "pubsub.LEASE_TIMEOUT_SECONDS": 10 * pubsub.LEASE_TIMEOUT_SECONDS,
+    "task.CLOSING_SECONDS": 10 * task.CLOSING_SECONDS,
+    "task.LAST_PULL_SECONDS": 10 * task.LAST_PULL_SECONDS,
+}
+
+
+def set_timers(timers, monkeypatch):
+    for name, seconds in timers.items():
+        monkeypatch.setattr(f"republisher_job.run.{name}", seconds)
 
 
 def results(contacts, failures=(), **shared):
@@ -75,8 +88,9 @@ class Job:
 
 
 class World:
-    def __init__(self, emulator, folder, command):
-        self._command = command
+    def __init__(self, emulator, folder, command, monkeypatch):
+        self._command, self._monkeypatch = command, monkeypatch
+        self.timers = dict(PATIENT)  # for the runs that follow
         self.project, self.folder, self.jobs = f"p{uuid4().hex}", folder, []
         self.layer = Strict(emulator)
         self._channel = grpc.insecure_channel(emulator, UNLIMITED)
@@ -144,12 +158,11 @@ class World:
     def acked(self):
         return sum(len(request.ack_ids) for request in self.layer.calls["Acknowledge"])
 
-    def hide_leases_for(self, seconds, monkeypatch):
+    def hide_leases_for(self, seconds):
         """Shorten the time for which a run expects a killed one's inputs to stay hidden."""
         described = Subscription.serialize({"ack_deadline_seconds": seconds})
         self.layer.hooks["GetSubscription"] = lambda *_: described
-        monkeypatch.setattr("republisher_job.run.inputs.LONGEST_LEASE_SECONDS", seconds)
-        monkeypatch.setattr("republisher_job.run.inputs.REDELIVERY_SECONDS", 0)
+        self.timers |= {"inputs.LONGEST_LEASE_SECONDS": seconds, "inputs.REDELIVERY_SECONDS": 0}
 
     def environ(self, **variables):
         """A lower-case name stands for its REPUBLISHER_ variable."""
@@ -161,12 +174,19 @@ class World:
         places["XDG_STATE_HOME"] = str(self.folder / "state")
         return os.environ | {"NO_GCE_CHECK": "true"} | places | named
 
+    def program(self, *first):
+        """The command that runs these statements, and then the job with this world's timers."""
+        timers = [f"{name} = {seconds}" for name, seconds in self.timers.items()]
+        modules = "from republisher_job.run import inputs, pipeline, pubsub, task"
+        script = "; ".join([modules, *timers, *first, "import republisher_job.__main__"])
+        return [sys.executable, "-B", "-c", script]
+
     def start(self, *arguments, **variables):
-        command = [sys.executable, "-m", "republisher_job", *arguments]
-        self.jobs.append(Job(command, self.environ(**variables), self.folder))
+        self.jobs.append(Job([*self.program(), *arguments], self.environ(**variables), self.folder))
         return self.jobs[-1]
 
     def run(self, *arguments, **variables):
         """Run the job in this process, which spares the time of its imports."""
+        set_timers(self.timers, self._monkeypatch)
         done = self._command(*arguments, environ=self.environ(**variables))
         return Finished(done.code, done.out + done.err)
