@@ -2,7 +2,10 @@
 
 import asyncio
 import contextvars
+import copy
+import json
 from dataclasses import dataclass
+from functools import cache
 
 import pulumi
 from google.protobuf.json_format import MessageToDict
@@ -90,7 +93,12 @@ class Recorder(MockMonitor):
 
 def declare(config):
     """The resources, by key."""
-    return record(lambda: Republisher("republisher", RepublisherSettings(**config))).declared
+    return copy.deepcopy(_declare_once(json.dumps(config)))
+
+
+@cache
+def _declare_once(config):
+    return record(lambda: Republisher("republisher", RepublisherSettings(**json.loads(config)))).declared
 
 
 def record(program, preview=False):
