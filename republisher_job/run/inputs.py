@@ -4,7 +4,8 @@ import math
 import threading
 import time
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import closing
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -12,6 +13,7 @@ from republisher_job.contract.decision import (
     BadRecord,
     Decision,
     LedgerKeys,
+    Republish,
     decide,
     decide_record,
     ledger_keys,
@@ -20,11 +22,12 @@ from republisher_job.contract.message import MAX_REQUEST_BYTES, Attributes, PubS
 from republisher_job.contract.rawjson import Malformed
 from republisher_job.errors import AbandonedError, CannotRunError, RunFailedError
 from republisher_job.log import log
-from republisher_job.run.ledger import Share
+from republisher_job.run.ledger import Share, bits_of
 from republisher_job.settings import DEFAULT_IDLE_SECONDS, LONGEST_LEASE_SECONDS, JobSettings
 
 if TYPE_CHECKING:  # this is slow to import, and `inspect` connects to nothing
     from republisher_job.run.pubsub import PubSubConnection
+    from republisher_job.sources.files import PipeCopies
 
 SHORTEST_LEASE_SECONDS = 10
 LONGEST_ACK_DEADLINE_SECONDS = 600
@@ -42,6 +45,7 @@ class JobInput:
     keys: LedgerKeys | None = None  # if it has contacts, even if all of them failed
     delivery_attempt: int = 0  # 0 on a subscription with no dead-letter policy
     is_backlog: bool = True  # False if it arrived after the run began
+    rivals: tuple[str, str] | None = None  # the ids of two records of its request that disagree
 
 
 class TakenInputs(NamedTuple):
@@ -58,16 +62,44 @@ class InputSource(Protocol):
 
 
 def read_files(
-    names: Iterable[str], supplied: Attributes, settings: JobSettings, stop_at_many_bad: bool = True
+    names: Iterable[str],
+    supplied: Attributes,
+    settings: JobSettings,
+    stop_at_many_bad: bool = True,
+    copies: "PipeCopies | None" = None,
 ) -> Iterator[JobInput]:
     from republisher_job.sources import files  # the file readers are slow to import
 
-    for place, found in files.read(names, files.MAX_BAD_RECORDS if stop_at_many_bad else None, settings):
+    max_bad = files.MAX_BAD_RECORDS if stop_at_many_bad else None
+    for place, found in files.read(names, max_bad, settings, copies):
         if isinstance(found, Malformed):
             yield JobInput(place, PubSubMessage(b""), BadRecord(str(found)))
         else:
             message, decision = decide_record(found, supplied, settings)
             yield JobInput(place, message, decision, ledger_keys(decision, settings, message.id))
+
+
+def read_files_twice(names: Sequence[str], supplied: Attributes, settings: JobSettings) -> Iterator[JobInput]:
+    """Yield each input with its rivals. A first reading finds them, since a sent contact cannot be recalled."""
+    from republisher_job.sources.files import PipeCopies
+
+    with closing(PipeCopies()) as copies:
+        rivals = _find_rivals(read_files(names, supplied, settings, stop_at_many_bad=False, copies=copies))
+        for each in read_files(names, supplied, settings, copies=copies):
+            yield replace(each, rivals=rivals.get(each.keys.with_attributes)) if each.keys else each
+
+
+def _find_rivals(inputs: Iterable[JobInput]) -> dict[bytes, tuple[str, str]]:
+    """Find the requests whose records disagree about who failed, and name two such records of each."""
+    first: dict[bytes, tuple[str, int]] = {}
+    rivals: dict[bytes, tuple[str, str]] = {}
+    for each in inputs:
+        if each.keys:
+            kept = bits_of(each.decision.positions) if isinstance(each.decision, Republish) else 0
+            first_id, first_kept = first.setdefault(each.keys.with_attributes, (each.id, kept))
+            if kept != first_kept:
+                rivals.setdefault(each.keys.with_attributes, (first_id, each.id))
+    return rivals
 
 
 class FileSource:

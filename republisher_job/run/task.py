@@ -10,7 +10,14 @@ from urllib.parse import quote
 from republisher_job.contract.message import Attributes
 from republisher_job.errors import AbandonedError, CannotRunError
 from republisher_job.log import log
-from republisher_job.run.inputs import FileSource, InputSource, Leases, SubscriptionSource, read_files
+from republisher_job.run.inputs import (
+    FileSource,
+    InputSource,
+    Leases,
+    SubscriptionSource,
+    read_files,
+    read_files_twice,
+)
 from republisher_job.run.ledger import FolderStore, Ledger, LedgerStore, Share
 from republisher_job.run.pipeline import Pipeline, Stop, Window
 from republisher_job.run.pubsub import PubSubConnection
@@ -124,7 +131,9 @@ class Task:
         self._check_resources()
         ledger.open(self._share, settings.dry_run, settings.resend)
         if self._files:
-            self._source = FileSource(read_files(self._files, self._supplied, settings), self._share)
+            # With these choices, the operator has said what to do with records that disagree.
+            read = read_files if settings.repeats in ("send", "send-new") else read_files_twice
+            self._source = FileSource(read(self._files, self._supplied, settings), self._share)
             triage = Triage(settings, ledger, from_files=True)
         else:
             follows_a_kill = not settings.dry_run and ledger.note_leases(self._subscription)

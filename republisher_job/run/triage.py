@@ -176,6 +176,8 @@ class Triage:
             if self._settings.repeats == "discard":
                 result = replace(result, outcome="discarded", reason=_repeat(0, sent).reason, disagrees=True)
         is_new = not self._ledger.knows_message(taken.keys)
+        if is_new and not sent and taken.rivals:
+            return _left(taken, "held", _dispute(*taken.rivals))
         self._ledger.claim(entries_for(taken.keys, 0, sent, is_new))
         return InputPlan(taken, result, discarded=sent, all_failed=is_new)
 
@@ -192,6 +194,8 @@ class Triage:
             discarded = wanted if choice == "discard" else wanted & sent_for_others
         done = self._ledger.done_for_message(keys)
         unsent = wanted & ~discarded & ~done
+        if unsent and taken.rivals:
+            return _left(taken, "held", _dispute(*taken.rivals))
         mismatch = mode_mismatch(taken.message.attributes, decision.topic)
         if unsent and mismatch and not self._settings.ignore_mode:
             return _left(taken, "held", mismatch)
@@ -234,6 +238,13 @@ def mode_mismatch(attributes: Attributes, topic: str) -> str | None:
     return (
         f"mode={mode} would go to the {min(named)} topic {topic}; give the {mode} topic as --topic-name,"
         " or add --ignore-mode to send it here"
+    )
+
+
+def _dispute(first_id: str, second_id: str) -> str:
+    return (
+        f"{first_id} and {second_id} have one request, and disagree about who failed; remove the wrong"
+        " record from its file, or send the right one with --only=FILE:LINE --repeats=send"
     )
 
 

@@ -2,12 +2,14 @@
 
 import base64
 import json
+import os
+import threading
 import time
 from pathlib import Path
 
 import pytest
 
-from tests.republisher.world import ERRORS, OUTPUT, results
+from tests.republisher.world import ERRORS, OUTPUT, Finished, results
 
 
 def pulled(body, **more):
@@ -86,6 +88,51 @@ def test_a_bad_record_is_named_and_once_mended_only_it_is_sent(world):
     Path("in.json").write_bytes(b"\n".join(results([number]) for number in (1, 2, 3, 4)))
     assert world.run("run", "in.json", ledger="ledger").code == 0
     assert (world.contacts(), world.take(ERRORS)) == ([1, 2, 3, 4], [])
+
+
+@pytest.mark.parametrize("choice", ["keep", "discard"])
+@pytest.mark.parametrize("failures", [([], [2]), ([2], []), ([], [1, 2])], ids=str)
+def test_records_that_disagree_are_both_held_and_the_rest_is_sent(world, failures, choice):
+    Path("a").write_bytes(results([1, 2], failures[0]))
+    Path("b").write_bytes(results([3]) + b"\n" + results([1, 2], failures[1]))
+    job = world.run("run", "a", "b", repeats=choice)
+    assert (job.code, job.counts, world.contacts()) == (1, {"republished": 1, "held": 2}, [3])
+    assert "a:1 and b:2 have one request, and disagree about who failed;" in job.events("input")[0]["reason"]
+
+
+@pytest.mark.parametrize("flag", ["--max-inputs=1", "--only=in.json:1"])
+def test_a_record_that_the_run_would_not_reach_can_disagree_too(world, flag):
+    Path("in.json").write_bytes(b"\n".join([results([1, 2]), results([3]), results([1, 2], [2])]))
+    job = world.run("in.json", flag)
+    assert (job.code, job.summary["held"], 2 in world.contacts()) == (1, 1, False)
+
+
+@pytest.mark.parametrize("way_out", ["remove the wrong one", "name the right one"])
+def test_either_way_out_of_a_disagreement_sends_the_right_record(world, way_out):
+    Path("in.json").write_bytes(results([1, 2], [1, 2]) + b"\n" + results([1, 2], [2]))
+    assert world.run("in.json").counts == {"held": 2}
+    if way_out == "remove the wrong one":
+        Path("in.json").write_bytes(results([1, 2], [2]))
+        job = world.run("in.json")
+    else:
+        job = world.run("in.json", "--only=in.json:2", "--repeats=send")
+    assert (job.code, world.contacts()) == (0, [1])
+
+
+@pytest.mark.parametrize("name", ["-", "pipe"])
+def test_what_cannot_be_read_twice_is_checked_for_disagreement_too(world, command, name):
+    lines = b"\n".join([results([1, 2]), results([3]), results([1, 2], [2])])
+    if name == "pipe":
+        os.mkfifo(name)
+        threading.Thread(target=Path(name).write_bytes, args=[lines], daemon=True).start()
+    done = command("run", name, stdin=lines, environ=world.environ())
+    job = Finished(done.code, done.out + done.err)
+    assert (job.code, job.counts, world.contacts()) == (1, {"republished": 1, "held": 2}, [3])
+
+
+def test_nothing_is_sent_if_a_later_file_is_missing(world):
+    Path("in.json").write_bytes(b"\n".join(results([number]) for number in range(50)))
+    assert (world.run("in.json", "gone.json").code, world.contacts()) == (2, [])
 
 
 def test_tasks_share_the_files_and_no_two_send_the_same_contact(world, bucket, request):
