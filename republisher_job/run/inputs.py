@@ -23,7 +23,7 @@ from republisher_job.contract.rawjson import Malformed
 from republisher_job.errors import AbandonedError, CannotRunError, RunFailedError
 from republisher_job.log import log
 from republisher_job.run.ledger import Share, bits_of
-from republisher_job.settings import DEFAULT_IDLE_SECONDS, LONGEST_LEASE_SECONDS, JobSettings
+from republisher_job.settings import DEFAULT_IDLE_SECONDS, LEDGER_OFF, LONGEST_LEASE_SECONDS, JobSettings
 
 if TYPE_CHECKING:  # this is slow to import, and `inspect` connects to nothing
     from republisher_job.run.pubsub import PubSubConnection
@@ -181,6 +181,8 @@ class SubscriptionSource:
             log("WARNING", "idle", f"{text}, and this run may end sooner. {advice}")
             return 0
         cause = "The last run did not release its inputs. " if follows_a_kill else ""
+        if follows_a_kill and self._settings.ledger == LEDGER_OFF:
+            cause = "With no ledger, nothing shows whether the last run was killed. "
         log("INFO", "idle", f"{cause}{text}, so this run waits for them.")
         return seconds
 

@@ -145,8 +145,8 @@ class Ledger:
             raise self._failure from None
 
     def note_leases(self, subscription: str) -> bool:
-        """Note that this run leases inputs. True if an earlier one did, and never released them."""
-        return bool(self._store and not self._store.add_mark(_lease_mark(subscription)))
+        """Note that this run leases inputs. True if an earlier one may never have released its own."""
+        return not self._store or not self._store.add_mark(_lease_mark(subscription))
 
     def close(self, patience: float, released_subscription: str | None = None) -> None:
         """Unlock the ledger, waiting at most `patience` seconds. A lock that is left behind expires."""

@@ -237,6 +237,17 @@ def test_a_run_after_sigkill_waits_for_the_leased_inputs_whatever_its_idle_time(
     assert "did not release" not in backlog.run().text
 
 
+def test_with_the_ledger_off_every_run_waits_for_what_a_killed_one_may_have_leased(backlog):
+    request = {"subscription": backlog.subscription(INPUT), "max_messages": 30}
+    with grpc.insecure_channel(backlog.layer.host) as killed_run:
+        killed_run.unary_unary("/google.pubsub.v1.Subscriber/Pull")(types.PullRequest.serialize(request))
+    backlog.hide_leases_for(2)
+    backlog.layer.hooks["Pull"] = lapse_after_a_second(backlog.layer)
+    job = backlog.run(ledger="off")
+    assert (job.code, backlog.contacts()) == (0, ELIGIBLE)
+    assert job.events("idle")[0]["message"].startswith("With no ledger, nothing shows whether")
+
+
 @pytest.mark.parametrize("topic", [OUTPUT, ERRORS])
 def test_a_topic_that_would_drop_what_is_sent_stops_the_run_before_its_first_pull(backlog, topic):
     backlog.subscriber.delete_subscription(subscription=backlog.subscription(topic))

@@ -105,6 +105,7 @@ def test_another_message_with_a_request_that_was_sent_is_kept_until_a_person_dec
 @pytest.mark.parametrize("place", ["ledger", "off"])
 def test_the_printed_commands_settle_many_repeats_with_or_without_a_ledger(world, place, choice, copies):
     world.put(*[results([number]) for number in range(25)] * 2)
+    world.hide_leases_for(1)
     kept = world.run(f"--ledger={place}")
     assert (kept.code, kept.counts) == (1, {"republished": 25, "repeat": 25})
     assert ("--only=repeats" in kept.remedy(choice)) == (place == "ledger")

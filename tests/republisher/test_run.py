@@ -180,6 +180,7 @@ def test_tasks_share_the_subscription_and_the_rate_limit(world):
         return forward()
 
     world.layer.hooks["Publish"] = stamp
+    world.hide_leases_for(1)
     world.put(*(results(range(n, n + 10)) for n in range(0, 600, 10)))
     tasks = [
         world.start(contacts_per_second=400, ledger="off", CLOUD_RUN_TASK_COUNT=2, CLOUD_RUN_TASK_INDEX=n)
@@ -251,6 +252,7 @@ def test_with_no_ledger_it_stops_at_four_windows_of_unacked_inputs_and_soon_stop
 
     seen_while_stuck = []
     world.layer.hooks["Acknowledge"] = held_up
+    world.hide_leases_for(1)
     world.put(*(results([number]) for number in range(90)))
     assert world.run(max_outstanding_messages=5, ledger="off").counts == {"republished": 90}
     published_then, delivered_then = seen_while_stuck
