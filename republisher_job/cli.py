@@ -2,8 +2,10 @@
 
 import os
 import sys
+from collections.abc import Callable
+from inspect import Parameter, Signature
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -20,167 +22,122 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-
-def _option(text: str, metavar: str | None = None) -> typer.models.OptionInfo:
-    return typer.Option(help=text, metavar=metavar, show_default=False)  # type: ignore[no-any-return]
-
-
 FILES_HELP = "A FILE is a file, a folder, a gs:// object or prefix, or - for standard input."
+ALL, RUN = ("run", "inspect", "submit"), ("run",)
+SENDING, RENDERING = ("run", "submit"), ("run", "inspect")
+# Each flag's name, the commands that take it, its type, its value in the help, and its help.
+FLAGS: tuple[tuple[str, tuple[str, ...], Any, str | None, str], ...] = (
+    ("project", SENDING, str, "ID", "The Google Cloud project."),
+    ("subscription", RUN, str, "NAME", "Drain this subscription instead."),
+    ("input_topic", ("submit",), str, "NAME", "The republisher's own topic."),
+    ("topic_name", RENDERING, str, "NAME", "The output topic, or a {mode}.{group} template."),
+    ("dry_run", SENDING, bool, None, "Report, and send nothing."),
+    ("show_outputs", RUN, bool, None, "In a dry run, log one input's output bodies."),
+    ("attribute", ALL, list[str], "NAME=VALUE", "Add to inputs that lack it. Repeatable."),
+    ("where", RUN, list[str], "NAME=VALUE", "Only inputs with this attribute. Repeatable."),
+    ("only", RUN, list[str], "ID", "Only this input, or `repeats`. Repeatable."),
+    ("published_after", RUN, str, "TIME", "Only inputs from this time on."),
+    ("published_before", RUN, str, "TIME", "Only inputs before this time."),
+    ("max_inputs", RUN, int, "N", "Stop after this many matching inputs."),
+    ("contacts_per_second", RUN, float, "N", "Limit the whole execution's rate."),
+    ("idle_seconds", RUN, float, "N", "End after this long with nothing new."),
+    ("ledger", RUN, str, "FOLDER|gs://...|off", "Remember sent contacts here."),
+    ("repeats", ALL, str, "CHOICE", "For a request that was sent before: keep, send, send-new or discard."),
+    ("resend", RUN, bool, None, "Send contacts even if the ledger has them."),
+    ("request_field", ALL, str, "KEY", "The key that holds the original request."),
+    ("contacts_field", ALL, str, "KEY", "The request's key that lists the contacts."),
+    ("contact_id_field", ALL, str, "KEY", "The key of a contact's id, or a path such as contact.id."),
+    ("failures_field", ALL, str, "KEY", "The key under data that lists failed contacts."),
+    ("output_template", RENDERING, str, "JSON", "Reshape each output."),
+    ("strict", ALL, bool, None, "Treat an input that would be held as malformed."),
+    ("send_anyway", ALL, bool, None, "Send inputs whose failures or attributes are in doubt."),
+    ("accept_lowercase_keys", ALL, bool, None, "Accept a log sink's rows, whose keys are lower-case."),
+    ("ignore_mode", RUN, bool, None, "Send mode=bulk to a tx topic, and the reverse."),
+    ("ignore_ordering", RUN, bool, None, "The subscription has no message ordering."),
+)
 _FILE = typer.Argument(metavar="FILE", hidden=True)  # its own line of help would show its Python type
-Files = Annotated[list[str], _FILE]
-Supplied = Annotated[list[str] | None, _option("Add to inputs that lack it. Repeatable.", "NAME=VALUE")]
-Project = Annotated[str | None, _option("The Google Cloud project.", "ID")]
-RequestField = Annotated[str | None, _option("The key that holds the original request.", "KEY")]
-ContactsField = Annotated[str | None, _option("The request's key that lists the contacts.", "KEY")]
-IdField = Annotated[str | None, _option("The key of a contact's id, or a path such as contact.id.", "KEY")]
-FailuresField = Annotated[str | None, _option("The key under data that lists failed contacts.", "KEY")]
-LowercaseKeys = Annotated[bool | None, _option("Accept a log sink's rows, whose keys are lower-case.")]
-Strict = Annotated[bool | None, _option("Treat an input that would be held as malformed.")]
-SendAnyway = Annotated[bool | None, _option("Send inputs whose failures or attributes are in doubt.")]
-Template = Annotated[str | None, _option("Reshape each output.", "JSON")]
-OutputTopic = Annotated[str | None, _option("The output topic, or a {mode}.{group} template.", "NAME")]
-Repeats = Annotated[
-    str | None, _option("For a request that was sent before: keep, send, send-new or discard.", "CHOICE")
-]
-DryRun = Annotated[bool | None, _option("Report, and send nothing.")]
 
 
-def _print_version(asked: bool) -> None:
-    if asked:
+def _command_with_flags(function: Callable[..., None]) -> Callable[..., None]:
+    """Register a command. Typer reads the signature, so its rows of FLAGS take the place of `**flags`."""
+    *parameters, _ = Signature.from_callable(function).parameters.values()
+    for name, commands, kind, metavar, text in FLAGS:
+        if function.__name__ in commands:
+            option = typer.Option(None, help=text, metavar=metavar, show_default=False)
+            parameters.append(Parameter(name, Parameter.KEYWORD_ONLY, default=option, annotation=kind))
+    function.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
+    return app.command(epilog=FILES_HELP)(function)
+
+
+@app.callback(invoke_without_command=True)
+def _options(version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
+    if version:
         print(f"republisher {__version__}")
         raise typer.Exit
 
 
-@app.callback()
-def _options(
-    version: Annotated[
-        bool, typer.Option("--version", help="Print the version.", callback=_print_version, is_eager=True)
-    ] = False,
-) -> None:
-    pass
-
-
-@app.command(epilog=FILES_HELP)
-def run(
-    context: typer.Context,
-    project: Project = None,
-    subscription: Annotated[str | None, _option("Drain this subscription instead.", "NAME")] = None,
-    where: Annotated[
-        list[str] | None, _option("Only inputs with this attribute. Repeatable.", "NAME=VALUE")
-    ] = None,
-    only: Annotated[list[str] | None, _option("Only this input, or `repeats`. Repeatable.", "ID")] = None,
-    published_after: Annotated[str | None, _option("Only inputs from this time on.", "TIME")] = None,
-    published_before: Annotated[str | None, _option("Only inputs before this time.", "TIME")] = None,
-    max_inputs: Annotated[int | None, _option("Stop after this many matching inputs.", "N")] = None,
-    contacts_per_second: Annotated[float | None, _option("Limit the whole execution's rate.", "N")] = None,
-    idle_seconds: Annotated[float | None, _option("End after this long with nothing new.", "N")] = None,
-    dry_run: DryRun = None,
-    topic_name: OutputTopic = None,
-    contact_id_field: IdField = None,
-    failures_field: FailuresField = None,
-    strict: Strict = None,
-    output_template: Template = None,
-    files: Annotated[list[str] | None, _FILE] = None,
-    attribute: Supplied = None,
-    ledger: Annotated[str | None, _option("Remember sent contacts here.", "FOLDER|gs://...|off")] = None,
-    repeats: Repeats = None,
-    resend: Annotated[bool | None, _option("Send contacts even if the ledger has them.")] = None,
-    show_outputs: Annotated[bool | None, _option("In a dry run, log one input's output bodies.")] = None,
-    ignore_mode: Annotated[bool | None, _option("Send mode=bulk to a tx topic, and the reverse.")] = None,
-    ignore_ordering: Annotated[bool | None, _option("The subscription has no message ordering.")] = None,
-    request_field: RequestField = None,
-    contacts_field: ContactsField = None,
-    send_anyway: SendAnyway = None,
-    accept_lowercase_keys: LowercaseKeys = None,
-) -> None:
+@_command_with_flags
+def run(files: Annotated[list[str] | None, _FILE] = None, **flags: Any) -> None:
     """Replay the files, or else drain the subscription, then exit."""
     from republisher_job.run.task import run
 
     sys.setswitchinterval(0.001)  # or each confirmation waits 5 ms for the thread that reads inputs
     try:
-        if files and subscription:
+        if files and flags["subscription"]:
             raise CannotRunError("Give files or --subscription, not both.")
-        if attribute and not files:
+        if flags["attribute"] and not files:
             raise CannotRunError("--attribute is for files. To choose among inputs, use --where.")
-        settings = _settings(context, connects=True)
-        raise typer.Exit(run(settings, files or (), _supplied(attribute), _command(context, settings)))
+        settings = _settings(flags, connects=True)
+        command = _whole_command(files or [], flags, settings)
+        raise typer.Exit(run(settings, files or (), _supplied(flags["attribute"]), command))
     except CannotRunError as refusal:
         log("ERROR", "error", str(refusal))
         raise typer.Exit(2) from None
 
 
-@app.command(epilog=FILES_HELP)
-def inspect(
-    context: typer.Context,
-    files: Files,
-    attribute: Supplied = None,
-    repeats: Repeats = None,
-    topic_name: OutputTopic = None,
-    contact_id_field: IdField = None,
-    failures_field: FailuresField = None,
-    strict: Strict = None,
-    output_template: Template = None,
-    request_field: RequestField = None,
-    contacts_field: ContactsField = None,
-    send_anyway: SendAnyway = None,
-    accept_lowercase_keys: LowercaseKeys = None,
-) -> None:
+@_command_with_flags
+def inspect(files: Annotated[list[str], _FILE], **flags: Any) -> None:
     """Print what the job would send for these files. Sends nothing."""
     from republisher_job.replay import inspect
 
-    raise typer.Exit(inspect(files, _supplied(attribute), _settings(context, connects=False)))
+    raise typer.Exit(inspect(files, _supplied(flags["attribute"]), _settings(flags, connects=False)))
 
 
-@app.command(epilog=FILES_HELP)
+@_command_with_flags
 def submit(
-    context: typer.Context,
-    files: Files,
-    attribute: Supplied = None,
-    repeats: Repeats = None,
+    files: Annotated[list[str], _FILE],
     skip_bad: Annotated[bool, typer.Option("--skip-bad", help="Send the good records even so.")] = False,
-    project: Project = None,
-    input_topic: Annotated[str | None, _option("The republisher's own topic.", "NAME")] = None,
-    dry_run: DryRun = None,
-    contact_id_field: IdField = None,
-    failures_field: FailuresField = None,
-    strict: Strict = None,
-    request_field: RequestField = None,
-    contacts_field: ContactsField = None,
-    send_anyway: SendAnyway = None,
-    accept_lowercase_keys: LowercaseKeys = None,
+    **flags: Any,
 ) -> None:
     """Publish the messages in these files to the republisher's topic, if all are good."""
     from republisher_job.replay import submit
 
-    raise typer.Exit(submit(files, _supplied(attribute), _settings(context, connects=True), skip_bad))
+    raise typer.Exit(submit(files, _supplied(flags["attribute"]), _settings(flags, connects=True), skip_bad))
 
 
-def _settings(context: typer.Context, connects: bool) -> JobSettings:
-    flags = {
-        name: flag for name, flag in context.params.items() if name in JobSettings.model_fields and flag != ()
-    }
-    settings = JobSettings.from_env(os.environ, **flags)
+def _settings(flags: dict[str, Any], connects: bool) -> JobSettings:
+    settings = JobSettings.from_env(os.environ, **{key: flags[key] for key in flags if key != "attribute"})
     if connects and not settings.project:
         raise CannotRunError("No project. Set GOOGLE_CLOUD_PROJECT or pass --project.")
     return settings
 
 
-def _command(context: typer.Context, settings: JobSettings) -> list[str]:
+def _whole_command(files: list[str], flags: dict[str, Any], settings: JobSettings) -> list[str]:
     """Write this run as a whole command, less the flags that would keep it from settling repeats."""
-    assignments, flags = [], [f"--attribute={pair}" for pair in context.params["attribute"] or ()]
+    assignments, words = [], [f"--attribute={pair}" for pair in flags["attribute"] or ()]
     variables, defaults = settings.to_env(), JobSettings()
     for name, value in settings:
         flag, text = name.replace("_", "-"), variables.get(variable(name), "")
         if name not in settings.model_fields_set or name in ("only", "repeats"):
             continue
-        if name not in context.params:
+        if name not in flags:
             assignments += [f"{variable(name)}={text}"] if value != getattr(defaults, name) else []
         elif isinstance(value, bool):
-            flags.append(f"--{flag}" if value and name != "resend" else f"--no-{flag}")
+            words.append(f"--{flag}" if value and name != "resend" else f"--no-{flag}")
         else:
-            flags.append(f"--{flag}={text}")
+            words.append(f"--{flag}={text}")
     prefix = ["env", *assignments] if assignments else []
-    return [*prefix, "republisher", "run", *(context.params["files"] or ()), *flags]
+    return [*prefix, "republisher", "run", *files, *words]
 
 
 def _supplied(pairs: list[str] | None) -> dict[str, str]:
@@ -195,7 +152,7 @@ def _supplied(pairs: list[str] | None) -> dict[str, str]:
 
 def _implies_run(first: str) -> bool:
     """Say whether the first argument is one of `run`'s. A mistyped command is not taken for a file."""
-    if first in ("run", "inspect", "submit", "-h", "--help", "--version") or first.endswith("-completion"):
+    if first in (*ALL, "-h", "--help", "--version") or first.endswith("-completion"):
         return False
     return not first.isalpha() or Path(first).exists()
 
