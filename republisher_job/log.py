@@ -3,6 +3,7 @@
 import os
 import sys
 import threading
+import time
 from datetime import UTC, datetime
 from functools import lru_cache
 from typing import TextIO
@@ -11,6 +12,18 @@ from republisher_job.contract.rawjson import encode
 
 _RESULTS = ("input", "output", "summary")  # these go to stdout; progress and problems go to stderr
 _lock = threading.Lock()
+
+
+class Interval:
+    """Says when something that is done every so many seconds is due."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds, self._done_at = seconds, time.monotonic()
+
+    def is_due(self) -> bool:
+        if due := time.monotonic() - self._done_at > self._seconds:
+            self._done_at = time.monotonic()
+        return due
 
 
 def log(severity: str, event: str, message: str, **details: object) -> None:

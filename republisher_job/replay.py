@@ -4,7 +4,6 @@ import marshal
 import re
 import sys
 import tempfile
-import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -15,7 +14,7 @@ from msgspec import Raw
 from republisher_job.contract.message import Attributes, Output
 from republisher_job.contract.rawjson import encode
 from republisher_job.errors import RunFailedError
-from republisher_job.log import printable
+from republisher_job.log import Interval, printable
 from republisher_job.run.inputs import read_files
 from republisher_job.run.ledger import Ledger
 from republisher_job.run.report import RunReport
@@ -83,7 +82,7 @@ def _send(by_ordering_key: dict[str, Iterable[Output]], total: int, topic: str) 
     # This is slow to import, and `inspect` connects to nothing.
     from republisher_job.run.pubsub import PubSubConnection, Throttle, publish_requests
 
-    connection, throttle, progress = PubSubConnection(), Throttle(), _Progress()
+    connection, throttle, progress = PubSubConnection(), Throttle(), Interval(PROGRESS_SECONDS)
     sent = 0
     try:
         connection.check_keeps_messages(topic, must_know=False)  # nothing is acked, and the files remain
@@ -92,7 +91,7 @@ def _send(by_ordering_key: dict[str, Iterable[Output]], total: int, topic: str) 
                 throttle.wait_for_ordering_key(request)
                 connection.publish(request)
                 sent += request.outputs
-                if progress.due():
+                if progress.is_due():
                     _say(f"Sent {sent:,} of {total:,}.")
     except RunFailedError as error:
         _say(f"{error} Submit everything again: the job will keep the second copies as repeats.")
@@ -112,7 +111,7 @@ def _good_inputs(
 ) -> Iterator[InputPlan]:
     """Yield the good inputs, once each. Faults, progress and the summary go to stderr."""
     triage = Triage(settings.model_copy(update=_EVERY_RECORD), Ledger(), from_files=True)
-    progress, without_attributes = _Progress(), 0
+    progress, without_attributes = Interval(PROGRESS_SECONDS), 0
     for number, taken in enumerate(read_files(names, supplied, settings, stop_at_many_bad), 1):
         plan = triage.plan(taken)
         if plan.result.disagrees:  # even if discarded, since the earlier record has not been sent yet
@@ -120,7 +119,7 @@ def _good_inputs(
         result = plan.result
         report.took(1)
         report.count(plan)
-        if progress.due():
+        if progress.is_due():
             _say(f"Read {number:,}, now at {taken.id}.")
         if result.reason:
             _say(f"{taken.id}: {result.reason}")
@@ -142,16 +141,6 @@ def _good_inputs(
     )
     others = "".join(f", {counts[name]:,} {name}" for name in ("held", "repeat", "discarded") if counts[name])
     _say(summary.format(others=others, **counts))
-
-
-class _Progress:
-    def __init__(self) -> None:
-        self._at = time.monotonic()
-
-    def due(self) -> bool:
-        if due := time.monotonic() - self._at > PROGRESS_SECONDS:
-            self._at = time.monotonic()
-        return due
 
 
 def _say(text: str) -> None:

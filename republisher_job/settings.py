@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping
-from datetime import datetime
 from difflib import get_close_matches
 from typing import Annotated, Any, Literal, Self
 
@@ -158,7 +157,10 @@ class JobSettings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
 
     def to_env(self) -> dict[str, str]:
         """Render every setting that has a value as the variables that `from_env` reads."""
-        return {variable(field): _text(value) for field, value in self if value not in (None, "", ())}
+        values = self.model_dump(mode="json")
+        return {
+            variable(field): _text(value) for field, value in values.items() if value not in (None, "", [])
+        }
 
     @classmethod
     def from_env(cls, environ: Mapping[str, str], **flags: Any) -> Self:
@@ -197,10 +199,8 @@ def _text(value: object) -> str:
     match value:
         case bool():
             return str(value).lower()
-        case tuple():
+        case list():
             return ",".join(value)
-        case datetime():
-            return value.isoformat()
         case float():
             return str(value).removesuffix(".0")
     return str(value)

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from republisher_job.contract.decision import (
     BadRecord,
@@ -21,7 +21,7 @@ from republisher_job.contract.decision import (
 from republisher_job.contract.message import MAX_REQUEST_BYTES, Attributes, PubSubMessage, first_published
 from republisher_job.contract.rawjson import Malformed
 from republisher_job.errors import AbandonedError, CannotRunError, RunFailedError
-from republisher_job.log import log
+from republisher_job.log import Interval, log
 from republisher_job.run.ledger import Share, bits_of
 from republisher_job.settings import DEFAULT_IDLE_SECONDS, LEDGER_OFF, LONGEST_LEASE_SECONDS, JobSettings
 
@@ -45,20 +45,12 @@ class JobInput:
     keys: LedgerKeys | None = None  # if it has contacts, even if all of them failed
     delivery_attempt: int = 0  # 0 on a subscription with no dead-letter policy
     is_backlog: bool = True  # False if it arrived after the run began
-    rivals: tuple[str, str] | None = None  # the ids of two records of its request that disagree
+    dispute: str = ""  # set if the records of its request disagree about who failed
 
 
 class TakenInputs(NamedTuple):
     inputs: Sequence[JobInput]
     ending: str | None = None  # why there are no more
-
-
-class InputSource(Protocol):
-    def take(self, count: int, idle_seconds: float) -> TakenInputs:
-        """Give at most `count` inputs. The run has had nothing to do for `idle_seconds`."""
-
-    def ack(self, inputs: Sequence[JobInput]) -> Collection[str]:
-        """Take back inputs that need nothing more. Return the ids of any that will come again even so."""
 
 
 def read_files(
@@ -80,26 +72,30 @@ def read_files(
 
 
 def read_files_twice(names: Sequence[str], supplied: Attributes, settings: JobSettings) -> Iterator[JobInput]:
-    """Yield each input with its rivals. A first reading finds them, since a sent contact cannot be recalled."""
+    """Yield each input with its dispute. A first reading finds those, before anything is sent."""
     from republisher_job.sources.files import PipeCopies
 
     with closing(PipeCopies()) as copies:
-        rivals = _find_rivals(read_files(names, supplied, settings, stop_at_many_bad=False, copies=copies))
+        disputes = _disputes(read_files(names, supplied, settings, stop_at_many_bad=False, copies=copies))
         for each in read_files(names, supplied, settings, copies=copies):
-            yield replace(each, rivals=rivals.get(each.keys.with_attributes)) if each.keys else each
+            dispute = each.keys and disputes.get(each.keys.with_attributes)
+            yield replace(each, dispute=dispute) if dispute else each
 
 
-def _find_rivals(inputs: Iterable[JobInput]) -> dict[bytes, tuple[str, str]]:
-    """Find the requests whose records disagree about who failed, and name two such records of each."""
+def _disputes(inputs: Iterable[JobInput]) -> dict[bytes, str]:
+    """Find the requests whose records disagree about who failed, and give the way out for each."""
     first: dict[bytes, tuple[str, int]] = {}
-    rivals: dict[bytes, tuple[str, str]] = {}
+    disputes: dict[bytes, str] = {}
     for each in inputs:
         if each.keys:
             kept = bits_of(each.decision.positions) if isinstance(each.decision, Republish) else 0
             first_id, first_kept = first.setdefault(each.keys.with_attributes, (each.id, kept))
             if kept != first_kept:
-                rivals.setdefault(each.keys.with_attributes, (first_id, each.id))
-    return rivals
+                disputes[each.keys.with_attributes] = (
+                    f"{first_id} and {each.id} have one request, and disagree about who failed; remove the"
+                    " wrong record from its file, or send the right one with --only=FILE:LINE --repeats=send"
+                )
+    return disputes
 
 
 class FileSource:
@@ -143,13 +139,13 @@ class SubscriptionSource:
         self._largest_size = MAX_REQUEST_BYTES // 10  # in the last pull; until then, a careful guess
 
     def take(self, count: int, idle_seconds: float) -> TakenInputs:
+        """Give at most `count` inputs. The run has had nothing to do for `idle_seconds`."""
         seconds_left = max(self._settings.idle_seconds - idle_seconds, self._hidden_until - time.monotonic())
         count = min(count, max(1, MAX_REQUEST_BYTES // self._largest_size))
-        pulled: Sequence[Any] | None
         if seconds_left > POLL_SECONDS:
             pulled = self._pulls.pull(self._path, count, min(60, seconds_left - POLL_SECONDS / 2))
         else:  # a pull that waits times out both when nothing is there and when Pub/Sub is not answering
-            pulled = self._pulls.poll(self._path, count)
+            pulled = self._pulls.pull(self._path, count, seconds=None)
         leased = [each for each in pulled or () if self._leases.take(each.message.message_id, each.ack_id)]
         inputs = list(map(self._input, leased))
         if inputs:
@@ -162,6 +158,7 @@ class SubscriptionSource:
         return TakenInputs(inputs)
 
     def ack(self, inputs: Sequence[JobInput]) -> Collection[str]:
+        """Ack these inputs, and return the ids of any that will come again even so."""
         return self._leases.ack([each.id for each in inputs])
 
     def _seconds_to_outwait(self, description: Any | None, follows_a_kill: bool) -> float:
@@ -195,6 +192,9 @@ class SubscriptionSource:
         keys = ledger_keys(decision, self._settings, message.id)
         is_backlog = arrived < self._started
         return JobInput(message.id, message, decision, keys, received.delivery_attempt, is_backlog)
+
+
+InputSource = FileSource | SubscriptionSource
 
 
 class Leases:
@@ -242,11 +242,9 @@ class Leases:
 
     def _renew_then_release(self) -> None:
         # One thread does both, so a late renewal cannot undo the release.
-        renewed_at = time.monotonic()
+        renewal = Interval(self.seconds / 3)
         while not self._ending.wait(0.25):
-            if everything := time.monotonic() - renewed_at > self.seconds / 3:
-                renewed_at = time.monotonic()
-            self._set_deadline(self.seconds, everything)
+            self._set_deadline(self.seconds, everything=renewal.is_due())
         self._released = self._set_deadline(0, everything=True)
 
     def _set_deadline(self, seconds: int, everything: bool) -> bool:

@@ -86,6 +86,7 @@ class Ledger:
         self._store = store
         self._bits: dict[bytes, int] = {}  # what is recorded, and what this run has claimed
         self._failure: RunFailedError | None = None
+        self._lease_mark: str | None = None
         self.is_on = store is not None
         self.is_new = False
 
@@ -146,12 +147,13 @@ class Ledger:
 
     def note_leases(self, subscription: str) -> bool:
         """Note that this run leases inputs. True if an earlier one may never have released its own."""
-        return not self._store or not self._store.add_mark(_lease_mark(subscription))
+        self._lease_mark = f"leases/{sha256(subscription.encode()).hexdigest()[:32]}"
+        return not self._store or not self._store.add_mark(self._lease_mark)
 
-    def close(self, patience: float, released_subscription: str | None = None) -> None:
+    def close(self, patience: float, left_no_lease: bool = False) -> None:
         """Unlock the ledger, waiting at most `patience` seconds. A lock that is left behind expires."""
         if self._store:
-            mark = released_subscription and _lease_mark(released_subscription)
+            mark = self._lease_mark if left_no_lease else None
             closing = threading.Thread(target=self._store.close, args=[mark], daemon=True)
             closing.start()
             closing.join(patience)
@@ -162,7 +164,8 @@ class Ledger:
         lines_found: Counter[str] = Counter()
         contacts = 0
         for name, lines in zip(names, store.read(names), strict=True):
-            group = group_of(name)
+            # A group is one file in a folder, and GROUP.all or GROUP/1, GROUP/2... in a bucket.
+            group = name.partition("/")[0].removesuffix(".all")
             for version, entries in parse(f"{store.place}/sent/{name}", lines):
                 lines_found[group] += 1
                 self.claim(entries)
@@ -179,10 +182,6 @@ def entries_for(keys: LedgerKeys, sent: int, discarded: int, all_failed: bool = 
     """List what to record. Entries come in pairs, of which the first has the contacts that were sent."""
     entries = [(keys.with_attributes, sent), (keys.message, sent | discarded)]
     return [*entries, (keys.with_attributes, 0), (keys.all_failed, 1)] if all_failed else entries
-
-
-def _lease_mark(subscription: str) -> str:
-    return f"leases/{sha256(subscription.encode()).hexdigest()[:32]}"
 
 
 def bits_of(positions: Sequence[int]) -> int:
@@ -236,11 +235,6 @@ def parse(name: str, lines: Iterator[bytes]) -> Iterator[tuple[int, list[Entry]]
 def new_group() -> str:
     """Name a run's own lines. No two runs write to one group, so a write that is cut short is its last."""
     return f"{datetime.now(UTC):{NAME_TIME}}-{uuid4().hex[:12]}"
-
-
-def group_of(name: str) -> str:
-    """A group is one file in a folder, and GROUP.all or GROUP/1, GROUP/2... in a bucket."""
-    return name.partition("/")[0].removesuffix(".all")
 
 
 def this_execution() -> str:

@@ -431,14 +431,12 @@ class Workers:
 
     def _work(self) -> None:
         while task := self._calls.get():
-            self._answers.put(self._answer(*task))
-            del task  # an idle thread must not keep its last inputs in memory
-
-    def _answer(self, call: Callable[[], Any], then: Callable[[Any], None]) -> Callable[[], None]:
-        try:
-            return partial(then, call())
-        except Exception as error:
-            return partial(self._fail, error)
+            call, then = task
+            try:
+                self._answers.put(partial(then, call()))
+            except Exception as error:
+                self._answers.put(partial(self._fail, error))
+            del task, call, then  # an idle thread must not keep its last inputs in memory
 
     def _fail(self, error: Exception) -> None:
         if not isinstance(error, AbandonedError):

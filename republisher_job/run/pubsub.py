@@ -184,13 +184,12 @@ class PubSubConnection:
         if confirmed != request.outputs:
             raise RunFailedError(f"{topic} confirmed {confirmed} of {request.outputs} messages. Run again.")
 
-    def pull(self, subscription: str, count: int, seconds: float) -> Sequence[Any]:
-        """Wait up to `seconds` for messages."""
-        return self._pull(subscription, count, seconds, at_once=False) or []
-
-    def poll(self, subscription: str, count: int) -> Sequence[Any] | None:
-        """Ask for the messages that are ready now. None if Pub/Sub does not answer."""
-        return self._pull(subscription, count, POLL_TIMEOUT_SECONDS, at_once=True)
+    def pull(self, subscription: str, count: int, seconds: float | None) -> Sequence[Any] | None:
+        """Wait up to `seconds` for messages, or ask for those that are ready now. None if it times out."""
+        request = {"subscription": subscription, "max_messages": count, "return_immediately": not seconds}
+        timeout = seconds or POLL_TIMEOUT_SECONDS
+        reply = self._call(self._subscriptions.pull, subscription, request, timeout, ("DEADLINE_EXCEEDED",))
+        return None if reply is None else list(types.PullResponse.pb(reply).received_messages)
 
     def ack(self, subscription: str, ack_ids: Sequence[str]) -> list[str]:
         """Ack these messages, and return the ids that exactly-once delivery refused as expired."""
@@ -207,11 +206,6 @@ class PubSubConnection:
                 subscription=subscription, ack_ids=ids, ack_deadline_seconds=seconds
             )
             self._call_with_ack_ids(self._subscriptions.modify_ack_deadline, request, LEASE_TIMEOUT_SECONDS)
-
-    def _pull(self, subscription: str, count: int, seconds: float, at_once: bool) -> Sequence[Any] | None:
-        request = types.PullRequest(subscription=subscription, max_messages=count, return_immediately=at_once)
-        reply = self._call(self._subscriptions.pull, subscription, request, seconds, ("DEADLINE_EXCEEDED",))
-        return None if reply is None else list(types.PullResponse.pb(reply).received_messages)
 
     def _direct_call(
         self, service: str, name: str, routing_field: str, encode: Callable[[Any], bytes]

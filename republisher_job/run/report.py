@@ -53,9 +53,10 @@ class ModeCount:
 class RunReport:
     def __init__(self, show_outputs: bool = False) -> None:
         self._counts: Counter[str] = Counter()
-        self._modes: dict[tuple[str, str], ModeCount] = {}
-        self._first = self._last = 0.0
+        self._first_taken_at = 0.0
         self._has_outputs_to_show = show_outputs
+        self.modes: dict[tuple[str, str], ModeCount] = {}
+        self.working_seconds = 0.0  # from the first input taken to the last one finished
         self.highest_attempt = 0  # among the inputs that stay in the subscription
         self.repeats: list[str] = []  # their ids
         self.new_contacts = 0  # those of the repeats that were not sent before
@@ -63,8 +64,8 @@ class RunReport:
 
     def took(self, count: int) -> None:
         self._counts["taken"] += count
-        if count and not self._first:
-            self._first = time.monotonic()
+        if count and not self._first_taken_at:
+            self._first_taken_at = time.monotonic()
 
     def published(self, contacts: int) -> None:
         self._counts["published"] += contacts
@@ -84,7 +85,7 @@ class RunReport:
 
     def count(self, plan: InputPlan) -> None:
         taken, result = plan.input, plan.result
-        self._last = time.monotonic()
+        self.working_seconds = time.monotonic() - self._first_taken_at
         self._counts[result.outcome] += 1
         self._counts["would_reject"] += result.would_be == "malformed"
         if result.outcome == "repeat":
@@ -99,9 +100,6 @@ class RunReport:
     def counts(self) -> dict[str, int]:
         return {name: self._counts[name] for name in ("taken", *_OUTCOMES, *_TOTALS)}
 
-    def by_mode_and_topic(self) -> list[ModeCount]:
-        return [self._modes[key] for key in sorted(self._modes)]
-
     def describe(self) -> str:
         counts = self._counts
         inputs = f"{counts['taken']:,} taken"
@@ -114,18 +112,15 @@ class RunReport:
             contacts += f", {counts['already_sent']:,} already sent"
         return f"Inputs: {inputs}. Contacts: {contacts}, {counts['published']:,} published."
 
-    def working_seconds(self) -> float:
-        return round(max(0.0, self._last - self._first), 3)
-
     def _count_contacts(self, mode: str, result: InputResult) -> None:
         self._counts["kept"] += result.kept
         self._counts["dropped"] += result.dropped
         self._counts["already_sent"] += result.already_sent
         if result.kept:
             key = mode, result.topic
-            if key not in self._modes and len(self._modes) >= MAX_MODES:
+            if key not in self.modes and len(self.modes) >= MAX_MODES:
                 key = "(other)", result.topic
-            mode_count = self._modes.setdefault(key, ModeCount(*key))
+            mode_count = self.modes.setdefault(key, ModeCount(*key))
             mode_count.inputs += 1
             mode_count.kept += result.kept
 
@@ -196,9 +191,8 @@ def summarise(ending: str, error: Exception | None, report: RunReport, ledger_is
             " each run adds one. At the subscription's limit they move to its dead-letter topic.",
             delivery_attempt=report.highest_attempt,
         )
-    counts, modes = report.counts(), report.by_mode_and_topic()
-    ending = true_ending(ending, counts)
-    code = exit_code(ending, error, counts)
+    counts, modes = report.counts(), [report.modes[key] for key in sorted(report.modes)]
+    ending, code = _verdict(ending, error, counts)
     sentences = [report.describe()]
     sentences += [f"Mode {each.mode or '(none)'} to {each.topic}: {each.kept:,}." for each in modes]
     if ledger_is_new:
@@ -209,7 +203,7 @@ def summarise(ending: str, error: Exception | None, report: RunReport, ledger_is
         " ".join([*sentences, ENDINGS[ending]]),
         ended_by=ending,
         work_may_remain=ending not in _DONE,
-        working_seconds=report.working_seconds(),
+        working_seconds=round(report.working_seconds, 3),
         **counts,
         by_mode_and_topic=modes,
     )
@@ -218,18 +212,15 @@ def summarise(ending: str, error: Exception | None, report: RunReport, ledger_is
     return code
 
 
-def true_ending(ending: str, counts: dict[str, int]) -> str:
-    """Keep an ending that says "done" only if the counts agree."""
-    if ending not in _DONE:
-        return ending
-    if counts["taken"] and counts["filtered"] == counts["taken"]:
-        return "no_match"
-    return "inputs_left" if any(counts[name] for name in _NOT_REPLAYED) else ending
+def _verdict(ending: str, error: Exception | None, counts: dict[str, int]) -> tuple[str, int]:
+    """Give the ending, which says "done" only if the counts agree, and the exit code.
 
-
-def exit_code(ending: str, error: Exception | None, counts: dict[str, int]) -> int:
-    """Give 0 if all that was asked is done, 2 if the run could not start and changed nothing, or else 1."""
+    That is 0 if all that was asked is done, 2 if the run could not start and changed nothing, or else 1.
+    """
     if isinstance(error, CannotRunError):
-        return 1 if counts["published"] or any(counts[name] for name in ACKED_OUTCOMES) else 2
-    is_done = ending in (*_DONE, "max_inputs") and not any(counts[name] for name in _NOT_REPLAYED)
-    return 0 if is_done else 1
+        return ending, 1 if counts["published"] or any(counts[name] for name in ACKED_OUTCOMES) else 2
+    if ending in _DONE and counts["taken"] and counts["filtered"] == counts["taken"]:
+        return "no_match", 1
+    if any(counts[name] for name in _NOT_REPLAYED):
+        return "inputs_left" if ending in _DONE else ending, 1
+    return ending, 0 if ending in (*_DONE, "max_inputs") else 1

@@ -9,7 +9,7 @@ from urllib.parse import quote
 
 from republisher_job.contract.message import Attributes
 from republisher_job.errors import AbandonedError, CannotRunError
-from republisher_job.log import log
+from republisher_job.log import Interval, log
 from republisher_job.run.inputs import (
     FileSource,
     InputSource,
@@ -98,7 +98,7 @@ class Task:
         self._pulls, self._publishes, self._acks = PubSubConnection(), PubSubConnection(), PubSubConnection()
         self._leases = Leases(self._acks, self._subscription, settings.idle_seconds)
         self._source: InputSource | None = None
-        self._started = self._reported = time.monotonic()
+        self._started, self._progress = time.monotonic(), Interval(PROGRESS_SECONDS)
 
     def run(self, command: Sequence[str]) -> int:
         settings = self._settings
@@ -163,8 +163,7 @@ class Task:
         # Not at once: if a pull is cancelled as it is answered, nobody can release its inputs.
         if now > self._stop.requested_at + LAST_PULL_SECONDS:
             self._pulls.close()
-        if now - self._reported > PROGRESS_SECONDS:
-            self._reported = now
+        if self._progress.is_due():
             log("INFO", "progress", self._report.describe(), **self._report.counts())
 
     def _shut_down(self) -> None:
@@ -176,5 +175,4 @@ class Task:
             log("WARNING", "lease", f"Held inputs were not released; they return within {seconds} s.")
         self._acks.close()
         nothing_is_hidden = isinstance(self._source, SubscriptionSource) and self._source.has_seen_everything
-        is_clear = released and nothing_is_hidden and not self._settings.dry_run
-        self._ledger.close(patience, self._subscription if is_clear else None)
+        self._ledger.close(patience, left_no_lease=released and nothing_is_hidden)

@@ -3,7 +3,6 @@
 In doubt an input stays where it is, and nothing of it is sent.
 """
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
@@ -67,9 +66,6 @@ class Triage:
         self._settings, self._ledger = settings, ledger
         self._from_files, self._is_ordered = from_files, is_ordered
         self._only = set(settings.only)
-        self._where: dict[str, set[str]] = defaultdict(set)
-        for name, value in map(split_pair, settings.where):
-            self._where[name].add(value)
         self._blocked_keys: set[str] = set()  # ordering keys with an input that a real run leaves
         self._malformed_in_a_row = 0
         self.refused_in_a_row = 0  # by Pub/Sub; whoever sees a contact confirmed resets it
@@ -105,7 +101,7 @@ class Triage:
             return _left(taken, "filtered")
         if isinstance(taken.decision, BadRecord):
             return _left(taken, "malformed", taken.decision.reason)
-        if self._where and not matches(message.attributes, self._where):
+        if settings.where and not _matches(message.attributes, settings.where):
             return _left(taken, "filtered")
         if after or before:
             if not message.publish_time:
@@ -176,8 +172,8 @@ class Triage:
             if self._settings.repeats == "discard":
                 result = replace(result, outcome="discarded", reason=_repeat(0, sent).reason, disagrees=True)
         is_new = not self._ledger.knows_message(taken.keys)
-        if is_new and not sent and taken.rivals:
-            return _left(taken, "held", _dispute(*taken.rivals))
+        if is_new and not sent and taken.dispute:
+            return _left(taken, "held", taken.dispute)
         self._ledger.claim(entries_for(taken.keys, 0, sent, is_new))
         return InputPlan(taken, result, discarded=sent, all_failed=is_new)
 
@@ -194,8 +190,8 @@ class Triage:
             discarded = wanted if choice == "discard" else wanted & sent_for_others
         done = self._ledger.done_for_message(keys)
         unsent = wanted & ~discarded & ~done
-        if unsent and taken.rivals:
-            return _left(taken, "held", _dispute(*taken.rivals))
+        if unsent and taken.dispute:
+            return _left(taken, "held", taken.dispute)
         mismatch = mode_mismatch(taken.message.attributes, decision.topic)
         if unsent and mismatch and not self._settings.ignore_mode:
             return _left(taken, "held", mismatch)
@@ -222,9 +218,11 @@ class Triage:
         return others if others or self._ledger.has_all_failed(taken.keys) else None
 
 
-def matches(attributes: Attributes, where: dict[str, set[str]]) -> bool:
+def _matches(attributes: Attributes, where: Sequence[str]) -> bool:
     """Every name in `where` must match one of its values, and * matches any."""
-    return all(name in attributes and values & {attributes[name], "*"} for name, values in where.items())
+    pairs = list(map(split_pair, where))
+    matched = {name for name, value in pairs if name in attributes and value in (attributes[name], "*")}
+    return all(name in matched for name, _ in pairs)
 
 
 def mode_mismatch(attributes: Attributes, topic: str) -> str | None:
@@ -238,13 +236,6 @@ def mode_mismatch(attributes: Attributes, topic: str) -> str | None:
     return (
         f"mode={mode} would go to the {min(named)} topic {topic}; give the {mode} topic as --topic-name,"
         " or add --ignore-mode to send it here"
-    )
-
-
-def _dispute(first_id: str, second_id: str) -> str:
-    return (
-        f"{first_id} and {second_id} have one request, and disagree about who failed; remove the wrong"
-        " record from its file, or send the right one with --only=FILE:LINE --repeats=send"
     )
 
 

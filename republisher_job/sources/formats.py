@@ -101,7 +101,7 @@ def records(stream: io.BufferedReader, request_field: str, is_whole: IsWhole) ->
         yield line + 1, Malformed("the gzip file is damaged or cut short, so the rest of it was not read")
     except UnicodeDecodeError:
         yield line + 1, Malformed("the text is damaged; save the file as UTF-8")
-    except TooLargeError as fault:
+    except Malformed as fault:  # one after which the next record cannot be found
         yield line + 1, fault
 
 
@@ -431,16 +431,12 @@ def _unsafe_to_load(text: bytes) -> Malformed | None:
 
 def _read_avro(stream: io.BufferedReader) -> Iterator[Record]:
     """Yield each record with its number, since Avro has no lines."""
-    number = 0
     try:
-        for number, row in enumerate(_avro_rows(stream), 1):
-            yield number, encode(row)
-    except Malformed as fault:
-        yield number + 1, fault
-    except CannotRunError:  # a file that could not be fetched may well be whole
+        yield from enumerate(map(encode, _avro_rows(stream)), 1)
+    except (Malformed, CannotRunError):  # a file that could not be fetched may well be whole
         raise
     except Exception as error:  # fastavro raises whatever the damage leads to
-        yield number + 1, Malformed(f"the Avro file cannot be read from here on ({type(error).__name__})")
+        raise Malformed(f"the Avro file cannot be read from here on ({type(error).__name__})") from None
 
 
 def _avro_rows(stream: io.BufferedReader) -> Iterator[Any]:
