@@ -89,7 +89,7 @@ def run(files: Annotated[list[str] | None, _FILE] = None, **flags: Any) -> None:
             raise CannotRunError("--attribute is for files. To choose among inputs, use --where.")
         settings = _settings(flags, connects=True)
         command = _whole_command(files or [], flags, settings)
-        raise typer.Exit(run(settings, files or (), _supplied(flags["attribute"]), command))
+        raise typer.Exit(run(settings, files or [], _supplied(flags["attribute"]), command))
     except CannotRunError as refusal:
         log("ERROR", "error", str(refusal))
         raise typer.Exit(2) from None

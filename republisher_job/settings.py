@@ -157,10 +157,8 @@ class JobSettings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
 
     def to_env(self) -> dict[str, str]:
         """Render every setting that has a value as the variables that `from_env` reads."""
-        values = self.model_dump(mode="json")
-        return {
-            variable(field): _text(value) for field, value in values.items() if value not in (None, "", [])
-        }
+        values = self.model_dump(mode="json").items()
+        return {variable(field): _text(value) for field, value in values if value not in (None, "", [])}
 
     @classmethod
     def from_env(cls, environ: Mapping[str, str], **flags: Any) -> Self:
@@ -176,9 +174,8 @@ class JobSettings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
             return cls.model_validate(values | {key: flag for key, flag in flags.items() if flag is not None})
         except ValidationError as error:
             problem = error.errors()[0]
-            subject = (
-                f"{variable(str(problem['loc'][0]))} is {problem['input']!r}: " if problem["loc"] else ""
-            )
+            field = problem["loc"][0] if problem["loc"] else None
+            subject = f"{variable(str(field))} is {problem['input']!r}: " if field else ""
             raise CannotRunError(f"{subject}{problem['msg'].removeprefix('Value error, ')}.") from None
 
 

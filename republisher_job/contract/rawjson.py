@@ -236,8 +236,7 @@ def _look_up(reference: str, scope: Fields) -> Raw:
     root, *path = reference[1:].split(".")
     value = scope[root]
     for name in path:
-        parent = fields(value, f"a parent of the template's {reference}")
-        if (key := spelling(parent, name)) is None:
+        if (member := find(fields(value, f"a parent of the template's {reference}"), name)) is None:
             raise Malformed(f"the template's {reference} is missing")
-        value = parent[key]
+        value = member
     return value

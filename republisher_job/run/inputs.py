@@ -71,7 +71,7 @@ def read_files(
             yield JobInput(place, message, decision, ledger_keys(decision, settings, message.id))
 
 
-def read_files_twice(names: Sequence[str], supplied: Attributes, settings: JobSettings) -> Iterator[JobInput]:
+def _read_twice(names: Sequence[str], supplied: Attributes, settings: JobSettings) -> Iterator[JobInput]:
     """Yield each input with its dispute. A first reading finds those, before anything is sent."""
     from republisher_job.sources.files import PipeCopies
 
@@ -101,8 +101,10 @@ def _disputes(inputs: Iterable[JobInput]) -> dict[bytes, str]:
 class FileSource:
     """Nothing is acked: every input stays in its file."""
 
-    def __init__(self, inputs: Iterator[JobInput], share: Share) -> None:
-        self._inputs, self._share = inputs, share
+    def __init__(self, names: list[str], supplied: Attributes, settings: JobSettings, share: Share) -> None:
+        # With these choices, the operator has said what to do with records that disagree.
+        read = read_files if settings.repeats in ("send", "send-new") else _read_twice
+        self._inputs, self._share = read(names, supplied, settings), share
         self._records_read = 0
 
     def take(self, count: int, idle_seconds: float) -> TakenInputs:

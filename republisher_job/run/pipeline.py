@@ -235,11 +235,9 @@ class Pipeline:
 
     def _requests_for(self, plans: list[InputPlan]) -> Iterator[PublishRequest]:
         topic, ordering_key = _destination(plans[0])
-        outputs = (islice(plan.outputs(), plan.confirmed, None) for plan in plans if plan.outputs)
-        path = self._settings.path("topics", topic)
-        return publish_requests(
-            path, ordering_key, chain.from_iterable(outputs), self._window.request_outputs
-        )
+        unconfirmed = (islice(plan.outputs(), plan.confirmed, None) for plan in plans if plan.outputs)
+        path, outputs = self._settings.path("topics", topic), chain.from_iterable(unconfirmed)
+        return publish_requests(path, ordering_key, outputs, self._window.request_outputs)
 
     def _start_request(self, batch: Batch) -> None:
         batch.sent_at = time.monotonic()

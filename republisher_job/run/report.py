@@ -170,10 +170,8 @@ def log_repeat_commands(report: RunReport, command: Sequence[str], can_find_agai
         "send": "If they failed a second time, send them again",
         "discard": "If they are copies, discard them",
     }
-    if report.new_contacts and can_find_again:
-        choices["send-new"] = (
-            f"To send only their contacts that were not sent before ({report.new_contacts:,})"
-        )
+    if (new := report.new_contacts) and can_find_again:
+        choices["send-new"] = f"To send only their contacts that were not sent before ({new:,})"
     for choice, advice in choices.items():
         line = f"{selected} --repeats={choice}"
         log("WARNING", "repeats", f"Repeats kept: {len(ids):,}. {advice}: {line}", command=line)

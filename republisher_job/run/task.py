@@ -10,14 +10,7 @@ from urllib.parse import quote
 from republisher_job.contract.message import Attributes
 from republisher_job.errors import AbandonedError, CannotRunError
 from republisher_job.log import Interval, log
-from republisher_job.run.inputs import (
-    FileSource,
-    InputSource,
-    Leases,
-    SubscriptionSource,
-    read_files,
-    read_files_twice,
-)
+from republisher_job.run.inputs import FileSource, InputSource, Leases, SubscriptionSource
 from republisher_job.run.ledger import FolderStore, Ledger, LedgerStore, Share
 from republisher_job.run.pipeline import Pipeline, Stop, Window
 from republisher_job.run.pubsub import PubSubConnection
@@ -30,7 +23,7 @@ LAST_PULL_SECONDS = 2  # after a stop, for a pull that is on its way to be answe
 CLOSING_SECONDS = 2  # after a signal, for the release of the inputs, and again for that of the ledger
 
 
-def run(settings: JobSettings, files: Sequence[str], supplied: Attributes, command: Sequence[str]) -> int:
+def run(settings: JobSettings, files: list[str], supplied: Attributes, command: Sequence[str]) -> int:
     """Replay the files, or else the subscription, and return the exit code. `command` would do it again."""
     _refuse_an_unsafe_retry(settings)
     index, count = int(os.getenv("CLOUD_RUN_TASK_INDEX", "0")), int(os.getenv("CLOUD_RUN_TASK_COUNT", "1"))
@@ -87,9 +80,7 @@ def _ledger_store(settings: JobSettings) -> LedgerStore | None:
 
 
 class Task:
-    def __init__(
-        self, settings: JobSettings, share: Share, files: Sequence[str], supplied: Attributes
-    ) -> None:
+    def __init__(self, settings: JobSettings, share: Share, files: list[str], supplied: Attributes) -> None:
         self._settings, self._share, self._files, self._supplied = settings, share, files, supplied
         self._subscription = settings.path("subscriptions", settings.subscription)
         self._stop, self._report = Stop(), RunReport(settings.show_outputs)
@@ -131,9 +122,7 @@ class Task:
         self._check_resources()
         ledger.open(self._share, settings.dry_run, settings.resend)
         if self._files:
-            # With these choices, the operator has said what to do with records that disagree.
-            read = read_files if settings.repeats in ("send", "send-new") else read_files_twice
-            self._source = FileSource(read(self._files, self._supplied, settings), self._share)
+            self._source = FileSource(self._files, self._supplied, settings, self._share)
             triage = Triage(settings, ledger, from_files=True)
         else:
             follows_a_kill = not settings.dry_run and ledger.note_leases(self._subscription)

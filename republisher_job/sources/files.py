@@ -258,7 +258,7 @@ def _read_file(
     stream: io.BufferedReader, address: str, finder: MessageFinder
 ) -> Iterator[tuple[int, RecordedMessage | Malformed | None]]:
     """Yield each record's line, with its message, its fault, or None for an unrelated part of a log."""
-    ids = _RecordIds(address)
+    times_seen: Counter[bytes] = Counter()
     is_export = False  # a file that starts with a message in JSON is no log, so other text in it is damage
     records = formats.records(stream, finder.settings.request_field, finder.is_whole)
     for number, (line, record) in enumerate(records):
@@ -269,27 +269,24 @@ def _read_file(
         if not messages and record != b"{}":  # REST's answer to an empty pull
             yield line, Malformed(NOT_A_RECORD) if is_export and is_text else None
         for found in messages:
-            yield line, found if isinstance(found, Malformed) or found.id else ids.with_id(found)
+            yield line, found if isinstance(found, Malformed) else _with_id(found, address, times_seen)
 
 
-class _RecordIds:
-    """Makes an id for a record that has no message id.
+def _with_id(message: RecordedMessage, address: str, times_seen: Counter[bytes]) -> RecordedMessage:
+    """Make an id for a record that has no message id.
 
     Equal payloads may be two failures, so only a record's time or its file tells that it is the same one.
     Its line does not count, so that mending another record changes nothing.
     """
-
-    def __init__(self, address: str) -> None:
-        self._address = address.encode(errors="surrogateescape")
-        self._times_seen: Counter[bytes] = Counter()
-
-    def with_id(self, message: RecordedMessage) -> RecordedMessage:
-        head = encode([sorted(message.attributes.items()), message.ordering_key, message.publish_time])
-        content = sha256(head + message.data).digest()
-        if not message.publish_time:
-            self._times_seen[content] += 1
-            content = sha256(b"%s %d %s" % (content, self._times_seen[content], self._address)).digest()
-        return replace(message, id=content[:16].hex())
+    if message.id:
+        return message
+    head = encode([sorted(message.attributes.items()), message.ordering_key, message.publish_time])
+    content = sha256(head + message.data).digest()
+    if not message.publish_time:
+        times_seen[content] += 1
+        file = address.encode(errors="surrogateescape")
+        content = sha256(b"%s %d %s" % (content, times_seen[content], file)).digest()
+    return replace(message, id=content[:16].hex())
 
 
 def _open_all(name: str, copies: PipeCopies | None = None) -> Iterator[tuple[str, str, Any]]:
