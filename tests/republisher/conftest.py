@@ -16,7 +16,7 @@ build_once = cache(typer.main.get_command)  # building the parser takes longer t
 
 @pytest.fixture
 def world(emulator, tmp_path, command, monkeypatch):
-    set_timers(PATIENT, monkeypatch)
+    set_timers(PATIENT, monkeypatch)  # also for a command that is not run through the world
     world = World(emulator, tmp_path, command, monkeypatch)
     yield world
     world.close()

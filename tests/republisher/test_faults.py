@@ -16,7 +16,6 @@ from google.auth.transport.grpc import AuthMetadataPlugin
 from google.oauth2.credentials import Credentials
 from google.pubsub_v1 import types
 
-from republisher_job.run.pipeline import GRACE_SECONDS
 from tests.republisher.strict import Fault
 from tests.republisher.world import ERRORS, INPUT, OUTPUT, eventually, results
 
@@ -175,19 +174,31 @@ def test_sigterm_finishes_what_it_can_and_releases_the_rest(world):
 
     world.put(results(range(200)), results(range(200, 400)))
     world.layer.hooks["Publish"] = after(0, one_slow_one_stuck)
-    world.timers["pipeline.GRACE_SECONDS"] = GRACE_SECONDS
+    world.timers["pipeline.GRACE_SECONDS"] = 12  # which the stuck publish uses up
     job = world.start()
     eventually(lambda: len(waiting) == 2)
     job.process.send_signal(signal.SIGTERM)
-    sent = time.monotonic()
     time.sleep(0.3)
     signalled.set()
     job = job.finish()
-    assert time.monotonic() - sent < 10  # Cloud Run's limit; the job's own timers make about 5.5 s
     assert (job.code, job.counts, job.summary["ended_by"]) == (1, {"republished": 1, "released": 1}, "signal")
     world.layer.hooks.clear()
     assert world.run().counts == {"republished": 1}  # with an idle time too short to outwait a lease
     assert world.contacts() == list(range(400))
+
+
+def test_a_run_that_is_stuck_ends_within_cloud_runs_ten_seconds_after_sigterm(world):
+    is_stuck = threading.Event()
+    world.put(results([1]))
+    world.layer.hooks["Publish"] = lambda *_: is_stuck.set() or world.layer.hang()
+    world.timers.clear()  # the job's own make about 5.5 s
+    job = world.start()
+    eventually(is_stuck.is_set)
+    job.process.terminate()
+    sent = time.monotonic()
+    job = job.finish()
+    assert time.monotonic() - sent < 10
+    assert (job.code, job.counts, job.summary["ended_by"]) == (1, {"released": 1}, "signal")
 
 
 def test_a_pull_that_is_answered_just_after_sigterm_leaves_nothing_leased(backlog):
