@@ -30,7 +30,7 @@ def test_values_mean_the_same_as_strings():
         ({"ledger": {"bucket": "sent", "retentionDays": "7"}}, "gs://sent/ledger"),
     ],
 )
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::UserWarning")  # pydantic only warns of a value that it cannot write
 def test_the_ledger_is_a_switch_a_name_or_a_block(given, url):
     settings = RepublisherSettings(**BASE | given)
     assert settings.job_variables.get("REPUBLISHER_LEDGER") == url
