@@ -2,7 +2,6 @@ import io
 import sys
 import warnings
 from dataclasses import dataclass
-from functools import cache
 from uuid import uuid4
 
 import pytest
@@ -10,8 +9,7 @@ import typer.main
 
 from republisher_job.cli import main
 from tests.republisher.world import PATIENT, World, set_timers
-
-build_once = cache(typer.main.get_command)  # building the parser takes longer than most commands
+from tests.support.site import build_parser_once
 
 
 @pytest.fixture
@@ -58,7 +56,7 @@ def command(capsys, monkeypatch, tmp_path):
     It captures only what Python writes: gRPC logs about other tests' servers at any moment.
     """
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(typer.main, "get_command", build_once)
+    monkeypatch.setattr(typer.main, "get_command", build_parser_once)
     warnings.filterwarnings("ignore", "The return_immediately flag")  # as Python does outside pytest
 
     def run(*arguments, stdin=b"", environ=None):

@@ -22,7 +22,7 @@ from orgpipes.stack.command import Engine
 from orgpipes.topology import safeguards
 from tests.broker.support import add_user, consuming
 from tests.support.proca import declare
-from tests.support.site import eventually
+from tests.support.site import build_parser_once, eventually
 
 
 class Broker:
@@ -219,6 +219,7 @@ class Broker:
 
 @pytest.fixture
 def broker(site, monkeypatch):
+    monkeypatch.setattr("typer.testing._get_command", build_parser_once)
     monkeypatch.setattr(reader, "BUSY_SECONDS", 30)  # a quorum queue learns late that a reader has left
     broker = Broker(site)
     if site.api.get(f"vhosts/{site.vhost}").json().get("default_queue_type") == "quorum":

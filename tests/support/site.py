@@ -9,9 +9,11 @@ import sys
 import time
 import uuid
 from contextlib import ExitStack, suppress
+from functools import cache
 from pathlib import Path
 
 import pika
+import typer.main
 import yaml
 
 from orgpipes.config.stack import parse
@@ -19,6 +21,7 @@ from orgpipes.sandbox import engine, postgres
 from tests.support.forked import run_orgpipes
 
 ROOT = Path(__file__).parents[2]
+build_parser_once = cache(typer.main.get_command)  # building it takes longer than most commands
 
 
 def eventually(fn, timeout=30):
@@ -64,7 +67,7 @@ class Project:
 
     def configure(self, values=(), **keys):
         path = self.dir / "Pulumi.dev.yaml"
-        project = yaml.safe_load((self.dir / "Pulumi.yaml").read_text())["name"]
+        project = yaml.load((self.dir / "Pulumi.yaml").read_text(), yaml.CSafeLoader)["name"]
         stack = yaml.safe_load(path.read_text())
         given = {key if ":" in key else f"{project}:{key}": v for key, v in dict(values, **keys).items()}
         config = (stack.get("config") or {}) | given
