@@ -39,7 +39,7 @@ from orgpipes.plan.steps import (
 from orgpipes.text import some
 from orgpipes.topology import names
 from orgpipes.topology.fleet import password_of, routes_wanted
-from orgpipes.topology.live import LAG_SECONDS, Live
+from orgpipes.topology.live import LAG_SECONDS, Live, LiveQueue
 from orgpipes.topology.records import blocked_fail_queues, blocked_line, unbinding_lines
 from orgpipes.topology.values import Binding, Policy, Removable, Value, is_safeguard
 
@@ -104,7 +104,8 @@ def unblock(plan: Plan, say: Callable[[str], None] = lambda _: None) -> str:
             problems[org] = cleared.problem
     no_longer_blocked = blocked_fail_queues(live.records).intersection(orgs).difference(problems)
     _perform(config, [DropLine(blocked_line(org)) for org in no_longer_blocked])
-    _wait_for_statistics([org for org in holding if org not in problems], live, config)
+    # Or a `verify` or a deploy that follows at once would find these queues still blocked.
+    _wait_for_statistics([org for org in holding if org not in problems], live, config, lambda held: not held)
     return _not_cleared(problems)
 
 
@@ -122,15 +123,21 @@ def _holding_messages(orgs: list[int], live: Live, config: Config) -> list[int]:
     """Count over AMQP if there is a URL, since statistics lag. A run with nothing to move needs none."""
     orgs = [org for org in orgs if names.fail(org) in live.queues]
     if not config.amqp.url:
-        return [org for org in orgs if live.depth(names.fail(org))]
+        depths = _wait_for_statistics(orgs, live, config, lambda held: held is not None)
+        return [org for org, held in depths.items() if held != 0]
     with AmqpConnection(config.amqp) as connection:
         return [org for org in orgs if connection.count(names.fail(org))[0]]
 
 
-def _wait_for_statistics(cleared: list[int], live: Live, config: Config) -> None:
-    """They lag, so a `verify` or a deploy that follows at once would find these queues still blocked."""
+def _wait_for_statistics(
+    orgs: list[int], live: Live, config: Config, is_awaited: Callable[[int | None], bool]
+) -> dict[int, int | None]:
+    """Give the depths of these orgs' fail queues, once each is as awaited or the usual lag is over."""
     deadline = time.monotonic() + 2 * LAG_SECONDS
-    while any(live.depth(names.fail(org)) for org in cleared) and time.monotonic() < deadline:
+    while True:
+        depths = {org: live.queues.get(names.fail(org), LiveQueue()).messages for org in orgs}
+        if all(map(is_awaited, depths.values())) or time.monotonic() >= deadline:
+            return depths
         time.sleep(1)
         live = survey(config.management)
 

@@ -165,10 +165,10 @@ def _unblocking(wanted: Wanted, live: Live, additions: list[Add], findings: list
         if queue is None or org in fleet.spared:
             continue
         gains_delay = writes_delay and not _has_delay(org, fleet, live)
-        if gains_delay and (queue.messages or are_few) and org not in noted:
+        if gains_delay and (queue.messages != 0 or are_few) and org not in noted:
             steps.append(StoreLine(blocked_line(org), "add"))
         if (gains_delay or org in blocked) and org not in wanted.blocked:
-            steps.append(Unblock(org, queue.messages or 0))
+            steps.append(Unblock(org, queue.messages))
     return steps
 
 

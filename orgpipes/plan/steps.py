@@ -119,7 +119,7 @@ class Unblock:
     """Clear a fail queue of the messages that no delay will send back: park the old, and retry the rest."""
 
     org: int
-    messages: int  # by the statistics, which lag
+    messages: int | None  # by the statistics, which lag; None without them
     phase: Phase = "pulumi"
 
 
@@ -225,7 +225,8 @@ class Plan:
         return printable(notice)
 
     def _unblocking_notice(self) -> str:
-        depths = self.blocked_fail_queues
+        uncounted = {step.org: None for step in self.each(Unblock) if step.messages is None}
+        depths = self.blocked_fail_queues | uncounted
         if not depths:
             return ""
         queues = some((f"{names.fail(org)} ({count(depths[org], 'message')})" for org in depths), 10)

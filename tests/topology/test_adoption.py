@@ -71,6 +71,18 @@ def test_which_fail_queues_a_run_clears(live, is_cleared, is_noted):
     assert (NOTED in stored_lines(plan).get("add", ())) == is_noted
 
 
+def test_a_fail_queue_with_no_count_is_announced_and_never_taken_for_empty(monkeypatch):
+    live = with_rejections(())
+    live.queues["org.1.fail"] = replace(live.queues["org.1.fail"], messages=None)
+    monkeypatch.setattr(executor, "survey", lambda _: live)
+    monkeypatch.setattr(executor, "LAG_SECONDS", 0)
+    plan = planned(ORGS, live, State())
+
+    assert "to clear: org.1.fail (an unknown number of messages)." in plan.notices[0]
+    left = executor.unblock(plan)
+    assert left.startswith("org.1.fail could not be cleared") and "AMQP_URL" in left
+
+
 def test_a_digest_covers_which_fail_queues_are_cleared():
     assert (
         len({digest_of(planned(ORGS, with_rejections(None, lines), State())) for lines in ((), [NOTED])}) == 2
@@ -137,6 +149,7 @@ def old_broker(site):
     rejected_days_ago(channel, 1, 1, "yesterday's")
     rejected_days_ago(channel, 11, 400, "of a deleted org")
     counted(site, "org.1.fail", 2)
+    counted(site, "org.2.fail", 0)
     return channel
 
 
