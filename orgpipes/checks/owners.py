@@ -9,13 +9,15 @@ from orgpipes.text import count, some
 from orgpipes.topology import names, safeguards
 from orgpipes.topology.fleet import Fleet
 from orgpipes.topology.live import Live, LiveExchange
+from orgpipes.topology.ownership import queues_by_org
 from orgpipes.topology.records import OrgRecord, StackRecord, recorded_name
 from orgpipes.topology.values import Login
 
 
 def new_owners(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Finding]:
-    for org in (org for org in fleet.database.orgs if fleet.records[org.id].is_of_another(org)):
-        record, obstacles = fleet.records[org.id], left_of_old_org(org.id, live, settings)
+    changed = {org.id: org for org in fleet.database.orgs if fleet.records[org.id].is_of_another(org)}
+    for id, obstacles in left_of_old_orgs(changed, live, settings).items():
+        org, record = changed[id], fleet.records[id]
         fact = (
             f"stood for {record.name} (created {record.inserted_at}) and now stands for {org.name} "
             f"(created {org.inserted_at}). {'; '.join(obstacles) or 'Nothing is queued'}."
@@ -78,19 +80,28 @@ def without_record(orgs: Iterable[int], live: Live, deployed: Collection[int | N
     return {org for org in unknown if org in deployed or safeguards.has_dead_letter_objects(org, live)}
 
 
-def may_change_owner(org: int, deployed: Collection[int | None], live: Live, config: Config) -> bool:
-    """Tell whether an id that now stands for another org may pass to it in this run.
+def accepted(changed: set[int], deployed: Collection[int | None], live: Live, config: Config) -> set[int]:
+    """Choose, of the ids that now stand for another org, those that may pass to it in this run.
 
     An id of which nothing is left needs no leave. One that has leave must hold no message and no connection.
     """
-    if org not in live.queues_named_for and org not in deployed and not config.settings.of(org).client:
-        return True
-    return org in config.allow_new_owner and not left_of_old_org(org, live, config.settings)
+    if not changed:
+        return set()
+    queues, settings = queues_by_org(live), config.settings
+    unused = {org for org in changed if not (queues[org].own or org in deployed or settings.of(org).client)}
+    with_leave = changed & config.allow_new_owner
+    return unused | {org for org in with_leave if not _left_of(org, queues[org].own, live, settings)}
 
 
-def left_of_old_org(org: int, live: Live, settings: Settings) -> list[str]:
-    """List what another org would take over. A connected client would go on to read its messages."""
-    queues = {name: live.queues[name] for name in sorted(live.queues_named_for.get(org, ()))}
+def left_of_old_orgs(orgs: Collection[int], live: Live, settings: Settings) -> dict[int, list[str]]:
+    """List, for each id, what another org would take over."""
+    queues = queues_by_org(live) if orgs else {}
+    return {org: _left_of(org, queues[org].own, live, settings) for org in orgs}
+
+
+def _left_of(org: int, own_queues: list[str], live: Live, settings: Settings) -> list[str]:
+    """A connected client counts too, since it would go on to read the other org's messages."""
+    queues = {name: live.queues[name] for name in sorted(own_queues)}
     found = [
         f"{name} holds {count(queue.messages, 'message')}"
         for name, queue in queues.items()
@@ -99,7 +110,7 @@ def left_of_old_org(org: int, live: Live, settings: Settings) -> list[str]:
     found += [
         f"{name} has {count(queue.consumers, 'consumer')}"
         for name, queue in queues.items()
-        if name.startswith("cus.") and queue.consumers
+        if queue.consumers and not name.startswith(("wrk.", "org."))  # Proca and we read those
     ]
     if unrouted := live.depth(names.UNROUTED):
         found.append(f"{names.UNROUTED} must be empty, and holds {count(unrouted, 'message')} of any org")

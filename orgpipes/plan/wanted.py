@@ -49,8 +49,7 @@ def fleet_on(snapshot: Snapshot, database: Database, live: Live) -> Fleet:
     remembered = _remembered(database, live, snapshot.state, settings) if snapshot.state else live
     known = remembered.org_records
     changed = {org.id for org in database.orgs if org.id in known and known[org.id].is_of_another(org)}
-    candidates = () if database.stale_reason else changed
-    new_owners = {org for org in candidates if owners.may_change_owner(org, snapshot.deployed, live, config)}
+    new_owners = set() if database.stale_reason else owners.accepted(changed, snapshot.deployed, live, config)
 
     fleet = fleet_for(database, settings, remembered, slowed=snapshot.slowed, new_owners=new_owners)
     no_room = set(share_out(fleet, live).others)
@@ -147,12 +146,14 @@ def _remembered(database: Database, live: Live, state: State, settings: Settings
     live = replace(live, records=with_copies(live.records, state.client_records))
     if not has_recorded_owners(state):
         return live  # the first release kept no records, so a new name may be an old rename
-    guessed = []
+    last_names = {}
     for org in database.orgs:
         last_name = state.outputs.get(component_name(org.id), {}).get("name", printable(org.name))
-        if org.id in live.org_records or last_name == printable(org.name) or not org.inserted_at:
-            continue
-        if owners.left_of_old_org(org.id, live, settings):
-            name = recorded_name(org.model_copy(update={"name": last_name}))
-            guessed.append(OrgRecord(org.id, inserted_at="unknown", name=name).line)
+        if org.inserted_at and org.id not in live.org_records and last_name != printable(org.name):
+            last_names[org.id] = last_name
+    guessed = [
+        OrgRecord(org, inserted_at="unknown", name=recorded_name(Org(id=org, name=last_names[org]))).line
+        for org, left in owners.left_of_old_orgs(last_names, live, settings).items()
+        if left
+    ]
     return replace(live, records=live.records.union(guessed)) if guessed else live

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate, pairwise
 
-from orgpipes.topology.names import SYSTEM_QUEUE, UNROUTED, is_fail_queue, org_of
+from orgpipes.topology.names import SYSTEM_QUEUE, UNROUTED, is_fail_queue
 from orgpipes.topology.records import OrgRecord, latest_records, lines_about
 from orgpipes.topology.values import Binding, Exchange, Login, Pairs, Policy, Queue, Value, Vhost
 
@@ -197,14 +197,6 @@ class Live:
     @cached_property
     def org_records(self) -> Mapping[int, OrgRecord]:
         return latest_records(self.records)
-
-    @cached_property
-    def queues_named_for(self) -> Mapping[int | None, list[str]]:
-        """Sort the queues by the org id in their names. `ownership.py` goes by their wiring."""
-        named: dict[int | None, list[str]] = {}
-        for name in self.queues:
-            named.setdefault(org_of(name), []).append(name)
-        return named
 
     @cached_property
     def fail_queue_types(self) -> frozenset[str]:

@@ -67,6 +67,11 @@ def test_a_plan_without_the_state_stops_for_a_new_owner(only):
     ]
 
 
+def with_hand_made_queue(**counts):
+    queue = LiveQueue((("x-dead-letter-exchange", "org.7.fail"),), **counts)
+    return live_of(BEFORE, queues={"crm-sync": queue})
+
+
 @pytest.mark.parametrize(
     "live",
     [
@@ -75,8 +80,10 @@ def test_a_plan_without_the_state_stops_for_a_new_owner(only):
         holding(0, 1),
         holding(1, name="orgpipes.unrouted"),
         replace(holding(0), connections={"proca-org-7": ("127.0.0.1:5",)}),
+        with_hand_made_queue(messages=1),
+        with_hand_made_queue(consumers=1),
     ],
-    ids=["a message", "no statistics", "a consumer", "an unrouted message", "a connection"],
+    ids=["message", "no statistics", "consumer", "unrouted", "connection", "hand-made", "hand-made is read"],
 )
 def test_a_new_owner_is_not_accepted_while_the_old_one_has_anything(live):
     assert codes(planned(AFTER, live, state_of(BEFORE), config(ALLOW, **CLIENT))) == ["new-owner"]
