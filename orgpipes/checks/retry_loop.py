@@ -17,7 +17,13 @@ from orgpipes.text import count, some
 from orgpipes.topology import names, safeguards
 from orgpipes.topology.fleet import Fleet, fail_binding
 from orgpipes.topology.live import Live, LiveExchange, LiveQueue
-from orgpipes.topology.policies import catches_unrouted, effective_keys, imposed_keys, is_within_reach
+from orgpipes.topology.policies import (
+    catches_unrouted,
+    delayed_orgs,
+    effective_keys,
+    imposed_keys,
+    is_within_reach,
+)
 from orgpipes.topology.values import Binding, is_safeguard
 
 # The keys with which a queue dead-letters a message by itself, each with RabbitMQ's name for the cause.
@@ -41,7 +47,7 @@ def kept_dead_letters(fleet: Fleet, live: Live, settings: Settings) -> Iterator[
     }
     queues = work_queues(fleet, live) if holding else {}
     for org, messages in holding.items():
-        causes = [cause for name in queues.get(org, ()) for cause in _causes_in(name, live)]
+        causes = [cause for name in queues.get(org, ()) for cause in _causes_in(name, org, live)]
         cause = some(causes, 3) or "a message's own expiration, or a policy that has gone since"
         yield Finding(
             "dead-letters",
@@ -103,9 +109,12 @@ def _delays_that_would_drop(fleet: Fleet, live: Live) -> dict[int, tuple[str, st
     for org, name, keys in _queues_with("overflow", fleet, live):
         # A quorum queue takes a dead letter even when it is full.
         refuses = keys["overflow"] == "reject-publish" and live.type_of(name) == "classic"
-        if refuses and is_within_reach(keys, live.depth(name) + live.depth(names.fail(org))):
+        if refuses and is_within_reach(keys, held := _held(org, [name, names.fail(org)], live)):
             cause = f"{name} has overflow=reject-publish, so it would refuse a retry while it is full"
-            found[org] = cause, "Remove that key from its policy, or raise the length limit."
+            other_way = (
+                "deploy once the broker counts its messages" if held is None else "raise the length limit"
+            )
+            found[org] = cause, f"Remove that key from its policy, or {other_way}."
     unkept = [org for org in fleet.delays if not _will_be_kept(org, fleet, live)]
     queues = work_queues(fleet, live) if unkept else {}
     for org in unkept:
@@ -122,9 +131,22 @@ def _delays_that_would_drop(fleet: Fleet, live: Live) -> dict[int, tuple[str, st
         # This broker cannot keep them at all. The org has retries while none of its queues can make any,
         # which includes those that Proca declares as soon as a flag is turned on.
         possible = (*queues.get(org, ()), *table_queues(org))
-        if limit := next((cause for name in possible for cause in _causes_in(name, live)), None):
+        if limit := next((cause for name in possible for cause in _causes_in(name, org, live)), None):
             found[org] = f"{limit}, and nothing keeps such dead letters", remedy
     return found
+
+
+def _held(org: int, queues: list[str], live: Live) -> int | None:
+    """Count what these queues hold. None means that they may be full, for all that is known.
+
+    A new queue has no count for some seconds, which must not cost its org the delay. But a count that is
+    missing never gives back a delay that was withheld.
+    """
+    if any(live.queues.get(name, LiveQueue()).messages is None for name in queues):
+        was_withheld = org in live.org_records and org not in delayed_orgs(live.policies)
+        if live.statistics_off or was_withheld:
+            return None
+    return sum(map(live.depth, queues))
 
 
 def _lacks_room(org: int, live: Live) -> bool:
@@ -149,12 +171,12 @@ def _will_be_kept(org: int, fleet: Fleet, live: Live) -> bool:
     return is_planned or safeguards.has_dead_letter_objects(org, live)
 
 
-def _causes_in(queue: str, live: Live) -> list[str]:
+def _causes_in(queue: str, org: int, live: Live) -> list[str]:
     keys = imposed_keys(queue, live)
     if live.type_of(queue) == "quorum" and not live.version.startswith("3."):
         keys.setdefault("delivery-limit", _DEFAULT_DELIVERY_LIMIT)
     limits = {key: keys[key] for key in _CAUSES if key in keys and not keys[key].startswith("-")}
-    if not is_within_reach(keys, live.depth(queue)):
+    if not is_within_reach(keys, _held(org, [queue], live)):
         limits = {key: text for key, text in limits.items() if _CAUSES[key] != "maxlen"}
     return [f"{queue} has {key}={text} ({_CAUSES[key]})" for key, text in limits.items()]
 

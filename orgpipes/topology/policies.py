@@ -104,11 +104,14 @@ def imposed_keys(queue: str, live: Live) -> dict[str, str]:
     return _merged(effective_keys(queue, live), (pair for policy in operators for pair in policy.definition))
 
 
-def is_within_reach(keys: Mapping[str, str], messages: int) -> bool:
-    """Tell whether a queue with these keys, which holds or awaits so many messages, may soon be full."""
+def is_within_reach(keys: Mapping[str, str], messages: int | None) -> bool:
+    """Tell whether a queue with these keys, which holds or awaits so many messages, may soon be full.
+
+    With no count, any limit is within reach.
+    """
     sizes = {"max-length": 1, "max-length-bytes": MESSAGE_BYTES}
     limits = (int(keys[key]) // size for key, size in sizes.items() if keys.get(key, "").isdecimal())
-    return any(limit < 2 * messages + HEADROOM for limit in limits)
+    return any(messages is None or limit < 2 * messages + HEADROOM for limit in limits)
 
 
 def _merged(keys: dict[str, str], stronger: Iterable[tuple[str, str]]) -> dict[str, str]:

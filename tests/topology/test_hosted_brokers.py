@@ -33,6 +33,17 @@ def test_the_delay_is_withheld_from_the_org_that_nears_the_limit():
 
 
 @pytest.mark.parametrize(
+    ("withheld", "statistics_off", "expected"), [((), "", set()), ({2}, "", {2}), ((), "They are off.", {2})]
+)
+def test_a_queue_with_no_count_may_be_full_unless_it_may_just_be_new(withheld, statistics_off, expected):
+    before = fleet(delivering([1, 2])).with_policies(withheld, config().settings, ())
+    live = live_of(before, policies=[catch_all(max_length=500_000, overflow="reject-publish")])
+    live.queues["cus.2.deliver"] = replace(live.queues["cus.2.deliver"], messages=None)
+    plan = planned(delivering([1, 2]), replace(live, statistics_off=statistics_off), None)
+    assert plan.fleet.spared == expected
+
+
+@pytest.mark.parametrize(
     ("key", "policy", "operator", "argument", "expected"),
     [
         ("message-ttl", 30_000, 86_400_000, None, "30000"),
