@@ -203,7 +203,8 @@ def operator_policies(fleet: Fleet, live: Live, settings: Settings) -> Iterator[
         return
     # A shorter time to live on a fail queue is only a shorter delay. On our own queues it drops messages.
     harmful = dict.fromkeys(map(names.fail, fleet.orgs), DISCARDING_KEYS)
-    own = (name for name in live.queues if name == names.UNROUTED or name.endswith((".dead", ".parked")))
+    all_queues = sorted({*live.queues, *(value.name for value in fleet.values() if isinstance(value, Queue))})
+    own = (name for name in all_queues if name == names.UNROUTED or name.endswith((".dead", ".parked")))
     harmful |= dict.fromkeys(own, DISCARDING_KEYS | {"message-ttl"})
     for policy in live.operator_policies:
         hurting = {

@@ -2,8 +2,8 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from orgpipes.checks.finding import Finding, contents
@@ -17,7 +17,7 @@ from orgpipes.terminal import labelled
 from orgpipes.text import count, markdown, printable, some, with_stack
 from orgpipes.topology import names
 from orgpipes.topology.live import Live, LiveQueue
-from orgpipes.topology.policies import strongest
+from orgpipes.topology.policies import imposed_keys
 from orgpipes.topology.records import org_titles
 from orgpipes.topology.values import Binding, Exchange, Login, Policy, Queue, describe
 
@@ -274,12 +274,12 @@ def _policy_lines(plan: Plan) -> Iterator[str]:
     if live is None or fleet is None or not (written or dropped):
         return
     before = {policy.name: policy for policy in live.policies}
-    after = {name: policy for name, policy in before.items() if name not in dropped}
-    after |= {policy.name: policy for policy in written}
+    after = before | {policy.name: policy for policy in written}
+    live_after = replace(live, policies=tuple(after[name] for name in after if name not in dropped))
 
     orgs_by_change = defaultdict(list)
     for org in fleet.orgs:
-        old, new = _delay(org, live.policies, live), _delay(org, after.values(), live)
+        old, new = _delay(org, live), _delay(org, live_after)
         if old != new:
             orgs_by_change["changed" if is_secret else f"{old} -> {new}"].append(org)
     for change, orgs in sorted(orgs_by_change.items(), key=lambda entry: -len(entry[1])):
@@ -294,9 +294,8 @@ def _policy_lines(plan: Plan) -> Iterator[str]:
         yield f"Policy {_policy_names(dropped, is_secret)} will go."
 
 
-def _delay(org: int, policies: Iterable[Policy], live: Live) -> str:
-    applied = strongest(policies, names.fail(org), live)
-    milliseconds = dict(applied[0].definition).get("message-ttl", "") if applied else ""
+def _delay(org: int, live: Live) -> str:
+    milliseconds = imposed_keys(names.fail(org), live).get("message-ttl", "")
     return f"{int(milliseconds) / 1000:.10g} s" if milliseconds.isdecimal() else "none"
 
 

@@ -4,6 +4,8 @@ from dataclasses import replace
 
 import pytest
 
+from orgpipes.deploy.review import plan_as_text
+from orgpipes.stack.state import State
 from orgpipes.topology.live import Live, LiveQueue
 from orgpipes.topology.policies import imposed_keys
 from orgpipes.topology.values import Policy, pairs
@@ -57,6 +59,14 @@ def test_of_several_limits_the_lowest_applies(key, policy, operator, argument, e
     queue = LiveQueue(pairs({f"x-{key}": argument} if argument else {}), "quorum")
     theirs = {"policies": (catch_all(**{key: policy}),), "operator_policies": (catch_all(**{key: operator}),)}
     assert imposed_keys("org.1.fail", Live("4.2.5", queues={"org.1.fail": queue}, **theirs))[key] == expected
+
+
+def test_a_first_preview_shows_what_an_operator_policy_makes_of_the_run():
+    live = Live("4.2.5", operator_policies=(catch_all(message_ttl=86_400_000),))
+    plan = planned(delivering([1]), live, State(), config(retryDelaySeconds=604_800))
+    shown = plan_as_text(plan, [])
+    assert "sets message-ttl on org.1.dead, orgpipes.unrouted, which can lose messages" in shown
+    assert "Retry delay" not in shown, "the lower one applies, as before"
 
 
 @pytest.mark.parametrize(("limit", "dead_queues"), [(8, 0), (16, 0), (17, 1), (19, 3)])
