@@ -1,6 +1,5 @@
 """The stack config: its keys, what each connection takes from it, and how it is read."""
 
-import hmac
 import json
 import re
 from collections.abc import Collection, Mapping
@@ -210,15 +209,6 @@ class Settings(Block):
         host = r"(?:\[[^@/]+\]|[^@/?#:]+)(?::[0-9]*)?"
         found = re.fullmatch(rf"amqps?://(?:[^@/?#]*@)?{host}/([^@?#]*)[^@]*", url, re.IGNORECASE)
         return unquote(found[1]) if found and unquote(found[1]) != self.vhost else ""
-
-    def client_password(self, org: int) -> str:
-        """Derive the password of an org's first login from the config alone, whatever the records say."""
-        return self.password_for(f"{self.vhost}/{org}/{self.orgs[org].client_password_version}")
-
-    def password_for(self, subject: str) -> str:
-        """Derive a password, so that it is stable without being stored anywhere but in encrypted state."""
-        secret = self.client_secret.get_secret_value()
-        return hmac.new(secret.encode(), subject.encode(), "sha256").hexdigest()
 
 
 # From Pulumi's flat map of strings, and the variables, to validated settings

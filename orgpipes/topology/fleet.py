@@ -4,6 +4,7 @@ Proca declares each org's exchanges and queues at every start and fails on any d
 further argument.
 """
 
+import hmac
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
 from itertools import product
@@ -180,13 +181,11 @@ def routes_wanted(database: Database, settings: Settings, among: Collection[Bind
 
 
 def password_of(login: Login, settings: Settings) -> str:
-    """Derive a login's password. One that was not made from a record has the one that the config gives."""
-    if login.password_subject:
-        return settings.password_for(login.password_subject)
-    org = names.org_of_login(settings.vhost, login.name)
-    if org is None:
-        raise ValueError(f"{login.name} is not an org's login")
-    return settings.client_password(org)
+    """Derive the password, so that it is stable without being stored anywhere but in encrypted state."""
+    if not login.password_subject:
+        raise ValueError(f"{login.name} is not one of a fleet's logins")
+    secret = settings.client_secret.get_secret_value()
+    return hmac.new(secret.encode(), login.password_subject.encode(), "sha256").hexdigest()
 
 
 def _work_queue(name: str, fail: str) -> Queue:

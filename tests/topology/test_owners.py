@@ -195,7 +195,7 @@ def test_a_stale_writer_revives_no_password():
 
 
 def test_a_login_made_without_a_record_has_its_orgs_own_password():
-    password = password_of(Login("proca-org-7", ""), config(**CLIENT).settings)
+    password = password_of(Login("proca-org-7", "", "proca/7/1"), config(**CLIENT).settings)
     assert password == "1d02061c10763380bbb6bbb2733d2897fb149c15605c9b32168d518bd0cfa2c0"
 
 

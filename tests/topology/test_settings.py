@@ -2,7 +2,8 @@ import pytest
 
 from orgpipes.errors import Refusal
 from orgpipes.routes import ROUTES
-from tests.topology.support import SECRET, config
+from orgpipes.topology.fleet import password_of
+from tests.topology.support import SECRET, config, delivering, fleet
 
 EXTRA = lambda *names: {"orgs": {"7": {"extraQueues": [{"name": name} for name in names]}}}  # noqa: E731
 
@@ -78,5 +79,7 @@ def test_the_removal_override_must_be_a_number():
 
 def test_a_client_password_never_changes_between_releases():
     """printf proca/7/1 | openssl dgst -sha256 -hmac SECRET"""
-    settings = config(clientSecret=SECRET, orgs={"7": {"client": True}}).settings
-    assert settings.client_password(7) == "1d02061c10763380bbb6bbb2733d2897fb149c15605c9b32168d518bd0cfa2c0"
+    configured = config(clientSecret=SECRET, orgs={"7": {"client": True}})
+    (login,) = fleet(delivering([7]), configured).orgs[7].logins
+    password = password_of(login, configured.settings)
+    assert password == "1d02061c10763380bbb6bbb2733d2897fb149c15605c9b32168d518bd0cfa2c0"
