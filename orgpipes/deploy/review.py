@@ -38,8 +38,8 @@ _FROM_FLAGS_OR_SETTINGS = frozenset(
     {"unrouted-confirm", "retry-unrouted"}
     | {"override-unused", "key-matches-nothing", "unlisted-route", "password-retired", "rotation"}
 )
-# These come from our policies, so they are news when the run writes one.
-_FROM_POLICIES = frozenset({"policy-delay-replaced", "retry-withheld"})
+# These are about what becomes of our policies, so they are news when the run writes one.
+_FROM_POLICIES = frozenset({"policy-delay-replaced", "retry-withheld", "operator-policy"})
 
 
 @dataclass

@@ -64,7 +64,7 @@ def test_of_several_limits_the_lowest_applies(key, policy, operator, argument, e
 def test_a_first_preview_shows_what_an_operator_policy_makes_of_the_run():
     live = Live("4.2.5", operator_policies=(catch_all(message_ttl=86_400_000),))
     plan = planned(delivering([1]), live, State(), config(retryDelaySeconds=604_800))
-    shown = plan_as_text(plan, [])
+    shown = plan_as_text(plan, [], is_preview=True)
     assert "sets message-ttl on org.1.dead, orgpipes.unrouted, which can lose messages" in shown
     assert "Retry delay" not in shown, "the lower one applies, as before"
 
