@@ -63,8 +63,8 @@ def retired_queues(fleet: Fleet, live: Live) -> Iterator[Finding]:
     for name in live.queues:
         if name in wanted or (org := names.org_of(name)) is None:
             continue
-        is_deleted_orgs = org not in fleet.orgs and name in (*names.failed_queues(org), names.dead(org))
-        if names.is_table_queue(name) or is_deleted_orgs:
+        holds_failures = name in (names.fail(org), names.parked(org), names.dead(org))
+        if names.is_table_queue(name) or (holds_failures and org not in fleet.orgs):
             retired[name] = org
     if not retired:
         return

@@ -82,7 +82,7 @@ def write(folder: Path, requirement: str | None, extra_stacks: Sequence[str] = (
     requirements = f"{requirement or UNKNOWN_SOURCE}\n--constraint {CONSTRAINTS_FILE}\n"
     contents["requirements.txt"] = requirements.encode()
     contents[CONSTRAINTS_FILE] = constraints().encode()
-    contents[ENGINE_FILE] = f"{engine_version()}\n".encode()
+    contents[ENGINE_FILE] = f"{version('pulumi')}\n".encode()  # the engine and the SDK share one version
     try:
         return {name: _create(folder / name, content) for name, content in contents.items()}
     except OSError as error:
@@ -116,11 +116,6 @@ def constraints() -> str:
             continue
         waiting += _dependencies(requirement)
     return _CONSTRAINTS_HEADER + "".join(f"{name}=={versions[name]}\n" for name in sorted(versions))
-
-
-def engine_version() -> str:
-    """Name the engine to install. Pulumi releases it together with the Python SDK, under one version."""
-    return version("pulumi")
 
 
 def _dependencies(package: Requirement) -> list[Requirement]:

@@ -51,11 +51,6 @@ def is_for_dead_letters(name: str) -> bool:
     return is_shared or (name.endswith(".dead") and name == dead(org_of(name) or 0))
 
 
-def failed_queues(org: int) -> tuple[str, str]:
-    """Name the two queues that hold an org's failed messages: the retrying and the parked."""
-    return fail(org), parked(org)
-
-
 def overdue(org: int) -> str:
     """Name the queue in which a killed run of the first release may have left messages with no way back."""
     return f"org.{org}.overdue"
