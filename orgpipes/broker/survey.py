@@ -34,7 +34,7 @@ _BINDING_COLUMNS = "source,destination,destination_type,routing_key,arguments"
 _BINDING_TABLES = ("rabbit_khepri_binding", "rabbit_route")  # with Khepri, and with Mnesia
 _ALARM_FIELDS = {"disk_free_alarm": "disk space", "mem_alarm": "memory"}
 _ALGORITHMS = {f"rabbit_password_hashing_{name}": name for name in ("sha256", "sha512", "md5")}
-_DOWN_STATES = ("down", "crashed", "stopped", "minority")
+DOWN_STATES = ("down", "crashed", "stopped", "minority")
 
 
 def survey(settings: ManagementSettings) -> Live:
@@ -225,7 +225,7 @@ def _queue(row: Row, default_type: str) -> LiveQueue:
         messages=row.get("messages"),
         consumers=row.get("consumers"),
         idle_seconds=_seconds_since(row["idle_since"]) if row.get("idle_since") else 0,
-        down_state=row["state"] if row.get("state") in _DOWN_STATES else "",
+        down_state=row["state"] if row.get("state") in DOWN_STATES else "",
         unacked=row.get("messages_unacknowledged") or 0,
         delivered=_total(row, "deliver") + _total(row, "get"),
         acked=_total(row, "ack"),

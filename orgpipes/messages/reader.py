@@ -14,14 +14,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from math import inf
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from orgpipes.audit import log_change
 from orgpipes.broker import amqp
 from orgpipes.broker.amqp import AmqpConnection, AmqpError, ChannelClosedError, QueueBusyError
 from orgpipes.broker.management import Management
 from orgpipes.broker.message import QueuedMessage, is_work_queue
-from orgpipes.broker.survey import survey
+from orgpipes.broker.survey import DOWN_STATES, survey
 from orgpipes.checks.health import delay_seconds, is_blocked
 from orgpipes.config.stack import AmqpSettings, Config
 from orgpipes.errors import Refusal
@@ -101,17 +101,16 @@ class QueueReader:
         """Ask the queue itself, not the statistics. A classic one answers exactly; a quorum one lags."""
         if self.api is None:
             return 0
-        exact = {"disable_stats": "true", "enable_queue_totals": "true"}
-        row = self.api.call("GET", "queues", self.api.vhost, queue, allow=(404,), params=exact) or {}
-        if not isinstance(row.get(column), int):
+        if not isinstance(number := self._ask_unless_down(queue).get(column), int):
             raise QueueBusyError(f"{queue} may hide unacked messages: the broker gave no count for it.")
-        return int(row[column])
+        return number
 
     def unacked(self, queue: str) -> int:
         """Count what clients hold without being consumers, as after basic.get or basic.cancel."""
         known = self.live.queues[queue]
         if known.type == "classic":
             return self.total(queue, "messages_unacknowledged")
+        self._ask_unless_down(queue)
         # A quorum queue counts every such client as a consumer, unless that client's node is down.
         return (known.messages or 0) if self._down_nodes and not self.connection.count(queue).ready else 0
 
@@ -190,6 +189,19 @@ class QueueReader:
     @property
     def _down_nodes(self) -> str:
         return some(node.name for node in self.live.nodes if not node.is_running)
+
+    def _ask_unless_down(self, queue: str) -> dict[str, Any]:
+        """A quorum queue that is down counts as empty over AMQP, and as running in the statistics."""
+        if self.api is None:
+            return {}
+        exact = {"disable_stats": "true", "enable_queue_totals": "true"}
+        row = self.api.call("GET", "queues", self.api.vhost, queue, allow=(404,), params=exact) or {}
+        if row.get("state") in DOWN_STATES:
+            way_out = (
+                f"Start {self._down_nodes}" if self._down_nodes else "Find the cause in the broker's log"
+            )
+            raise QueueBusyError(f"{queue} is down, and may hold messages. {way_out}, and run again.")
+        return row
 
     def _wait_for_other_readers(self, queue: str) -> tuple[int, int]:
         """Count the ready messages and those that others hold, once the queue has no consumer."""

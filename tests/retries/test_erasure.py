@@ -126,6 +126,22 @@ def test_a_queue_from_which_a_client_holds_messages_is_named(site, kind, request
     assert erase(broker, "--apply", file="again")["moved"] == 11
 
 
+def test_a_quorum_queue_that_is_down_does_not_pass_for_an_empty_one(site, quorum):
+    quorum.org(1)
+    quorum.fail("cus.1.deliver", signature())
+    quorum.put("cus.1.deliver", signature())
+    members = ", ".join(f"{{'{site.vhost}_{queue}', node()}}" for queue in ("org.1.fail", "cus.1.deliver"))
+    site.servers.rabbitmq.rabbitmqctl("eval", f"[ra:stop_server(quorum_queues, M) || M <- [{members}]].")
+    try:
+        unread = erase(quorum, "--apply", code=1)["unread"]
+    finally:
+        site.servers.rabbitmq.rabbitmqctl(
+            "eval", f"[ra:restart_server(quorum_queues, M) || M <- [{members}]]."
+        )
+
+    assert [reason.partition(",")[0] for reason in unread] == ["org.1.fail is down", "cus.1.deliver is down"]
+
+
 def test_a_consumer_that_comes_back_during_the_read_leaves_none_behind(site, classic, monkeypatch):
     classic.org(1)
     classic.flood("cus.1.deliver", [signature()] * 1500)  # more than the read takes at once
