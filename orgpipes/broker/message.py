@@ -1,7 +1,9 @@
 """One message: where it belongs, how often and since when it has failed, and its properties as bytes."""
 
 import hashlib
+import json
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -159,9 +161,9 @@ class QueuedMessage:
         return min((moment for moment in moments if isinstance(moment, datetime)), default=None)
 
     def age(self, now: float) -> float | None:
-        """Count the seconds since its first failure or its timestamp property, whichever is earlier."""
+        """Count the seconds since its first failure or its publication, whichever is known and earlier."""
         failed_at = self.first_failure.timestamp() if self.first_failure else None
-        since = min(filter(None, (failed_at, self.properties.timestamp)), default=None)
+        since = min(filter(None, (failed_at, self.properties.timestamp, self._created_at())), default=None)
         return None if since is None else max(0, now - since)
 
     def is_old(self, now: float) -> bool:
@@ -171,6 +173,14 @@ class QueuedMessage:
     def deliveries(self) -> int:
         """A quorum queue's own count of the times that the message was put back."""
         return _number(self.headers.get("x-delivery-count"))
+
+    def _created_at(self) -> float | None:
+        """Date an unrouted confirmation by its action: it has never failed, and Proca sets no timestamp."""
+        if self.confirm_exchange:
+            with suppress(ValueError, LookupError, TypeError, RecursionError):
+                created = datetime.fromisoformat(json.loads(self.body)["action"]["createdAt"])
+                return created.replace(tzinfo=created.tzinfo or UTC).timestamp()
+        return None
 
     def _deaths(self) -> list[dict[str, Any]]:
         deaths = self.headers.get("x-death")

@@ -1,5 +1,8 @@
 """The messages in orgpipes.unrouted."""
 
+import json
+from datetime import UTC, datetime
+
 from orgpipes.watch import metrics
 from orgpipes.watch.metrics import Kind, ParkedCounter
 from tests.support.site import eventually
@@ -86,6 +89,21 @@ def test_a_confirmation_finds_its_exchange_again_after_parking_and_saving(broker
     assert (method.routing_key, properties.headers) == ("petition.delta", {"trace": "t"})
     assert broker.drain("cus.2.confirm.action", 2) == ["gmo 2", "other 2"]
     assert broker.drain("wrk.1.sqs", 1) == ["retry 1"]
+
+
+def test_a_confirmation_is_as_old_as_its_action(broker):
+    broker.catch_unrouted()
+    broker.org(1)
+    times = ("2021-01-01T00:00:00Z", datetime.now(UTC).isoformat(), "not a time", None)
+    old, *others = (json.dumps({"action": {"createdAt": time}}) for time in times)
+    broker.publish("org.1.confirm.supporter", "petition.delta", old, *others)
+    route(broker, "org.1.confirm.supporter", "cus.1.confirm.supporter")
+
+    assert broker.retries("release", "--unrouted", "--apply", code=1)["stayed"] == 1
+    assert broker.drain("cus.1.confirm.supporter", 3) == others
+    broker.retries("park", "--unrouted", "--org", 1, "--apply")
+    broker.follow(broker.retries("release", "--parked", "--apply", code=1)["notes"][0])
+    assert broker.drain("cus.1.confirm.supporter", 1) == [old]
 
 
 def test_a_header_cannot_send_a_message_to_another_org(broker):
