@@ -114,6 +114,12 @@ def new_file_name(stem: str) -> str:
     return next(name for name in candidates if not os.path.lexists(name))
 
 
+def _narrowed(selection: Selection, groups: Iterable[Group]) -> Selection:
+    """Keep only the campaigns of these messages, since a --campaign that matches nothing is an error."""
+    found = {group.campaign for group in groups}
+    return replace(selection, campaigns=tuple(name for name in selection.campaigns if name in found))
+
+
 class Command:
     """One run over the selected messages. Without `apply` it moves nothing."""
 
@@ -326,11 +332,14 @@ class Command:
         """Name the messages that the request did not reach, each with the command that does."""
         outcome, reader, selection = self._outcome, self._reader, self._request.selection
         apply = " --apply" if outcome.is_applied else ""
-        if old := sum(number for group, number in outcome.messages.items() if group.stays == OLD):
+        if old := Counter(
+            {group: number for group, number in outcome.messages.items() if group.stays == OLD}
+        ):
+            options = replace(self._request, selection=_narrowed(selection, old)).options
             contacts = " --contact CONTACT" if selection.contacts else ""
             outcome.notes.append(
-                f"Left {count(old, 'message')} that {OLD}. To send those too, run: "
-                f"orgpipes retries release{self._request.options}{contacts} --older-than 7d{apply}"
+                f"Left {count(old.total(), 'message')} that {OLD}. To send those too, run: "
+                f"orgpipes retries release{options}{contacts} --older-than 7d{apply}"
             )
         if self._request.place != "retrying":
             return

@@ -80,6 +80,16 @@ def test_a_release_takes_one_queue_and_sends_nothing_old_unless_asked(site, brok
     assert broker.drain("cus.1.deliver", 2) == ["old", "old too"]
 
 
+def test_the_remedy_for_old_messages_leaves_out_a_campaign_that_has_none(broker):
+    broker.org(1)
+    broker.plant("cus.1.deliver", *actions("lunch", 1), days=400)
+    broker.plant("cus.1.deliver", *actions("tea", 1))
+
+    result = broker.retries("release", "--campaign", "lunch", "--campaign", "tea", "--apply", code=1)
+
+    assert broker.follow(result["notes"][0]).stdout.endswith("Released 1 message.\n")
+
+
 def test_a_mistyped_campaign_exits_2_only_if_nothing_was_moved(broker):
     broker.org(1)
     broker.plant("cus.1.deliver", *actions("lunch", 2))
