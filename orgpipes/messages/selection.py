@@ -181,7 +181,8 @@ def is_about(body: bytes, contacts: frozenset[str]) -> bool:
 
 def references_of(body: bytes, contacts: frozenset[str]) -> set[str]:
     """Find the references that a message gives for this person, and not for another whom it names."""
-    known_as = (name for person in people_in(body) if person & contacts for name in person)
+    people = people_in(body) or _people_in_broken(body)
+    known_as = (name for person in people if person & contacts for name in person)
     return {name for name in known_as if "@" not in name and re.fullmatch(_REFERENCE, name)}
 
 
@@ -195,6 +196,13 @@ def people_in(body: bytes) -> list[set[str]]:
         if known_as := {_normalised(value) for value in values if isinstance(value, str)} - {""}:
             people.append(known_as)
     return people
+
+
+def _people_in_broken(body: bytes) -> list[set[str]]:
+    """Do the same for a body that is not JSON, as far as a `contact` in it can still be read."""
+    contacts = re.findall(r'"contact"\s*:\s*\{([^{}]*)', body.decode(errors="replace"))
+    value = re.compile(r'"(?:email|contactRef|ref)"\s*:\s*"([^"]+)"')
+    return [set(map(_normalised, value.findall(contact))) for contact in contacts]
 
 
 def _normalised(contact: str) -> str:

@@ -85,11 +85,12 @@ def test_each_queue_that_was_not_searched_is_named_and_the_others_are_searched(s
     assert "queue crm: 0 messages" in broker.orgpipes("leftovers", "--org", 1, code=1).stdout
 
 
-def test_the_references_beside_the_address_are_followed_and_printed(site, broker):
+@pytest.mark.parametrize("body", [signature(), signature()[:-2]], ids=["whole", "cut short"])
+def test_the_references_beside_the_address_are_followed_and_printed(site, broker, body):
     broker.org(1)
     broker.org(2)
     broker.fail("cus.1.deliver", signature(None), *OTHERS)
-    broker.put("cus.2.deliver", signature())
+    broker.put("cus.2.deliver", body)
 
     assert erase(broker)["moved"] == 2
     result = erase(broker, "--apply")
