@@ -343,6 +343,8 @@ class Command:
             )
         if self._request.place != "retrying":
             return
+        if self._action == "save" and selection.contacts:
+            outcome.notes.append("Only the fail queues were searched. For an erasure, add --everything.")
         if self._action in ("park", "save") and not (selection.asks_by_age_or_id or selection.contacts):
             self._tell_of_work_queues()
         if self._action == "park":

@@ -92,6 +92,7 @@ def test_the_references_beside_the_address_are_followed_and_printed(site, broker
     broker.fail("cus.1.deliver", signature(None), *OTHERS)
     broker.put("cus.2.deliver", body)
 
+    assert "add --everything" in broker.retries("save", "file", "--contact", "Ref-1")["notes"][0]
     assert erase(broker)["moved"] == 2
     result = erase(broker, "--apply")
 
