@@ -29,10 +29,8 @@ def queues_in_trouble(live: Live) -> Iterator[str]:
     for org, queues in queues_by_org(live).items():
         holding = [name for name in queues.retrying if live.queues[name].messages]
         yield from holding
-        if holding and live.depth(names.dead(org)):
-            yield names.dead(
-                org
-            )  # whether dead letters are arriving tells a blocked fail queue from a busy one
+        if holding and live.depth(names.dead(org)):  # its growth tells a busy fail queue from a blocked one
+            yield names.dead(org)
         for name in queues.work:
             queue = live.queues[name]
             if queue.delivered <= queue.acked:  # it has never rejected or held a message

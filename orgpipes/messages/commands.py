@@ -149,7 +149,10 @@ class Command:
             searched = None
             while searched != self._selection:  # it grows by each reference that is found
                 searched = self._selection
-                self._visit_all()
+                if self._request.place == "everything":
+                    self._visit_everything()
+                else:
+                    self._visit_each(self._queues())
             if not outcome.unread and (error := self._unmatched.error()):
                 raise Refusal(error)
             self._tell_of_other_queues()
@@ -162,15 +165,6 @@ class Command:
                 f"Followed this person's reference. Add it to later runs: --contact={reference}"
             )
         return outcome
-
-    def _visit_all(self) -> None:
-        if self._request.place == "everything":
-            self._visit_everything()
-            return
-        queues = self._queues()
-        if self._action == "show":
-            queues.sort(key=lambda queue: -self._reader.depth(queue))
-        self._visit_each(queues)
 
     def _queues(self) -> list[str]:
         reader, place, only = self._reader, self._request.place, self._selection.orgs
@@ -190,6 +184,8 @@ class Command:
                 queues += reader.parking_queues(org) if place != "retrying" else ()
         if place in ("unrouted", "failed") and names.UNROUTED in reader.live.queues:
             queues.append(names.UNROUTED)
+        if self._action == "show":
+            queues.sort(key=lambda queue: -reader.depth(queue))
         return queues
 
     def _visit_everything(self) -> None:

@@ -37,8 +37,8 @@ class Mover:
         self.reader = reader
         self.moved: Counter[str] = Counter()  # in this run, by action
         self._published = 0  # and not refused
-        self._checked_orgs: set[int] = set()
-        self._orgs_with_parking: set[int] = set()
+        self._declare_parking_once = cache(self._declare_parking)
+        self._discards = cache(partial(rules.discards, reader.live))
         self._has_route = cache(partial(rules.has_route, reader.live))
         self._retry_exchange = cache(partial(rules.retry_exchange, reader.live))
         self._has_asked_for_alarms = False
@@ -80,9 +80,8 @@ class Mover:
 
     def park(self, messages: Sequence[QueuedMessage]) -> list[str]:
         """Send each to its org's parking queue."""
-        for org in {message.org for message in messages} - self._orgs_with_parking:
-            if org is not None:
-                self._declare_parking(org)
+        for org in {message.org for message in messages if message.org is not None}:
+            self._declare_parking_once(org)
         return self._publish(messages, lambda m: None if m.org is None else names.parked(m.org), NO_ORG)
 
     def take_overdue(self, queue: str, action: str, choose: Choose, send: Send) -> None:
@@ -146,12 +145,11 @@ class Mover:
 
     def check_parking(self, org: int) -> None:
         name = names.parked(org)
-        if org not in self._checked_orgs and (setting := rules.discards(self.reader.live, name)):
+        if setting := self._discards(name):
             lift = r"Lift that, for instance with a stronger policy on ^org\.[0-9]+\.parked$,"
             if "operator" in setting:
                 lift = "No other policy can lift that. Have the broker's operator leave the queue out of it,"
             raise Refusal(f"{name} would discard parked messages: it gets {setting}. {lift} and run again.")
-        self._checked_orgs.add(org)
 
     def _publish(
         self,
@@ -202,7 +200,6 @@ class Mover:
         # Being auto-delete, the exchange goes when the queue does.
         reader.connection.ask("exchange_declare", name, "fanout", durable=True, auto_delete=True)
         reader.connection.ask("queue_bind", name, name, "")
-        self._orgs_with_parking.add(org)
 
     def _read(self, queue: str, first: int | None) -> Reading:
         """Begin a read, after the steps that keep it from doubling a message."""

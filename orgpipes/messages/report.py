@@ -89,17 +89,17 @@ def moves(outcome: Outcome, action: str, format: str) -> str:
         return json.dumps({"applied": apply, "moved": moved, "stayed": stayed, **_as_json(outcome)}, indent=2)
     total = f"{_DONE[action] if apply else f'Would {action}'} {count(moved, 'message')}"
     total += f"; {stayed:,} {'stayed' if apply else 'would stay'}." if stayed else "."
-    if outcome.unread and not outcome.messages:
-        total = f"Nothing {'was moved' if apply else 'to report'}: {_not_read(outcome)}"
-    elif outcome.unread:
-        total += f" There may be more: {_not_read(outcome)}"
+    if outcome.unread:
+        total = _with_unread(outcome, total, "Nothing was moved" if apply else "Nothing to report")
     if outcome.left:
         total += " The job is not done: see above."
     return "\n".join([*_detail(outcome), total if apply or not moved else f"{total} Add --apply to do it."])
 
 
-def _not_read(outcome: Outcome) -> str:
-    return f"{count(len(outcome.unread), 'queue')} {'was' if len(outcome.unread) == 1 else 'were'} not read."
+def _with_unread(outcome: Outcome, total: str, if_none: str) -> str:
+    found = f"{total} There may be more" if outcome.messages or outcome.examples else if_none
+    verb = "was" if len(outcome.unread) == 1 else "were"
+    return f"{found}: {count(len(outcome.unread), 'queue')} {verb} not read."
 
 
 def restored(result: Restored, apply: bool) -> str:
@@ -126,10 +126,8 @@ def examples(outcome: Outcome, most: int, with_bodies: bool, format: str) -> str
         return json.dumps({"messages": messages, **_remarks(outcome)}, indent=2, default=str, skipkeys=True)
     lines = [printable(line) for message in outcome.examples for line in _example(message, with_bodies)]
     total = f"{count(len(outcome.examples), 'message')}."
-    if outcome.unread and not outcome.examples:
-        total = f"Nothing to show: {_not_read(outcome)}"
-    elif outcome.unread:
-        total += f" There may be more: {_not_read(outcome)}"
+    if outcome.unread:
+        total = _with_unread(outcome, total, "Nothing to show")
     elif len(outcome.examples) == most:
         total += " There may be more: raise --limit."
     return "\n".join([*lines, *_detail(outcome), total])

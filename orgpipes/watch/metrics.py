@@ -164,14 +164,12 @@ class StatusCollector(Collector):
             yield from _findings(status.findings)
 
 
-def serve(
-    host: str, port: int, status: Callable[[], Status], silence_seconds: float = SILENCE_SECONDS
-) -> None:
+def serve(host: str, port: int, status: Callable[[], Status]) -> None:
     """Answer scrapes and health checks in background threads."""
 
     class Handler(MetricsHandler):
         registry = CollectorRegistry()
-        timeout = silence_seconds
+        timeout = SILENCE_SECONDS
 
         def do_GET(self) -> None:
             path = self.path.partition("?")[0].rstrip("/")

@@ -138,9 +138,10 @@ def test_health_fails_once_a_source_has_been_down_for_three_reads():
     assert get("/healthz") == (200, "ok\n")
 
 
-def test_a_silent_client_is_dropped(capsys):
+def test_a_silent_client_is_dropped(capsys, monkeypatch):
+    monkeypatch.setattr("orgpipes.watch.metrics.SILENCE_SECONDS", 0.1)
     port = free_port()
-    serve("127.0.0.1", port, lambda: Status((), (), None, None, None), silence_seconds=0.1)
+    serve("127.0.0.1", port, lambda: Status((), (), None, None, None))
     for start in (b"", b"GET /metrics HTTP/1.1\r\n"):
         with socket.create_connection(("127.0.0.1", port), timeout=30) as client:
             client.sendall(start)
