@@ -126,9 +126,10 @@ def _whole_command(files: list[str], flags: dict[str, Any], settings: JobSetting
     """Write this run as a whole command, less the flags that would keep it from settling repeats."""
     assignments, words = [], [f"--attribute={pair}" for pair in flags["attribute"] or ()]
     variables, defaults = settings.to_env(), JobSettings()
+    left_out = {"only", "repeats", "subscription"} if files else {"only", "repeats"}
     for name, value in settings:
         flag, text = name.replace("_", "-"), variables.get(variable(name), "")
-        if name not in settings.model_fields_set or name in ("only", "repeats"):
+        if name not in settings.model_fields_set or name in left_out:
             continue
         if name not in flags:
             assignments += [f"{variable(name)}={text}"] if value != getattr(defaults, name) else []
