@@ -5,6 +5,10 @@ class CannotRunError(Exception):
     """A setting, file, resource or permission is wrong. The exit code is 2."""
 
 
+class TooManyBadRecordsError(CannotRunError):
+    """The files are probably the wrong ones."""
+
+
 class RunFailedError(Exception):
     """Work that began could not be finished. The exit code is 1."""
 

@@ -1,13 +1,11 @@
 """`inspect` and `submit`: judge files by the job's contract, then print the outputs or send the inputs."""
 
-import marshal
 import re
 import sys
-import tempfile
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from contextlib import closing
 from dataclasses import replace
-from typing import IO
 
 from msgspec import Raw
 
@@ -15,7 +13,7 @@ from republisher_job.contract.message import Attributes, Output
 from republisher_job.contract.rawjson import encode
 from republisher_job.errors import RunFailedError
 from republisher_job.log import Interval, printable
-from republisher_job.run.inputs import read_files
+from republisher_job.run.inputs import Spool, read_files
 from republisher_job.run.ledger import Ledger
 from republisher_job.run.report import RunReport
 from republisher_job.run.triage import InputPlan, Triage, mode_mismatch
@@ -52,30 +50,24 @@ def submit(names: list[str], supplied: Attributes, settings: JobSettings, skip_b
     report = RunReport()
     topic = settings.path("topics", settings.input_topic)
     # What was judged is what is sent, even from a pipe or a file that is still changing.
-    with tempfile.TemporaryFile() as spool:
-        offsets: dict[str, list[int]] = defaultdict(list)  # by ordering key, since a request has only one
-        for plan in _good_inputs(names, supplied, settings, report, stop_at_many_bad=not skip_bad):
+    with closing(Spool()) as spool:
+        numbers: dict[str, list[int]] = defaultdict(list)  # by ordering key, since a request has only one
+        for number, plan in enumerate(_good_inputs(names, supplied, settings, report, skip_bad)):
             message = plan.input.message
-            offsets[message.ordering_key].append(spool.tell())
-            marshal.dump((message.data, dict(message.attributes)), spool)
-        counts, total = report.counts(), sum(map(len, offsets.values()))
+            numbers[message.ordering_key].append(number)
+            spool.add((message.data, message.attributes))
+        counts, total = report.counts(), sum(map(len, numbers.values()))
         if not counts["taken"]:
             return 1
-        if any(counts[name] for name in _FAULTS) and not skip_bad:
-            # The first of two records that disagree is among the others.
+        # The first of two records that disagree is among the good ones, so --skip-bad would send it.
+        if report.has_disagreement or (any(counts[name] for name in _FAULTS) and not skip_bad):
             or_skip = "" if report.has_disagreement else ", or pass --skip-bad to send the others"
             _say(f"Nothing was sent. Fix the records above{or_skip}.")
             return 1
         if settings.dry_run:
             print(f"Dry run: {total:,} would be submitted to {topic}.")
             return 0
-        return _send({key: _read_back(spool, each) for key, each in offsets.items()}, total, topic)
-
-
-def _read_back(spool: IO[bytes], offsets: list[int]) -> Iterator[Output]:
-    for offset in offsets:
-        spool.seek(offset)
-        yield marshal.load(spool)
+        return _send({key: map(spool.__getitem__, each) for key, each in numbers.items()}, total, topic)
 
 
 def _send(by_ordering_key: dict[str, Iterable[Output]], total: int, topic: str) -> int:
@@ -103,16 +95,12 @@ def _send(by_ordering_key: dict[str, Iterable[Output]], total: int, topic: str) 
 
 
 def _good_inputs(
-    names: list[str],
-    supplied: Attributes,
-    settings: JobSettings,
-    report: RunReport,
-    stop_at_many_bad: bool = True,
+    names: list[str], supplied: Attributes, settings: JobSettings, report: RunReport, skip_bad: bool = False
 ) -> Iterator[InputPlan]:
     """Yield the good inputs, once each. Faults, progress and the summary go to stderr."""
     triage = Triage(settings.model_copy(update=_EVERY_RECORD), Ledger(), from_files=True)
     progress, without_attributes = Interval(PROGRESS_SECONDS), 0
-    for number, taken in enumerate(read_files(names, supplied, settings, stop_at_many_bad), 1):
+    for number, taken in enumerate(read_files(names, supplied, settings, skip_bad), 1):
         plan = triage.plan(taken)
         if plan.result.disagrees:  # even if discarded, since the earlier record has not been sent yet
             plan.result = replace(plan.result, outcome="repeat", dropped=0, already_sent=0)

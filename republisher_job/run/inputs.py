@@ -1,10 +1,13 @@
 """The two sources of a run's inputs: a subscription, with the leases on what it gave, and files."""
 
 import math
+import os
+import pickle
+import tempfile
 import threading
 import time
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -13,6 +16,7 @@ from republisher_job.contract.decision import (
     BadRecord,
     Decision,
     LedgerKeys,
+    Reject,
     Republish,
     decide,
     decide_record,
@@ -20,14 +24,14 @@ from republisher_job.contract.decision import (
 )
 from republisher_job.contract.message import MAX_REQUEST_BYTES, Attributes, PubSubMessage, first_published
 from republisher_job.contract.rawjson import Malformed
-from republisher_job.errors import AbandonedError, CannotRunError, RunFailedError
+from republisher_job.errors import AbandonedError, CannotRunError, RunFailedError, TooManyBadRecordsError
 from republisher_job.log import Interval, log
 from republisher_job.run.ledger import Share, bits_of
 from republisher_job.settings import DEFAULT_IDLE_SECONDS, LEDGER_OFF, LONGEST_LEASE_SECONDS, JobSettings
 
 if TYPE_CHECKING:  # this is slow to import, and `inspect` connects to nothing
     from republisher_job.run.pubsub import PubSubConnection
-    from republisher_job.sources.files import PipeCopies
+    from republisher_job.sources.files import Placed
 
 SHORTEST_LEASE_SECONDS = 10
 LONGEST_ACK_DEADLINE_SECONDS = 600
@@ -54,16 +58,39 @@ class TakenInputs(NamedTuple):
 
 
 def read_files(
-    names: Iterable[str],
-    supplied: Attributes,
-    settings: JobSettings,
-    stop_at_many_bad: bool = True,
-    copies: "PipeCopies | None" = None,
+    names: list[str], supplied: Attributes, settings: JobSettings, skip_bad: bool = False
 ) -> Iterator[JobInput]:
+    return _as_inputs(_records(names, settings, skip_bad), supplied, settings)
+
+
+def _read_twice(names: list[str], supplied: Attributes, settings: JobSettings) -> Iterator[JobInput]:
+    """Yield each input with its dispute. A first reading finds those, before anything is sent."""
+    with ExitStack() as stack:
+        first, second = _records(names, settings), _records(names, settings)
+        if any(map(is_pipe, names)):
+            spool = stack.enter_context(closing(Spool()))
+            first, second = map(spool.add, first), iter(spool)
+        inputs = _as_inputs(second, supplied, settings)
+        try:
+            disputes = _disputes(_as_inputs(first, supplied, settings))
+        except TooManyBadRecordsError:  # name them, but send nothing, since an unread record could disagree
+            yield from (each for each in inputs if isinstance(each.decision, Reject))
+            raise
+        for each in inputs:
+            dispute = each.keys and disputes.get(each.keys.with_attributes)
+            yield replace(each, dispute=dispute) if dispute else each
+
+
+def _records(names: list[str], settings: JobSettings, skip_bad: bool = False) -> Iterator["Placed"]:
     from republisher_job.sources import files  # the file readers are slow to import
 
-    max_bad = files.MAX_BAD_RECORDS if stop_at_many_bad else None
-    for place, found in files.read(names, max_bad, settings, copies):
+    return files.read(names, None if skip_bad else files.MAX_BAD_RECORDS, settings)
+
+
+def _as_inputs(
+    records: Iterable["Placed"], supplied: Attributes, settings: JobSettings
+) -> Iterator[JobInput]:
+    for place, found in records:
         if isinstance(found, Malformed):
             yield JobInput(place, PubSubMessage(b""), BadRecord(str(found)))
         else:
@@ -71,15 +98,35 @@ def read_files(
             yield JobInput(place, message, decision, ledger_keys(decision, settings, message.id))
 
 
-def _read_twice(names: Sequence[str], supplied: Attributes, settings: JobSettings) -> Iterator[JobInput]:
-    """Yield each input with its dispute. A first reading finds those, before anything is sent."""
-    from republisher_job.sources.files import PipeCopies
+def is_pipe(name: str) -> bool:
+    """Say whether this name can be read only once."""
+    is_on_disk = os.path.isfile(name) or os.path.isdir(name)  # noqa: PTH112, PTH113 - Path's own can raise
+    return name == "-" or not (is_on_disk or name.startswith("gs://"))
 
-    with closing(PipeCopies()) as copies:
-        disputes = _disputes(read_files(names, supplied, settings, stop_at_many_bad=False, copies=copies))
-        for each in read_files(names, supplied, settings, copies=copies):
-            dispute = each.keys and disputes.get(each.keys.with_attributes)
-            yield replace(each, dispute=dispute) if dispute else each
+
+class Spool:
+    """A list in a temporary file. Add every item before reading any."""
+
+    def __init__(self) -> None:
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115 - it lasts until `close`
+        self._offsets: list[int] = []
+
+    def add(self, item: Any) -> Any:
+        self._offsets.append(self._file.tell())
+        try:
+            pickle.dump(item, self._file)
+            self._file.flush()
+        except OSError as error:
+            raise CannotRunError(f"Cannot write a temporary file: {error.strerror}. Set TMPDIR.") from None
+        return item
+
+    def __getitem__(self, index: int) -> Any:
+        self._file.seek(self._offsets[index])
+        return pickle.load(self._file)
+
+    def close(self) -> None:
+        with suppress(OSError):  # on a full disk, the write that failed has said so
+            self._file.close()
 
 
 def _disputes(inputs: Iterable[JobInput]) -> dict[bytes, str]:

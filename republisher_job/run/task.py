@@ -10,7 +10,7 @@ from urllib.parse import quote
 from republisher_job.contract.message import Attributes
 from republisher_job.errors import AbandonedError, CannotRunError
 from republisher_job.log import Interval, log
-from republisher_job.run.inputs import FileSource, InputSource, Leases, SubscriptionSource
+from republisher_job.run.inputs import FileSource, InputSource, Leases, SubscriptionSource, is_pipe
 from republisher_job.run.ledger import FolderStore, Ledger, LedgerStore, Share
 from republisher_job.run.pipeline import Pipeline, Stop, Window
 from republisher_job.run.pubsub import PubSubConnection
@@ -108,7 +108,8 @@ class Task:
         self._shut_down()
         if not settings.dry_run:
             # Another run knows a repeat only by the ledger, and only in an input that keeps its id.
-            log_repeat_commands(self._report, command, self._ledger.is_on and "-" not in self._files)
+            can_find_again = self._ledger.is_on and not any(map(is_pipe, self._files))
+            log_repeat_commands(self._report, command, can_find_again)
         return summarise(self._stop.reason or ending, self._stop.error, self._report, self._ledger.is_new)
 
     def _on_signal(self, *_: object) -> None:

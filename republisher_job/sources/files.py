@@ -2,16 +2,14 @@
 
 import io
 import re
-import shutil
 import sys
-import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from dataclasses import replace
 from hashlib import sha256
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 from uuid import uuid4
 
 from msgspec import Raw
@@ -31,7 +29,7 @@ from republisher_job.contract.rawjson import (
     spelling,
     starts_with,
 )
-from republisher_job.errors import CannotRunError
+from republisher_job.errors import CannotRunError, TooManyBadRecordsError
 from republisher_job.settings import JobSettings
 from republisher_job.sources import formats
 from republisher_job.sources.formats import PRINTED_TABLE, TextLine, checked_json
@@ -192,52 +190,33 @@ def _log_entry_fields(entry: Fields) -> Fields:
     return found
 
 
-class PipeCopies(dict[str, IO[bytes]]):
-    """Temporary copies of standard input and of pipes, by name, so that they can be read twice."""
-
-    def reopen(self, name: str) -> IO[bytes]:
-        if name not in self:
-            self[name] = tempfile.TemporaryFile()  # noqa: SIM115 - it lasts until `close`
-            with nullcontext(sys.stdin.buffer) if name == "-" else Path(name).open("rb") as pipe:
-                shutil.copyfileobj(pipe, self[name])
-        self[name].seek(0)
-        return self[name]
-
-    def close(self) -> None:
-        for copy in self.values():
-            copy.close()
-
-
 def read(
-    names: Iterable[str],
-    max_bad: int | None = MAX_BAD_RECORDS,
-    settings: JobSettings | None = None,
-    copies: PipeCopies | None = None,
+    names: Iterable[str], max_bad: int | None = MAX_BAD_RECORDS, settings: JobSettings | None = None
 ) -> Iterator[Placed]:
     """Yield each message or fault with its place.
 
-    After `max_bad` bad records it raises CannotRunError, since the files are then probably the wrong ones.
+    After `max_bad` bad records it raises, since the files are then probably the wrong ones.
     """
     settings = settings or JobSettings()
     names_a_request = re.compile(key_pattern(settings.request_field)).search
     bad = 0
     for name in names:
-        for place, found in _read_name(name, settings, copies):
+        for place, found in _read_name(name, settings):
             if isinstance(found, Malformed) or not names_a_request(found.data):
                 bad += 1
             if max_bad is not None and bad > max_bad:
-                raise CannotRunError(
+                raise TooManyBadRecordsError(
                     f"Stopped at {place}, after {max_bad:,} bad records."
                     " Check that these are the right files."
                 )
             yield place, found
 
 
-def _read_name(name: str, settings: JobSettings, copies: PipeCopies | None) -> Iterator[Placed]:
+def _read_name(name: str, settings: JobSettings) -> Iterator[Placed]:
     finder = MessageFinder(settings)
     first_unrelated, has_found = "", False
     try:
-        for file, address, stream in _open_all(name, copies):
+        for file, address, stream in _open_all(name):
             last_line = number = 0
             for line, found in _read_file(stream, address, finder):
                 last_line, number = line, number + 1 if line == last_line else 1
@@ -289,13 +268,14 @@ def _with_id(message: RecordedMessage, address: str, times_seen: Counter[bytes])
     return replace(message, id=content[:16].hex())
 
 
-def _open_all(name: str, copies: PipeCopies | None = None) -> Iterator[tuple[str, str, Any]]:
+def _open_all(name: str) -> Iterator[tuple[str, str, Any]]:
     """Yield each file's name as it was given, its full address and its bytes."""
     if not name:  # as a path, that would be the whole current folder
         raise CannotRunError("A file name is empty. Check the variable that should hold it.")
     if name == "-":
-        stream = sys.stdin.buffer if copies is None else copies.reopen(name)
-        yield "stdin", uuid4().hex, stream  # a second paste may be a second failure
+        # Not sys.stdin's own buffer: Python aborts if it exits while a thread is waiting on that.
+        with open(sys.stdin.fileno(), "rb", closefd=False) as stream:
+            yield "stdin", uuid4().hex, stream  # a second paste may be a second failure
     elif name.startswith("gs://"):
         from republisher_job.storage import open_objects  # slow to import
 
@@ -303,11 +283,8 @@ def _open_all(name: str, copies: PipeCopies | None = None) -> Iterator[tuple[str
             yield url, url, download
     else:
         for path in _files_under(Path(name)):
-            if copies is None or path.is_file():
-                with path.open("rb") as stream:
-                    yield str(path), str(path.resolve()), stream
-            else:
-                yield str(path), str(path.resolve()), copies.reopen(str(path))
+            with path.open("rb") as stream:
+                yield str(path), str(path.resolve()), stream
 
 
 def _files_under(path: Path) -> Iterator[Path]:

@@ -1,5 +1,5 @@
-import io
 import sys
+import tempfile
 import warnings
 from dataclasses import dataclass
 from uuid import uuid4
@@ -60,9 +60,15 @@ def command(capsys, monkeypatch, tmp_path):
     warnings.filterwarnings("ignore", "The return_immediately flag")  # as Python does outside pytest
 
     def run(*arguments, stdin=b"", environ=None):
-        with monkeypatch.context() as patch, pytest.raises(SystemExit) as ended:
+        with (
+            monkeypatch.context() as patch,
+            tempfile.TemporaryFile() as pasted,
+            pytest.raises(SystemExit) as ended,
+        ):
+            pasted.write(stdin)
+            pasted.seek(0)
             patch.setattr(sys, "argv", ["republisher", *arguments])
-            patch.setattr(sys, "stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(stdin))))
+            patch.setattr(sys, "stdin", pasted)
             patch.setattr("signal.signal", lambda *_: None)  # pytest keeps its Ctrl-C
             patch.setattr(sys, "setswitchinterval", lambda _: None)  # or later tests would inherit it
             for name, value in (environ or {}).items():

@@ -119,8 +119,8 @@ def test_a_later_run_still_knows_that_every_contact_failed_and_its_commands_sett
     assert world.contacts() == ([2] if (pair[1], choice) == (NONE_FAILED, "send") else [])
 
 
-def test_submit_sends_neither_of_two_attempts_that_disagree(command, world):
-    done = command("submit", str(SAMPLES / "two-attempts.jsonl"), environ=world.environ())
+def test_submit_sends_neither_of_two_attempts_that_disagree_even_if_it_skips_bad_records(command, world):
+    done = command("submit", str(SAMPLES / "two-attempts.jsonl"), "--skip-bad", environ=world.environ())
     assert (done.code, "disagree about contact 2" in done.err, world.take(INPUT)) == (1, True, [])
 
 

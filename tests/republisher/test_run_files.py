@@ -3,6 +3,7 @@
 import base64
 import json
 import os
+import subprocess
 import threading
 import time
 from pathlib import Path
@@ -128,6 +129,34 @@ def test_what_cannot_be_read_twice_is_checked_for_disagreement_too(world, comman
     done = command("run", name, stdin=lines, environ=world.environ())
     job = Finished(done.code, done.out + done.err)
     assert (job.code, job.counts, world.contacts()) == (1, {"republished": 1, "held": 2}, [3])
+
+
+@pytest.mark.parametrize("name", ["in.json", "-"])
+def test_too_many_bad_records_end_the_first_reading_and_nothing_is_sent(world, command, monkeypatch, name):
+    monkeypatch.setattr("republisher_job.sources.files.MAX_BAD_RECORDS", 50)
+    lines = results([1]) + b'\n{"a":1}' * 60
+    Path("in.json").write_bytes(lines)
+    Path("later").symlink_to("nowhere")
+    done = command("run", name, ".", stdin=lines, environ=world.environ())
+    job = Finished(done.code, done.out + done.err)
+    assert (job.code, list(job.counts), world.contacts()) == (1, ["malformed"], [])
+    assert ":52, after 50 bad records." in job.events("error")[0]["message"]
+
+
+def test_a_signal_while_waiting_for_standard_input_ends_the_run_without_a_crash(world):
+    world.timers["pipeline.GRACE_SECONDS"] = 0.1
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen([*world.program(), "-"], env=world.environ(), **pipes) as process:
+        process.stdin.write(b" " * 200_000)  # more than a pipe holds, so the job has begun to read
+        process.stdin.flush()
+        process.terminate()
+        assert (process.wait(120), json.load(process.stdout)["ended_by"]) == (1, "signal")
+
+
+def test_the_command_for_a_files_repeats_works_although_a_variable_names_a_subscription(world):
+    Path("in.json").write_bytes(results([1]) + b"\n" + results([1]))
+    kept = world.run("in.json", subscription="dead")
+    assert world.run(*kept.remedy("discard")).summary["discarded"] == 1
 
 
 def test_nothing_is_sent_if_a_later_file_is_missing(world):
