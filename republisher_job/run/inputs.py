@@ -72,7 +72,7 @@ def _read_twice(names: list[str], supplied: Attributes, settings: JobSettings) -
             first, second = map(spool.add, first), iter(spool)
         inputs = _as_inputs(second, supplied, settings)
         try:
-            disputes = _disputes(_as_inputs(first, supplied, settings))
+            disputes = _disputes(_as_inputs(first, supplied, settings), settings)
         except TooManyBadRecordsError:  # name them, but send nothing, since an unread record could disagree
             yield from (each for each in inputs if isinstance(each.decision, Reject))
             raise
@@ -129,18 +129,22 @@ class Spool:
             self._file.close()
 
 
-def _disputes(inputs: Iterable[JobInput]) -> dict[bytes, str]:
+def _disputes(inputs: Iterable[JobInput], settings: JobSettings) -> dict[bytes, str]:
     """Find the requests whose records disagree about who failed, and give the way out for each."""
-    first: dict[bytes, tuple[str, int]] = {}
+    anyway = settings.model_copy(update={"send_anyway": True})
+    first: dict[bytes, tuple[str, int | None]] = {}
     disputes: dict[bytes, str] = {}
     for each in inputs:
-        if each.keys:
-            kept = bits_of(each.decision.positions) if isinstance(each.decision, Republish) else 0
-            first_id, first_kept = first.setdefault(each.keys.with_attributes, (each.id, kept))
+        keys = each.keys
+        kept: int | None = bits_of(each.decision.positions) if isinstance(each.decision, Republish) else 0
+        if not keys:  # a record that is in doubt may name failures that the others lack
+            keys, kept = ledger_keys(decide(each.message, anyway), settings), None
+        if keys:
+            first_id, first_kept = first.setdefault(keys.with_attributes, (each.id, kept))
             if kept != first_kept:
-                disputes[each.keys.with_attributes] = (
-                    f"{first_id} and {each.id} have one request, and disagree about who failed; remove the"
-                    " wrong record from its file, or send the right one with --only=FILE:LINE --repeats=send"
+                disputes[keys.with_attributes] = (
+                    f"{first_id} and {each.id} have one request, and may disagree about who failed; remove"
+                    " the wrong record, or send the right one with --only=FILE:LINE --repeats=send"
                 )
     return disputes
 

@@ -98,7 +98,15 @@ def test_records_that_disagree_are_both_held_and_the_rest_is_sent(world, failure
     Path("b").write_bytes(results([3]) + b"\n" + results([1, 2], failures[1]))
     job = world.run("run", "a", "b", repeats=choice)
     assert (job.code, job.counts, world.contacts()) == (1, {"republished": 1, "held": 2}, [3])
-    assert "a:1 and b:2 have one request, and disagree about who failed;" in job.events("input")[0]["reason"]
+    assert (
+        "a:1 and b:2 have one request, and may disagree about who failed;" in job.events("input")[0]["reason"]
+    )
+
+
+def test_a_record_that_is_held_for_its_failures_holds_the_others_of_its_request(world):
+    Path("app.log").write_bytes(b"INFO got %s\nERROR %s failures=[2]\n" % (results([1, 2]), results([1, 2])))
+    job = world.run("app.log")
+    assert (job.code, job.counts, world.contacts()) == (1, {"held": 2}, [])
 
 
 @pytest.mark.parametrize("flag", ["--max-inputs=1", "--only=in.json:1"])
