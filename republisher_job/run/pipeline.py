@@ -196,6 +196,8 @@ class Pipeline:
             self._busy_at = time.monotonic()
         elif taken.ending == "idle" and self._triage.may_hide_inputs:
             self._ending = "held_back"
+        elif taken.ending in ("idle", "end_of_files") and self._triage.not_found:
+            self._ending = "not_found"
         else:
             self._ending = taken.ending
 

@@ -20,6 +20,7 @@ ENDINGS = {
     "spare_task": "Task 0 does this run alone.",
     "no_answer": "Pub/Sub did not answer the last pulls; work may remain, so run again.",
     "no_match": "No input matched the filters; work may remain, so check them.",
+    "not_found": "An input that --only names was not found; work may remain, so check the ids.",
     "no_records": "The files hold no messages; check that the export finished.",
     "held_back": (
         "Inputs with an ordering key were left, which holds back later ones; work may remain. "

@@ -34,14 +34,14 @@ def run(settings: JobSettings, files: list[str], supplied: Attributes, command: 
 
 
 def needs_one_task(settings: JobSettings, from_files: bool) -> bool:
-    if settings.dry_run or settings.max_inputs:
-        return True  # tasks cannot share a count
+    if settings.dry_run or settings.max_inputs or settings.only:
+        return True  # tasks cannot share a count, or tell each other which ids they have found
     if from_files:
         return False
     if settings.ledger != LEDGER_OFF:
         return True  # Pub/Sub could give two tasks the same contact at the same moment
     # What one task leaves in the subscription, the next would take again.
-    return bool(settings.where or settings.only or settings.published_after or settings.published_before)
+    return bool(settings.where or settings.published_after or settings.published_before)
 
 
 def timeout_margin(timeout_seconds: float) -> float:

@@ -66,6 +66,7 @@ class Triage:
         self._settings, self._ledger = settings, ledger
         self._from_files, self._is_ordered = from_files, is_ordered
         self._only = set(settings.only)
+        self.not_found = self._only - {ALL_REPEATS}  # the ids that no input has had yet
         self._blocked_keys: set[str] = set()  # ordering keys with an input that a real run leaves
         self._malformed_in_a_row = 0
         self.refused_in_a_row = 0  # by Pub/Sub; whoever sees a contact confirmed resets it
@@ -74,6 +75,7 @@ class Triage:
         self.stop_advice: str | None = None  # set when so much is malformed that the run must stop
 
     def plan(self, taken: JobInput) -> InputPlan:
+        self.not_found.discard(taken.id)
         return self._note_if_left(self._plan_unselected(taken) or self._plan_selected(taken))
 
     def plan_refused(self, plan: InputPlan, reason: str) -> InputPlan:

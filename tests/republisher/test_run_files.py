@@ -167,6 +167,12 @@ def test_the_command_for_a_files_repeats_works_although_a_variable_names_a_subsc
     assert world.run(*kept.remedy("discard")).summary["discarded"] == 1
 
 
+def test_a_run_is_not_done_until_it_has_found_every_input_that_it_was_given(world):
+    Path("in.json").write_bytes(results([1]))
+    job = world.run("in.json", "--only=in.json:1", "--only=in.json:9")
+    assert (job.code, job.summary["ended_by"], world.contacts()) == (1, "not_found", [1])
+
+
 def test_nothing_is_sent_if_a_later_file_is_missing(world):
     Path("in.json").write_bytes(b"\n".join(results([number]) for number in range(50)))
     assert (world.run("in.json", "gone.json").code, world.contacts()) == (2, [])
