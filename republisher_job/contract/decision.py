@@ -30,7 +30,6 @@ _template = lru_cache(compile_template)
 class Republish:
     topic: str
     outputs: Callable[[], Iterator[Output]]  # lazy, since together they can be a thousand times the input
-    kept: int
     dropped: int
     positions: Sequence[int]  # of each output's contact in the request's list
     request: Raw
@@ -177,7 +176,7 @@ def _without_the_failed(
     def outputs() -> Iterator[Output]:
         return zip(bodies(), attributes(), strict=False)
 
-    return Republish(topic, outputs, len(positions), dropped, positions, results.request, message)
+    return Republish(topic, outputs, dropped, positions, results.request, message)
 
 
 def _topic(attributes: Attributes, settings: JobSettings) -> str:

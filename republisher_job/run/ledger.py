@@ -24,7 +24,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from hashlib import sha256
 from pathlib import Path
-from typing import IO, Protocol
+from typing import IO, TYPE_CHECKING, TypeAlias
 from uuid import uuid4
 from zlib import crc32
 
@@ -32,11 +32,15 @@ from republisher_job.contract.decision import LedgerKeys
 from republisher_job.errors import CannotRunError, RunFailedError
 from republisher_job.log import log
 
+if TYPE_CHECKING:  # Google's client is slow to import
+    from republisher_job.run.ledger_bucket import BucketStore
+
 HEADER = b"republisher-ledger 2\n"
 NAME_TIME = "%Y%m%dT%H%M%SZ"
 _HEADERS = (HEADER, b"republisher-ledger 1\n")
 _PART_OF_A_LINE = re.compile(rb"[0-9a-f: ]*\0*")  # a power cut can leave zeros where the rest should be
 Entry = tuple[bytes, int]  # a key, and a bit for each contact's position
+LedgerStore: TypeAlias = "FolderStore | BucketStore"
 
 
 @dataclass(frozen=True)
@@ -55,34 +59,10 @@ class Share:
         return lock_name == self.lock_name or not lock_name.endswith(f"-of-{self.tasks}")
 
 
-class LedgerStore(Protocol):
-    place: str
-
-    def lock(self, share: Share) -> None:
-        """Keep out every other task that could meet the same contacts, or raise and name the one at work."""
-
-    def check_lock(self) -> None:
-        """Raise if another task may have taken the lock over."""
-
-    def contents(self) -> tuple[list[str], dict[str, int]]:
-        """List the names under sent/, and the least number of lines that each group of them must have."""
-
-    def read(self, names: Sequence[str]) -> Iterator[Iterator[bytes]]:
-        """Yield the lines of each of these files."""
-
-    def append(self, line: bytes) -> None:
-        """Return once the line would survive a crash."""
-
-    def add_mark(self, name: str) -> bool:
-        """Create an empty file. False if it was there already."""
-
-    def close(self, mark_to_remove: str | None) -> None: ...
-
-
 class Ledger:
     """With no store it remembers only this run. `record` may run on another thread than the rest."""
 
-    def __init__(self, store: LedgerStore | None = None) -> None:
+    def __init__(self, store: "LedgerStore | None" = None) -> None:
         self._store = store
         self._bits: dict[bytes, int] = {}  # what is recorded, and what this run has claimed
         self._failure: RunFailedError | None = None
@@ -272,6 +252,7 @@ class FolderStore:
         self._lines_written = 0
 
     def lock(self, share: Share) -> None:
+        """Keep out every other task that could meet the same contacts, or raise and name the one at work."""
         with self._explained():
             for name in "locks", "sent", "counts", "leases":
                 (self._folder / name).mkdir(parents=True, exist_ok=True)
@@ -292,6 +273,7 @@ class FolderStore:
         """Do nothing: a file lock lasts as long as its process."""
 
     def contents(self) -> tuple[list[str], dict[str, int]]:
+        """List the names under sent/, and the least number of lines that each must have."""
         counts = {}
         with self._explained():
             for name in self._names("counts"):
@@ -315,6 +297,7 @@ class FolderStore:
                 os.pwrite(count_file.fileno(), b"republisher-count 2 %d\n" % self._lines_written, 0)
 
     def add_mark(self, name: str) -> bool:
+        """Create an empty file. False if it was there already."""
         with self._explained():
             is_new = not (self._folder / name).exists()
             (self._folder / name).touch()

@@ -158,6 +158,8 @@ class Pipeline:
                         break
                     on_each_turn()
                     self._workers.handle_answers(seconds=0.05)
+                    if self._triage.stop_advice:
+                        self._stop.request("malformed", RunFailedError(self._triage.stop_advice))
         finally:
             self._report.finished(map(_released, [*self._being_acked, *self._in_hand]))
             if contacts := self._unrecorded_contacts:
@@ -202,15 +204,9 @@ class Pipeline:
             self._ending = taken.ending
 
     def _plan(self, taken: JobInput) -> InputPlan:
-        if self._stop.error:
+        if self._stop.error or self._triage.stop_advice:
             return InputPlan(taken, InputResult("released"))
-        plan = self._triage.plan(taken)
-        self._stop_if_too_much_is_malformed()
-        return plan
-
-    def _stop_if_too_much_is_malformed(self) -> None:
-        if self._triage.stop_advice:
-            self._stop.request("malformed", RunFailedError(self._triage.stop_advice))
+        return self._triage.plan(taken)
 
     def _publish(self) -> None:
         # At a limited rate, the end of the run would cut a newly started input off half sent.
@@ -298,7 +294,6 @@ class Pipeline:
             return
         place = self._in_hand.index(plans[0])
         plan = self._triage.plan_refused(plans[0], reason)
-        self._stop_if_too_much_is_malformed()
         if plan.outputs:
             self._in_hand[place] = plan
             self._waiting.insert(0, plan)

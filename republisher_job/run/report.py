@@ -157,7 +157,7 @@ def _log_outputs(input_id: str, decision: Republish) -> None:
         body = data.decode()
         if len(body) > SHOWN_CHARACTERS:
             body = f"{body[:SHOWN_CHARACTERS]}... (cut short)"
-        text = f"Output {number} of {decision.kept:,}: {body}"
+        text = f"Output {number} of {len(decision.positions):,}: {body}"
         log("INFO", "output", text, message_id=input_id, topic=decision.topic, attributes=attributes)
 
 

@@ -59,7 +59,7 @@ def _refuse_an_unsafe_retry(settings: JobSettings) -> None:
         )
 
 
-def _ledger_store(settings: JobSettings) -> LedgerStore | None:
+def _ledger_store(settings: JobSettings) -> "LedgerStore | None":
     place = settings.ledger
     if place == LEDGER_OFF:
         return None

@@ -107,10 +107,8 @@ class Triage:
             return _left(taken, "filtered")
         if after or before:
             if not message.publish_time:
-                reason = (
-                    f"it has no publish time to filter by; run without the filter, with --only={taken.id}"
-                )
-                return _left(taken, "held", reason)
+                way_out = f"run without the filter, with --only={taken.id}"
+                return _left(taken, "held", f"it has no publish time to filter by; {way_out}")
             if (after and message.publish_time < after) or (before and message.publish_time >= before):
                 return _left(taken, "filtered")
         if message.ordering_key in self._blocked_keys:
@@ -261,6 +259,6 @@ def _left(taken: JobInput, outcome: InputOutcome, reason: str = "") -> InputPlan
 def _outputs_at(positions: Sequence[int], decision: Republish) -> Callable[[], Iterable[Output]] | None:
     if not positions:
         return None
-    if len(positions) == decision.kept:
+    if len(positions) == len(decision.positions):
         return decision.outputs
     return lambda: compress(decision.outputs(), map(set(positions).__contains__, decision.positions))

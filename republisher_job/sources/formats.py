@@ -93,9 +93,8 @@ def records(stream: io.BufferedReader, request_field: str, is_whole: IsWhole) ->
     try:
         unpacked: Any = gzip.GzipFile(fileobj=stream) if stream.peek(2)[:2] == b"\x1f\x8b" else stream
         is_avro = unpacked.peek(4)[:4] == b"Obj\x01"
-        for line, record in (
-            _read_avro(unpacked) if is_avro else _read_text(unpacked, request_field, is_whole)
-        ):
+        found = _read_avro(unpacked) if is_avro else _read_text(unpacked, request_field, is_whole)
+        for line, record in found:
             yield line, record
     except (EOFError, gzip.BadGzipFile, zlib.error):
         yield line + 1, Malformed("the gzip file is damaged or cut short, so the rest of it was not read")
@@ -107,8 +106,7 @@ def records(stream: io.BufferedReader, request_field: str, is_whole: IsWhole) ->
 
 def _read_text(stream: io.BufferedReader, request_field: str, is_whole: IsWhole) -> Iterator[Record]:
     # Bytes that do not decode are passed on, so that the fault is reported with its line.
-    text = io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)[:4]), errors="surrogateescape")
-    try:
+    with io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)[:4]), errors="surrogateescape") as text:
         head = text.read(CHUNK)
         if "\0" in head:
             yield 1, Malformed("not a text, gzip or Avro file; unpack it, or export it as JSON or CSV")
@@ -120,9 +118,6 @@ def _read_text(stream: io.BufferedReader, request_field: str, is_whole: IsWhole)
             yield from _read_yaml(_lines(head, text))
         else:
             yield from split_json(map(_utf8, chain([head], iter(lambda: text.read(CHUNK), ""))), is_whole)
-    finally:
-        if not stream.closed:
-            text.detach()  # the caller closes the stream
 
 
 def _lines(head: str, text: io.TextIOWrapper) -> Iterator[bytes]:

@@ -353,7 +353,7 @@ def test_a_damaged_input_gets_a_decision_whose_outputs_are_json(at, cut, noise):
     decision = judge(data[:at] + noise + data[at + cut :])
     if isinstance(decision, Republish):
         assert all("contactId".lower() in body.lower().replace("_", "") for body in bodies(decision))
-        assert len([json.loads(body) for body in bodies(decision)]) == decision.kept
+        assert len([json.loads(body) for body in bodies(decision)]) == len(decision.positions)
     else:
         assert isinstance(decision, Skip) or decision.reason
 
