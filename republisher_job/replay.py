@@ -5,7 +5,6 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import closing
-from dataclasses import replace
 
 from msgspec import Raw
 
@@ -43,7 +42,7 @@ def inspect(names: list[str], supplied: Attributes, settings: JobSettings) -> in
             sys.stdout.buffer.write(line + b"\n")
         sys.stdout.buffer.flush()
     counts = report.counts()
-    return 1 if any(counts[name] for name in _FAULTS) or not counts["taken"] else 0
+    return 1 if report.has_dispute or any(counts[name] for name in _FAULTS) or not counts["taken"] else 0
 
 
 def submit(names: list[str], supplied: Attributes, settings: JobSettings, skip_bad: bool) -> int:
@@ -59,9 +58,9 @@ def submit(names: list[str], supplied: Attributes, settings: JobSettings, skip_b
         counts, total = report.counts(), sum(map(len, numbers.values()))
         if not counts["taken"]:
             return 1
-        # The first of two records that disagree is among the good ones, so --skip-bad would send it.
-        if report.has_disagreement or (any(counts[name] for name in _FAULTS) and not skip_bad):
-            or_skip = "" if report.has_disagreement else ", or pass --skip-bad to send the others"
+        # A record is submitted whole, so --skip-bad would send the contacts that another says have failed.
+        if report.has_dispute or (any(counts[name] for name in _FAULTS) and not skip_bad):
+            or_skip = "" if report.has_dispute else ", or pass --skip-bad to send the others"
             _say(f"Nothing was sent. Fix the records above{or_skip}.")
             return 1
         if settings.dry_run:
@@ -102,8 +101,6 @@ def _good_inputs(
     progress, without_attributes = Interval(PROGRESS_SECONDS), 0
     for number, taken in enumerate(read_files(names, supplied, settings, skip_bad), 1):
         plan = triage.plan(taken)
-        if plan.result.disagrees:  # even if discarded, since the earlier record has not been sent yet
-            plan.result = replace(plan.result, outcome="repeat", dropped=0, already_sent=0)
         result = plan.result
         report.took(1)
         report.count(plan)
@@ -119,9 +116,7 @@ def _good_inputs(
         _say("No messages were found. Check that the export finished.")
     if without_attributes:
         _say(f"Inputs with no attributes: {without_attributes:,}. Supply them with --attribute NAME=VALUE.")
-    if report.has_disagreement:
-        _say("Records of one request disagree about who failed. Remove the wrong one from its file.")
-    elif counts["repeat"]:
+    if counts["repeat"]:
         _say("If the repeats are copies, add --repeats=discard. If they failed again, add --repeats=send.")
     summary = (
         "Inputs: {taken:,} read ({republished:,} to republish, {no_work:,} no work, {duplicate:,} duplicate,"

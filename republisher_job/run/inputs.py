@@ -39,6 +39,13 @@ REDELIVERY_SECONDS = 5  # allowed for Pub/Sub to notice that a lease has ended
 POLL_SECONDS = 2  # the end of the idle time, in which pulls ask for an answer at once
 
 
+class Dispute(NamedTuple):
+    """The records of one request disagree about who failed."""
+
+    reason: str
+    agreed: int  # a bit for each contact that none of them says has failed
+
+
 @dataclass(frozen=True, slots=True)
 class JobInput:
     """An input as a source gives it, with what the message contract makes of it."""
@@ -49,7 +56,7 @@ class JobInput:
     keys: LedgerKeys | None = None  # if it has contacts, even if all of them failed
     delivery_attempt: int = 0  # 0 on a subscription with no dead-letter policy
     is_backlog: bool = True  # False if it arrived after the run began
-    dispute: str = ""  # set if the records of its request disagree about who failed
+    dispute: Dispute | None = None
 
 
 class TakenInputs(NamedTuple):
@@ -60,13 +67,15 @@ class TakenInputs(NamedTuple):
 def read_files(
     names: list[str], supplied: Attributes, settings: JobSettings, skip_bad: bool = False
 ) -> Iterator[JobInput]:
-    return _as_inputs(_records(names, settings, skip_bad), supplied, settings)
-
-
-def _read_twice(names: list[str], supplied: Attributes, settings: JobSettings) -> Iterator[JobInput]:
     """Yield each input with its dispute. A first reading finds those, before anything is sent."""
+    from republisher_job.sources import files  # the file readers are slow to import
+
+    max_bad = None if skip_bad else files.MAX_BAD_RECORDS
+    first, second = files.read(names, max_bad, settings), files.read(names, max_bad, settings)
+    if settings.repeats in ("send", "send-new"):  # the operator has said what to do with a dispute
+        yield from _as_inputs(first, supplied, settings)
+        return
     with ExitStack() as stack:
-        first, second = _records(names, settings), _records(names, settings)
         if any(map(is_pipe, names)):
             spool = stack.enter_context(closing(Spool()))
             first, second = map(spool.add, first), iter(spool)
@@ -79,12 +88,6 @@ def _read_twice(names: list[str], supplied: Attributes, settings: JobSettings) -
         for each in inputs:
             dispute = each.keys and disputes.get(each.keys.with_attributes)
             yield replace(each, dispute=dispute) if dispute else each
-
-
-def _records(names: list[str], settings: JobSettings, skip_bad: bool = False) -> Iterator["Placed"]:
-    from republisher_job.sources import files  # the file readers are slow to import
-
-    return files.read(names, None if skip_bad else files.MAX_BAD_RECORDS, settings)
 
 
 def _as_inputs(
@@ -129,33 +132,42 @@ class Spool:
             self._file.close()
 
 
-def _disputes(inputs: Iterable[JobInput], settings: JobSettings) -> dict[bytes, str]:
-    """Find the requests whose records disagree about who failed, and give the way out for each."""
+def _disputes(inputs: Iterable[JobInput], settings: JobSettings) -> dict[bytes, Dispute]:
+    """Find the requests whose records disagree about who failed."""
     anyway = settings.model_copy(update={"send_anyway": True})
     first: dict[bytes, tuple[str, int | None]] = {}
-    disputes: dict[bytes, str] = {}
+    disputes: dict[bytes, Dispute] = {}
     for each in inputs:
         keys = each.keys
         kept: int | None = bits_of(each.decision.positions) if isinstance(each.decision, Republish) else 0
         if not keys:  # a record that is in doubt may name failures that the others lack
             keys, kept = ledger_keys(decide(each.message, anyway), settings), None
-        if keys:
-            first_id, first_kept = first.setdefault(keys.with_attributes, (each.id, kept))
-            if kept != first_kept:
-                disputes[keys.with_attributes] = (
-                    f"{first_id} and {each.id} have one request, and may disagree about who failed; remove"
-                    " the wrong record, or send the right one with --only=FILE:LINE --repeats=send"
-                )
+        if not keys:
+            continue
+        request = keys.with_attributes
+        first_id, first_kept = first.setdefault(request, (each.id, kept))
+        if kept == first_kept:
+            continue
+        if kept is None or first_kept is None:
+            fact = "may disagree about who failed"
+        else:
+            fact = f"disagree about {name_contacts(kept ^ first_kept)}"
+        agreed = disputes[request].agreed if request in disputes else first_kept or 0
+        reason = f"{first_id} and {each.id} have one request, and {fact}; remove the wrong record"
+        disputes[request] = Dispute(reason, agreed & (kept or 0))
     return disputes
+
+
+def name_contacts(bits: int) -> str:
+    first, more = (bits & -bits).bit_length(), bits.bit_count() - 1
+    return f"contact {first} of the list" + (f" and {more:,} more" if more else "")
 
 
 class FileSource:
     """Nothing is acked: every input stays in its file."""
 
     def __init__(self, names: list[str], supplied: Attributes, settings: JobSettings, share: Share) -> None:
-        # With these choices, the operator has said what to do with records that disagree.
-        read = read_files if settings.repeats in ("send", "send-new") else _read_twice
-        self._inputs, self._share = read(names, supplied, settings), share
+        self._inputs, self._share = read_files(names, supplied, settings), share
         self._records_read = 0
 
     def take(self, count: int, idle_seconds: float) -> TakenInputs:

@@ -35,8 +35,8 @@ ENDINGS = {
 }
 _DONE = ("idle", "end_of_files", "spare_task")
 _OUTCOMES = get_args(InputOutcome)
-_TOTALS = ("kept", "dropped", "already_sent", "published", "would_reject")
-_NOT_REPLAYED = ("malformed", "held", "repeat", "still_malformed", "released", "would_reject")
+_TOTALS = ("kept", "dropped", "already_sent", "withheld", "published", "would_reject")
+_NOT_REPLAYED = ("malformed", "held", "repeat", "still_malformed", "released", "would_reject", "withheld")
 MAX_MODES = 20  # a mode comes from outside, and the summary must stay one log entry
 MAX_IDS_IN_A_COMMAND = 20
 SHOWN_OUTPUTS = 100
@@ -61,7 +61,7 @@ class RunReport:
         self.highest_attempt = 0  # among the inputs that stay in the subscription
         self.repeats: list[str] = []  # their ids
         self.new_contacts = 0  # those of the repeats that were not sent before
-        self.has_disagreement = False  # a repeat differs from an earlier message about who failed
+        self.has_dispute = False
 
     def took(self, count: int) -> None:
         self._counts["taken"] += count
@@ -89,10 +89,11 @@ class RunReport:
         self.working_seconds = time.monotonic() - self._first_taken_at
         self._counts[result.outcome] += 1
         self._counts["would_reject"] += result.would_be == "malformed"
+        self._counts["withheld"] += result.withheld
+        self.has_dispute |= taken.dispute is not None
         if result.outcome == "repeat":
             self.repeats.append(taken.id)
             self.new_contacts += result.new_contacts
-            self.has_disagreement |= result.disagrees
         if result.outcome not in ACKED_OUTCOMES:
             self.highest_attempt = max(self.highest_attempt, taken.delivery_attempt)
         if result.outcome != "released":
@@ -111,6 +112,8 @@ class RunReport:
         contacts = f"{counts['kept']:,} kept, {counts['dropped']:,} dropped as failed"
         if counts["already_sent"]:
             contacts += f", {counts['already_sent']:,} already sent"
+        if counts["withheld"]:
+            contacts += f", {counts['withheld']:,} withheld"
         return f"Inputs: {inputs}. Contacts: {contacts}, {counts['published']:,} published."
 
     def _count_contacts(self, mode: str, result: InputResult) -> None:

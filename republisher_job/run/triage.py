@@ -10,7 +10,7 @@ from typing import Literal
 
 from republisher_job.contract.decision import BadRecord, Hold, LedgerKeys, Reject, Republish, Skip
 from republisher_job.contract.message import ERROR_ATTRIBUTE, Attributes, Output, with_reason
-from republisher_job.run.inputs import JobInput
+from republisher_job.run.inputs import JobInput, name_contacts
 from republisher_job.run.ledger import Ledger, bits_of, entries_for, positions_of
 from republisher_job.settings import ALL_REPEATS, JobSettings, split_pair
 
@@ -34,7 +34,7 @@ class InputResult:
     already_sent: int = 0
     reason: str = ""
     new_contacts: int = 0  # those of a repeat that were not sent before
-    disagrees: bool = False  # with an earlier message of its request, about who failed
+    withheld: int = 0  # its contacts that another record says have failed
     would_be: InputOutcome | None = None  # in a dry run, the outcome of a real one
 
 
@@ -133,6 +133,8 @@ class Triage:
         return plan
 
     def _plan_real_run(self, taken: JobInput) -> InputPlan:
+        if taken.dispute and self._sent_for_others(taken) is not None:  # discarding it would hide that
+            return _left(taken, "held", taken.dispute.reason)
         match decision := taken.decision:
             case Skip():
                 return self._plan_no_work(taken, decision)
@@ -168,12 +170,12 @@ class Triage:
             return InputPlan(taken, result)
         if sent := self._sent_for_others(taken) or 0:
             if self._settings.repeats == "keep":
-                return InputPlan(taken, _repeat(0, sent))
+                return _kept_as_repeat(taken, 0, sent)
             if self._settings.repeats == "discard":
-                result = replace(result, outcome="discarded", reason=_repeat(0, sent).reason, disagrees=True)
+                result = replace(result, outcome="discarded", reason=_why_a_repeat(0, sent))
         is_new = not self._ledger.knows_message(taken.keys)
         if is_new and not sent and taken.dispute:
-            return _left(taken, "held", taken.dispute)
+            return _left(taken, "held", taken.dispute.reason)
         self._ledger.claim(entries_for(taken.keys, 0, sent, is_new))
         return InputPlan(taken, result, discarded=sent, all_failed=is_new)
 
@@ -182,7 +184,7 @@ class Triage:
         wanted, choice = bits_of(decision.positions), self._settings.repeats
         earlier = self._sent_for_others(taken)
         if earlier is not None and choice == "keep":
-            return InputPlan(taken, _repeat(wanted, earlier))
+            return _kept_as_repeat(taken, wanted, earlier)
         # With no ledger, only the operator knows what an earlier run sent.
         is_repeat = earlier is not None or (not self._ledger.is_on and taken.id in self._only)
         sent_for_others, discarded = earlier or 0, 0
@@ -190,8 +192,10 @@ class Triage:
             discarded = wanted if choice == "discard" else wanted & sent_for_others
         done = self._ledger.done_for_message(keys)
         unsent = wanted & ~discarded & ~done
-        if unsent and taken.dispute:
-            return _left(taken, "held", taken.dispute)
+        withheld = unsent & ~taken.dispute.agreed if taken.dispute else 0
+        if taken.dispute and withheld and withheld == unsent:
+            return _left(taken, "held", taken.dispute.reason)
+        unsent &= ~withheld
         mismatch = mode_mismatch(taken.message.attributes, decision.topic)
         if unsent and mismatch and not self._settings.ignore_mode:
             return _left(taken, "held", mismatch)
@@ -201,8 +205,10 @@ class Triage:
         outcome: InputOutcome = "republished" if unsent else "discarded" if discarded else "duplicate"
         already_sent = (wanted & ~unsent & (done | sent_for_others)).bit_count()
         result = InputResult(outcome, decision.topic, len(positions), decision.dropped, already_sent)
-        if choice == "discard" and sent_for_others & ~wanted:  # discarding it takes no contact back
-            result = replace(result, reason=_repeat(wanted, sent_for_others).reason, disagrees=True)
+        if taken.dispute and withheld:
+            result = replace(result, reason=taken.dispute.reason, withheld=withheld.bit_count())
+        elif choice == "discard" and sent_for_others & ~wanted:  # discarding it takes no contact back
+            result = replace(result, reason=_why_a_repeat(wanted, sent_for_others))
         return InputPlan(taken, result, _outputs_at(positions, decision), positions, discarded)
 
     def _sent_for_others(self, taken: JobInput) -> int | None:
@@ -239,17 +245,19 @@ def mode_mismatch(attributes: Attributes, topic: str) -> str | None:
     )
 
 
-def _repeat(wanted: int, sent: int) -> InputResult:
+def _kept_as_repeat(taken: JobInput, wanted: int, sent: int) -> InputPlan:
+    new = (wanted & ~sent).bit_count()
+    return InputPlan(taken, InputResult("repeat", reason=_why_a_repeat(wanted, sent), new_contacts=new))
+
+
+def _why_a_repeat(wanted: int, sent: int) -> str:
     reason = "its request was sent before, so this is either a copy or a second failure"
     if not sent:
         reason = "an earlier message with its request says that every contact failed"
     for differing, how in (sent & ~wanted, "sent then, failed here"), (wanted & ~sent, "not sent then"):
         if differing:
-            first, more = (differing & -differing).bit_length(), differing.bit_count() - 1
-            others = f" and {more:,} more" if more else ""
-            reason += f"; the two disagree about contact {first} of the list{others} ({how})"
-    new = (wanted & ~sent).bit_count()
-    return InputResult("repeat", reason=reason, new_contacts=new, disagrees=wanted != sent)
+            reason += f"; the two disagree about {name_contacts(differing)} ({how})"
+    return reason
 
 
 def _left(taken: JobInput, outcome: InputOutcome, reason: str = "") -> InputPlan:

@@ -77,8 +77,15 @@ def test_a_request_that_was_logged_at_each_attempt_gives_one_output(command):
 
 def test_two_attempts_that_disagree_send_a_contact_once_and_say_so(command):
     done = command("inspect", str(SAMPLES / "two-attempts.jsonl"))
-    assert (done.code, outputs(done).count((ONE, {}))) == (1, 1)
+    assert (done.code, outputs(done)) == (1, [(ONE, {})])
     assert "disagree about contact 2" in done.err
+
+
+def test_so_does_a_run_however_often_it_is_repeated(world):
+    for sent in [1], []:
+        job = world.run("run", str(SAMPLES / "two-attempts.jsonl"))
+        assert (job.code, world.contacts()) == (1, sent)
+        assert "disagree about contact 2" in job.events("input")[0]["reason"]
 
 
 NONE_FAILED, ALL_FAILED = results([2]), results([2], [2])
@@ -91,8 +98,7 @@ PREVIEWS = pytest.mark.parametrize("verb", [["inspect"], ["submit", "--dry-run",
 def test_a_record_in_which_every_contact_failed_can_disagree_too(command, verb, pair):
     done = command(*verb, "-", stdin=b"\n".join(pair))
     assert (done.code, "disagree about contact 1 of the list" in done.err) == (1, True)
-    assert done.err.startswith("stdin:2: ")
-    assert len(done.out.splitlines()) == (verb == ["inspect"] and pair[0] == NONE_FAILED)
+    assert ("stdin:1 and stdin:2 have one request" in done.err, done.out) == (True, "")
     assert command(*verb, "-", stdin=b"\n".join([ALL_FAILED] * 2)).code == 0
 
 
@@ -101,8 +107,8 @@ def test_a_record_in_which_every_contact_failed_can_disagree_too(command, verb, 
 def test_no_flag_is_advised_for_records_that_disagree_and_discarding_one_hides_nothing(command, verb, pair):
     for flags in [], ["--repeats=discard"]:
         done = command(*verb, "-", *flags, stdin=pair)
-        assert (done.code, "(sent then, failed here)" in done.err) == (1, True)
-        assert "Remove the wrong one" in done.err
+        assert (done.code, "disagree about contact" in done.err) == (1, True)
+        assert "remove the wrong record" in done.err
         assert ("--repeats" in done.err, "--skip-bad" in done.err) == (False, False)
 
 
@@ -122,6 +128,12 @@ def test_a_later_run_still_knows_that_every_contact_failed_and_its_commands_sett
 def test_submit_sends_neither_of_two_attempts_that_disagree_even_if_it_skips_bad_records(command, world):
     done = command("submit", str(SAMPLES / "two-attempts.jsonl"), "--skip-bad", environ=world.environ())
     assert (done.code, "disagree about contact 2" in done.err, world.take(INPUT)) == (1, True, [])
+
+
+def test_nor_does_it_send_a_record_whose_request_another_holds_in_doubt(command, world):
+    log = b"INFO got %s\nERROR %s failures=[2]\n" % (results([1, 2]), results([1, 2]))
+    done = command("submit", "-", "--skip-bad", stdin=log, environ=world.environ())
+    assert (done.code, world.take(INPUT)) == (1, [])
 
 
 def test_the_command_that_sends_a_repeat_leaves_the_other_records_of_its_line(world):

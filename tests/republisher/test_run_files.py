@@ -92,15 +92,32 @@ def test_a_bad_record_is_named_and_once_mended_only_it_is_sent(world):
 
 
 @pytest.mark.parametrize("choice", ["keep", "discard"])
-@pytest.mark.parametrize("failures", [([], [2]), ([2], []), ([], [1, 2])], ids=str)
-def test_records_that_disagree_are_both_held_and_the_rest_is_sent(world, failures, choice):
+@pytest.mark.parametrize(
+    ("failures", "sent"),
+    [(([], [2]), [1, 3]), (([2], []), [1, 3]), (([], [1, 2]), [3]), (([1], [2]), [3])],
+    ids=str,
+)
+def test_of_records_that_disagree_only_the_contacts_that_failed_in_none_are_sent(
+    world, failures, sent, choice
+):
     Path("a").write_bytes(results([1, 2], failures[0]))
     Path("b").write_bytes(results([3]) + b"\n" + results([1, 2], failures[1]))
     job = world.run("run", "a", "b", repeats=choice)
-    assert (job.code, job.counts, world.contacts()) == (1, {"republished": 1, "held": 2}, [3])
-    assert (
-        "a:1 and b:2 have one request, and may disagree about who failed;" in job.events("input")[0]["reason"]
-    )
+    assert (job.code, world.contacts()) == (1, sent)
+    assert job.counts == {"republished": len(sent), "held": 3 - len(sent)}
+    assert "a:1 and b:2 have one request, and disagree about contact" in str(job.events("input"))
+
+
+def test_a_third_record_can_dispute_what_the_first_two_agree_on(world):
+    Path("in.json").write_bytes(b"\n".join(results([1, 2, 3], failed) for failed in ([], [2], [3])))
+    assert (world.run("in.json").code, world.contacts()) == (1, [1])
+
+
+def test_a_withheld_contact_is_sent_once_the_record_that_disputed_it_is_removed(world):
+    Path("in.json").write_bytes(results([1, 2]) + b"\n" + results([1, 2], [2]))
+    assert (world.run("in.json").code, world.contacts()) == (1, [1])
+    Path("in.json").write_bytes(results([1, 2]))
+    assert (world.run("in.json").code, world.contacts()) == (0, [2])
 
 
 def test_a_record_that_is_held_for_its_failures_holds_the_others_of_its_request(world):
@@ -113,7 +130,7 @@ def test_a_record_that_is_held_for_its_failures_holds_the_others_of_its_request(
 def test_a_record_that_the_run_would_not_reach_can_disagree_too(world, flag):
     Path("in.json").write_bytes(b"\n".join([results([1, 2]), results([3]), results([1, 2], [2])]))
     job = world.run("in.json", flag)
-    assert (job.code, job.summary["held"], 2 in world.contacts()) == (1, 1, False)
+    assert (job.code, job.summary["withheld"], world.contacts()) == (1, 1, [1])
 
 
 @pytest.mark.parametrize("way_out", ["remove the wrong one", "name the right one"])
@@ -124,7 +141,7 @@ def test_either_way_out_of_a_disagreement_sends_the_right_record(world, way_out)
         Path("in.json").write_bytes(results([1, 2], [2]))
         job = world.run("in.json")
     else:
-        job = world.run("in.json", "--only=in.json:2", "--repeats=send")
+        job = world.run("in.json", "--only=in.json:2", "--repeats=send-new")
     assert (job.code, world.contacts()) == (0, [1])
 
 
@@ -136,7 +153,7 @@ def test_what_cannot_be_read_twice_is_checked_for_disagreement_too(world, comman
         threading.Thread(target=Path(name).write_bytes, args=[lines], daemon=True).start()
     done = command("run", name, stdin=lines, environ=world.environ())
     job = Finished(done.code, done.out + done.err)
-    assert (job.code, job.counts, world.contacts()) == (1, {"republished": 1, "held": 2}, [3])
+    assert (job.code, job.counts, world.contacts()) == (1, {"republished": 2, "held": 1}, [1, 3])
 
 
 @pytest.mark.parametrize("name", ["in.json", "-"])
