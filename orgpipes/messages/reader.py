@@ -106,13 +106,14 @@ class QueueReader:
         return number
 
     def unacked(self, queue: str) -> int:
-        """Count what clients hold without being consumers, as after basic.get or basic.cancel."""
-        known = self.live.queues[queue]
-        if known.type == "classic":
+        """Count what clients hold without being consumers, as after basic.get or basic.cancel.
+
+        Call this before counting the ready messages: it refuses a queue that is down, which counts as empty.
+        """
+        if self.live.queues[queue].type == "classic":
             return self.total(queue, "messages_unacknowledged")
         self._ask_unless_down(queue)
-        # A quorum queue counts every such client as a consumer, unless that client's node is down.
-        return (known.messages or 0) if self._down_nodes and not self.connection.count(queue).ready else 0
+        return 0  # a quorum queue counts every such client as a consumer
 
     def read(self, queue: str, moving: bool = False, most: int | None = None) -> "Reading":
         """Prepare to read a queue, or its first `most` messages. Only a `moving` read may ack."""
@@ -207,8 +208,8 @@ class QueueReader:
         """Count the ready messages and those that others hold, once the queue has no consumer."""
         deadline = time.monotonic() + BUSY_SECONDS
         while True:
+            held = self.unacked(queue)
             ready, consumers = self.connection.count(queue)
-            held = 0 if consumers else self.unacked(queue)
             is_late = time.monotonic() >= deadline
             if consumers and is_late:
                 raise self.busy(
@@ -333,7 +334,7 @@ class Reading:
         reader, own = self._reader, self._connection
         if reader.live.queues[self.queue].type != "classic":
             if not self._other_consumers():
-                return self._waiting() if own else self._waiting() + reader.unacked(self.queue)
+                return self._waiting() if own else reader.unacked(self.queue) + self._waiting()
             time.sleep(max(self._read_at + LAG_SECONDS + 1 - time.monotonic(), 0))
         return max(reader.total(self.queue) - (own.unacked if own else 0), 0)
 

@@ -175,7 +175,7 @@ def test_a_release_that_loses_the_queues_leader_loses_no_message(site, servers):
     fill_fail_queue(site, servers, 5000)
 
     release_while_node_3_is_killed(site, servers, through=servers.nodes[0])
-    # Until the new leader's first statistics, a run cannot rule out held messages, and says to run again.
+    # Until it has a new leader the queue is down, and a run says to run again.
     eventually(lambda: site.orgpipes(*RELEASE), timeout=60)
 
     assert doubles_after_all_arrived(site, 5000) <= 1000
@@ -192,7 +192,7 @@ def test_a_release_that_loses_its_own_node_loses_no_message(site, servers):
     site.orgpipes(*RELEASE)
 
     assert doubles_after_all_arrived(site, 5000) <= 1000
-    assert "start sandbox3@localhost" in blocked.stdout + blocked.stderr
+    assert blocked.returncode and "start sandbox3@localhost" in (blocked.stdout + blocked.stderr).lower()
 
 
 def test_a_release_waits_for_a_replica_that_lags(site, servers):
