@@ -24,7 +24,7 @@ COMMAND_SECONDS = 400
 WATCHER_SECONDS = 90
 OLD_DELAY_SECONDS, OLD_QUEUE = 7, "cus.1.dropped"  # in the config files of an old watcher
 OUR_PRIORITY = 10
-BLOCK_SHOWS_SECONDS = 40  # a fail queue is judged by at least 25 s of samples
+BLOCK_SHOWS_SECONDS = 110  # under steady rejections it takes 85 s of samples, and the counters lag
 DELIVERIES = 22  # RabbitMQ 4 dead-letters from a quorum queue after 20 returns
 
 
