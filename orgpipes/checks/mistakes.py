@@ -98,7 +98,7 @@ def uncaught(fleet: Fleet, live: Live, settings: Settings) -> Iterator[Finding]:
     exchanges = defaultdict(list)
     for org in fleet.orgs:
         for exchange in covered_exchanges(org):
-            if rival := rival_policy(exchange, live):
+            if rival := rival_policy(exchange, fleet.shared.policies, live):
                 exchanges[rival.name].append(exchange)
     for policy, covered in exchanges.items():
         yield Finding(

@@ -272,4 +272,5 @@ def _will_be_caught(org: int, fleet: Fleet, live: Live) -> bool:
     """Tell whether, after this run, what the org's retry exchange cannot route is kept."""
     retry = names.retry(org)
     has_own_arguments = retry in live.exchanges and live.exchanges[retry].traits
-    return fleet.catches_unrouted and not has_own_arguments and safeguards.rival_policy(retry, live) is None
+    rival = safeguards.rival_policy(retry, fleet.shared.policies, live)
+    return fleet.catches_unrouted and not has_own_arguments and rival is None

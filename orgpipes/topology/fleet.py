@@ -41,10 +41,11 @@ class Fleet:
     records: dict[int, OrgRecord] = field(default_factory=dict)
     is_quorum: bool = False  # every fail queue is a quorum queue, or will be
 
-    def with_policies(self, spared: Collection[int], settings: Settings, live: Iterable[Policy]) -> "Fleet":
+    def with_policies(self, spared: Collection[int], settings: Settings, live: Collection[Policy]) -> "Fleet":
         default = settings.retry_delay_seconds
-        retry = policies_for(default, self.delays, settings.retry_policy, spared, live, self.is_quorum)
-        policies = (*retry, safeguards.UNROUTED_POLICY) if self.catches_unrouted else retry
+        policies = policies_for(default, self.delays, settings.retry_policy, spared, live, self.is_quorum)
+        if self.catches_unrouted:
+            policies += (safeguards.unrouted_policy(self.orgs, live),)
         return replace(self, shared=replace(self.shared, policies=policies), spared=frozenset(spared))
 
     @property

@@ -27,6 +27,14 @@ _CLASSIC = {"max-priority", "queue-mode", "queue-master-locator", "ha-mode", "ha
 _CLASSIC |= {"ha-promote-on-shutdown", "ha-promote-on-failure"}
 _CLASSIC_AND_QUORUM = {"expires", "message-ttl", "max-length", "overflow"}
 _CLASSIC_AND_QUORUM |= {"dead-letter-exchange", "dead-letter-routing-key"}
+_QUEUE_KEYS = _STREAM | _JMS | _QUORUM | _CLASSIC | _CLASSIC_AND_QUORUM
+_QUEUE_KEYS |= {
+    "max-length-bytes",
+    "consumer-timeout",
+    "queue-leader-locator",
+    "queue-version",
+    "ha-sync-batch-size",
+}
 _UNSUPPORTED = {
     "classic": _STREAM | _JMS | _QUORUM,
     "quorum": _STREAM | _JMS | _CLASSIC,
@@ -72,12 +80,15 @@ def covers(policy: Policy, queue: str) -> bool:
 
 def strongest_for_exchange(policies: Iterable[Policy], exchange: str) -> list[Policy]:
     """Return the policy that the exchange gets; several where they tie."""
-    matching = [
-        policy
-        for policy in policies
-        if policy.apply_to in ("all", "exchanges") and _compiled(policy.pattern).search(exchange)
-    ]
-    return _of_highest_priority(matching)
+    return _of_highest_priority([policy for policy in policies if covers_any_exchange(policy, [exchange])])
+
+
+def covers_any_exchange(policy: Policy, exchanges: Iterable[str]) -> bool:
+    return policy.apply_to in ("all", "exchanges") and any(map(_compiled(policy.pattern).search, exchanges))
+
+
+def is_only_for_queues(policy: Policy) -> bool:
+    return all(key in _QUEUE_KEYS for key, _ in policy.definition)
 
 
 def catches_unrouted(exchange: str, live: Live) -> bool:

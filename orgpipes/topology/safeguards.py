@@ -12,16 +12,24 @@ An alternate exchange keeps the confirmations and retries that have no route. It
 """
 
 import re
+from collections.abc import Iterable
 
 from orgpipes.config.stack import RetryPolicy
 from orgpipes.topology import names
 from orgpipes.topology.live import Live
-from orgpipes.topology.policies import NO_DELIVERY_LIMIT, covers, strongest_for_exchange
+from orgpipes.topology.policies import (
+    NO_DELIVERY_LIMIT,
+    covers,
+    covers_any_exchange,
+    is_only_for_queues,
+    strongest_for_exchange,
+)
 from orgpipes.topology.values import Binding, Exchange, Policy, Queue, Value, is_safeguard, pairs
 
 UNREJECTED_CAUSES = ("delivery_limit", "expired", "maxlen")  # all of RabbitMQ's reasons but "rejected"
 OLDEST_BROKER = (3, 13)  # the first to set x-last-death-reason
 POLICY_PRIORITY = 2_000_000_000
+LOWEST_PRIORITY = -1_000_000_000
 MOST_ID_CHARACTERS = 900  # RabbitMQ refuses a pattern over 1,024 bytes
 
 _FILTERS = [pairs({"x-last-death-reason": cause, "x-match": "all-with-x"}) for cause in UNREJECTED_CAUSES]
@@ -87,22 +95,33 @@ UNROUTED_EXCHANGE = Exchange(names.UNROUTED, "fanout")
 # Classic whatever the vhost's default, because a quorum queue drops a message that was read 20 times.
 UNROUTED_QUEUE = Queue(names.UNROUTED, (("x-queue-type", "classic"),))
 UNROUTED_BINDING = Binding(names.UNROUTED, names.UNROUTED, "")
-# RabbitMQ applies one policy to an exchange. With so low a priority, ours never displaces another.
-UNROUTED_POLICY = Policy(
-    names.UNROUTED_POLICY,
-    r"^org\.[0-9]+\.(confirm\.supporter|confirm\.action|retry)$",
-    -1_000_000_000,
-    (("alternate-exchange", names.UNROUTED),),
-    "exchanges",
-)
+_ALTERNATE_EXCHANGE = ("alternate-exchange", names.UNROUTED)
 
 
 def covered_exchanges(org: int) -> tuple[str, ...]:
     return names.exchange(org, "confirm.supporter"), names.exchange(org, "confirm.action"), names.retry(org)
 
 
-def rival_policy(exchange: str, live: Live) -> Policy | None:
-    """Find the policy that keeps ours from an exchange, unless it sends to our queue as well."""
+def unrouted_policy(orgs: Iterable[int], current: Iterable[Policy]) -> Policy:
+    """Build the policy that names the alternate exchange.
+
+    RabbitMQ applies one policy to an exchange. Ours displaces only those that do nothing there, such as a
+    host's length limit for everything.
+    """
+    exchanges = [name for org in orgs for name in covered_exchanges(org)]
+    others = (policy for policy in current if policy.name != names.UNROUTED_POLICY)
+    theirs = [policy for policy in others if covers_any_exchange(policy, exchanges)]
+    priority = max(
+        (policy.priority + 1 for policy in theirs if is_only_for_queues(policy)), default=LOWEST_PRIORITY
+    )
+    if any(policy.priority <= priority and not is_only_for_queues(policy) for policy in theirs):
+        priority = LOWEST_PRIORITY
+    pattern = r"^org\.[0-9]+\.(confirm\.supporter|confirm\.action|retry)$"
+    return Policy(names.UNROUTED_POLICY, pattern, priority, (_ALTERNATE_EXCHANGE,), "exchanges")
+
+
+def rival_policy(exchange: str, wanted: Iterable[Policy], live: Live) -> Policy | None:
+    """Find the policy that keeps the `wanted` one from an exchange, unless it sends to our queue as well."""
     others = [policy for policy in live.policies if policy.name != names.UNROUTED_POLICY]
-    rivals = strongest_for_exchange(others, exchange)
-    return next((policy for policy in rivals if UNROUTED_POLICY.definition[0] not in policy.definition), None)
+    rivals = strongest_for_exchange([*wanted, *others], exchange)
+    return next((policy for policy in rivals if _ALTERNATE_EXCHANGE not in policy.definition), None)

@@ -47,3 +47,21 @@ def test_another_policy_keeps_its_exchanges(site):
     for org in (1, 2):
         publish(channel, f"org.{org}.confirm.action", str(org))
     assert (drain(channel, "theirs"), drain(channel, "orgpipes.unrouted")) == ([b"1"], [b"2"])
+
+
+def test_a_hosts_policy_for_everything_gives_way_while_no_exchange_needs_another(site):
+    site.add_org(1)
+    limit = {"max-length": 8_000_000, "overflow": "reject-publish"}
+    put_policy(site, "host", ".*", 0, limit, apply_to="all")
+    channel = site.channel()
+
+    build(site)
+
+    assert findings(site) == set()
+    publish(channel, "org.1.confirm.action", "caught")
+    assert drain(channel, "orgpipes.unrouted") == [b"caught"]
+
+    put_policy(site, "theirs", r"^org\.1\.retry$", 1, {"alternate-exchange": "theirs"}, apply_to="exchanges")
+    build(site)
+    eventually(lambda: site.api.get(f"exchanges/{site.vhost}/org.1.retry").json().get("policy") == "theirs")
+    assert ("safeguard-missing", "policy theirs") in findings(site)
