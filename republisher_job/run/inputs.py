@@ -33,6 +33,7 @@ if TYPE_CHECKING:  # this is slow to import, and `inspect` connects to nothing
     from republisher_job.run.pubsub import PubSubConnection
     from republisher_job.sources.files import Placed
 
+EVERY_CONTACT = ~0  # as bits
 SHORTEST_LEASE_SECONDS = 10
 LONGEST_ACK_DEADLINE_SECONDS = 600
 REDELIVERY_SECONDS = 5  # allowed for Pub/Sub to notice that a lease has ended
@@ -43,7 +44,7 @@ class Dispute(NamedTuple):
     """The records of one request disagree about who failed."""
 
     reason: str
-    agreed: int  # a bit for each contact that none of them says has failed
+    contacts: int  # a bit for each position that they disagree about
 
 
 @dataclass(frozen=True, slots=True)
@@ -149,12 +150,12 @@ def _disputes(inputs: Iterable[JobInput], settings: JobSettings) -> dict[bytes, 
         if kept == first_kept:
             continue
         if kept is None or first_kept is None:
-            fact = "may disagree about who failed"
+            differing, fact = EVERY_CONTACT, "may disagree about who failed"
         else:
-            fact = f"disagree about {name_contacts(kept ^ first_kept)}"
-        agreed = disputes[request].agreed if request in disputes else first_kept or 0
+            differing, fact = kept ^ first_kept, f"disagree about {name_contacts(kept ^ first_kept)}"
+        earlier = disputes[request].contacts if request in disputes else 0
         reason = f"{first_id} and {each.id} have one request, and {fact}; remove the wrong record"
-        disputes[request] = Dispute(reason, agreed & (kept or 0))
+        disputes[request] = Dispute(reason, earlier | differing)
     return disputes
 
 

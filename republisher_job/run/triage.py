@@ -76,6 +76,9 @@ class Triage:
 
     def plan(self, taken: JobInput) -> InputPlan:
         self.not_found.discard(taken.id)
+        if taken.keys and taken.dispute:
+            still_unsent = taken.dispute.contacts & ~self._ledger.sent_for_request(taken.keys)
+            taken = taken if still_unsent else replace(taken, dispute=None)
         return self._note_if_left(self._plan_unselected(taken) or self._plan_selected(taken))
 
     def plan_refused(self, plan: InputPlan, reason: str) -> InputPlan:
@@ -192,7 +195,7 @@ class Triage:
             discarded = wanted if choice == "discard" else wanted & sent_for_others
         done = self._ledger.done_for_message(keys)
         unsent = wanted & ~discarded & ~done
-        withheld = unsent & ~taken.dispute.agreed if taken.dispute else 0
+        withheld = unsent & taken.dispute.contacts if taken.dispute else 0
         if taken.dispute and withheld and withheld == unsent:
             return _left(taken, "held", taken.dispute.reason)
         unsent &= ~withheld
