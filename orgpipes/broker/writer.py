@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from orgpipes.broker import management
 from orgpipes.broker.management import Management, body
@@ -41,6 +41,8 @@ MIGRATION_TRIES = 3
 
 _COLLECTIONS = {Exchange: "exchanges", Queue: "queues", Policy: "policies", Binding: "bindings"}
 Identity = tuple[type, str]
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
@@ -188,7 +190,7 @@ def _has_older_version(api: Management, value: Value) -> bool:
     return any(row["name"] == value.name for row in api.call("GET", "policies", api.vhost))
 
 
-def _in_parallel(call: Callable[[Any], Any], items: Sequence[object]) -> list[Any]:
+def _in_parallel(call: Callable[[_Item], _Result], items: Sequence[_Item]) -> list[_Result]:
     with ThreadPoolExecutor(PARALLEL_CALLS) as pool:
         return list(pool.map(call, items))
 
